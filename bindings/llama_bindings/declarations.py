@@ -1,0 +1,113 @@
+"""Cut the few declarations that a tokenizer needs out of `llama.h`, for cffi.
+
+Only what the wanted functions reach is parsed, so a declaration elsewhere that is not
+valid C does no harm.
+"""
+
+import io
+import os
+import re
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+import cffi
+import cffi.recompiler
+
+from llama_bindings.errors import HeaderError
+
+_MACROS = ["-D__attribute__(x)=", "-D__declspec(x)=", "-D__restrict__=", "-D__extension__="]
+_DEFINITIONS = [
+    re.compile(r"^(?:typedef )?((?:struct|union|enum) \w+) ?\{"),
+    re.compile(r"^typedef [^{]*?\( ?\* ?(\w+) ?\) ?\("),
+    re.compile(r"^typedef .*?(\w+) ?(?:\[[^]]*\])?$"),
+]
+_FUNCTION = re.compile(r"^(?!typedef)[^{(]*?(\w+) ?\((.*)\)$")
+# A struct behind a pointer stays opaque, which keeps the rest of ggml out.
+_REFERENCE = re.compile(r"(?:struct|union) \w+ ?\*|(?:struct|union|enum) \w+|\w+")
+# The types that the bindings fill in or read although they only meet a pointer to them.
+_EXTRA_TYPES = ["struct llama_model_kv_override"]
+
+
+def _preprocess(texts: dict[str, bytes]) -> str:
+    compiler = shlex.split(os.environ.get("CC") or "cc")
+    with tempfile.TemporaryDirectory() as folder:
+        for name, text in texts.items():
+            path = Path(folder, name).resolve()
+            if not path.is_relative_to(Path(folder).resolve()):
+                raise HeaderError(f"llama.h includes {name}, outside its own folder")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(text)
+        command = [*compiler, "-E", "-P", "-w", "-nostdinc", "-I.", *_MACROS, "-xc", "llama.h"]
+        try:
+            done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        except OSError as error:
+            raise HeaderError(f"reading llama.h needs a C compiler: {error}") from error
+    if done.returncode:
+        raise HeaderError(f"cannot preprocess llama.h: {done.stderr.strip()}")
+    return done.stdout
+
+
+def _statements(source: str) -> Iterator[str]:
+    source = re.sub(r'^\s*#.*|"(?:[^"\\]|\\.)*"', "", source, flags=re.MULTILINE)
+    depth = start = 0
+    in_function = False
+    for mark in re.finditer(r"\)\s*\{|[{};]", source):
+        if depth == 0 and mark[0].endswith("{"):
+            in_function = mark[0] != "{"
+        depth += mark[0].endswith("{") - (mark[0] == "}")
+        if depth == 0 and mark[0] == ";":
+            yield " ".join(source[start : mark.start()].split())
+            start = mark.end()
+        elif depth == 0 and in_function:
+            start = mark.end()  # the body of an inline function
+
+
+def _names(statement: str) -> list[str]:
+    """The types and enumerators that a statement defines."""
+    names = [match[1] for pattern in _DEFINITIONS if (match := pattern.match(statement))]
+    if re.match(r"(typedef )?enum\b", statement):
+        names += re.findall(r"[{,] ?(\w+)", statement)
+    return names
+
+
+def _role(parameter: str) -> str:
+    """Handles are known by their type, because their names vary; the rest by name."""
+    if handle := re.search(r"\bllama_(context|model|vocab) ?\*", parameter):
+        return f"<{handle[1]}>"
+    return str(re.findall(r"\w+", parameter)[-1])
+
+
+def translate(
+    texts: dict[str, bytes], functions: Collection[str]
+) -> tuple[str, dict[str, list[str]]]:
+    """Return cffi's module for those of `functions` that exist, and their parameters' names."""
+    statements = list(_statements(_preprocess(texts)))
+    defined_at: dict[str, list[int]] = {}
+    parameters = {}
+    for index, statement in enumerate(statements):
+        names = _names(statement)
+        if (function := _FUNCTION.match(statement)) and function[1] in functions:
+            names.append(function[1])
+            listed = [p for p in function[2].split(",") if p.strip() not in ("", "void")]
+            parameters[function[1]] = [_role(parameter) for parameter in listed]
+        for name in names:
+            defined_at.setdefault(name, []).append(index)
+
+    needed: set[int] = set()
+    pending = [*parameters, *_EXTRA_TYPES]
+    while pending:
+        for index in set(defined_at.get(pending.pop(), ())) - needed:
+            needed.add(index)
+            pending += _REFERENCE.findall(statements[index])
+
+    ffi = cffi.FFI()
+    module = io.StringIO()
+    try:
+        ffi.cdef("\n".join(f"{statements[index]};" for index in sorted(needed)))
+        cffi.recompiler.make_py_source(ffi, "llama", module)
+    except (cffi.CDefError, cffi.FFIError, cffi.VerificationError) as error:
+        raise HeaderError(f"cannot understand llama.h: {error}") from error
+    return module.getvalue(), parameters

@@ -1,0 +1,82 @@
+"""Find a library's own `llama.h`, and keep what was learnt from it."""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import tempfile
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from llama_bindings.errors import HeaderError
+
+_INCLUDE = re.compile(rb'^\s*#\s*include\s*[<"]([^>"]+)', re.MULTILINE)
+_LAYOUT = 1  # of the cached file; part of its key
+
+
+@dataclass(frozen=True)
+class Declarations:
+    ffi: Any
+    parameters: dict[str, list[str]]
+    """The parameter names of each wanted function that the header declares."""
+
+
+def find_header(library: Path) -> Path:
+    """Look where an install (`lib/`, `lib/TRIPLE/`) or a build (`build/bin/`) leaves it."""
+    for folder in library.parents[:3]:
+        for header in (folder / "llama.h", folder / "include" / "llama.h"):
+            if header.is_file():
+                return header
+    raise HeaderError(
+        f"no llama.h found near {library}: pass header= with the one it was built from"
+    )
+
+
+def _read_headers(header: Path) -> dict[str, bytes]:
+    """`llama.h` and all that it includes, by include name. System headers are left empty."""
+    folders = [header.parent, header.parent.parent / "ggml" / "include"]
+    texts = {"llama.h": header.read_bytes()}
+    pending = ["llama.h"]
+    while pending:
+        for name in map(os.fsdecode, _INCLUDE.findall(texts[pending.pop()])):
+            if name not in texts:
+                found = [folder / name for folder in folders if (folder / name).is_file()]
+                # Missing is an error only if the preprocessor gets as far as including it.
+                absent = f"#error {name} is missing\n" * name.startswith(("ggml", "gguf", "llama"))
+                texts[name] = found[0].read_bytes() if found else os.fsencode(absent)
+                pending.append(name)
+    return texts
+
+
+def _checksum(data: bytes) -> bytes:
+    return hashlib.sha256(data).hexdigest().encode()
+
+
+def load_declarations(header: Path, functions: Collection[str]) -> Declarations:
+    """Declare `functions` as `header` does. Parsing is slow, so the result is kept on disk."""
+    try:
+        texts = _read_headers(header)
+    except OSError as error:
+        raise HeaderError(f"cannot read {header}: {error.strerror}") from error
+    root = os.environ.get("LLAMA_BISECT_CACHE") or platformdirs.user_cache_dir("llama-bisect")
+    key = _checksum(repr((_LAYOUT, sorted(functions), texts)).encode())
+    cached = Path(root, "declarations", key.decode())
+    checksum, _, data = (cached.read_bytes() if cached.is_file() else b"").partition(b"\n")
+    if checksum != _checksum(data):
+        from llama_bindings.declarations import translate
+
+        data = json.dumps(translate(texts, functions)).encode()
+        with contextlib.suppress(OSError):  # a read-only cache only costs time
+            cached.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=cached.parent, delete=False) as file:
+                file.write(_checksum(data) + b"\n" + data)
+            os.replace(file.name, cached)
+    module, parameters = json.loads(data)
+    namespace: dict[str, Any] = {}
+    exec(module, namespace)  # cffi's out-of-line module: a table of types
+    return Declarations(namespace["ffi"], parameters)

@@ -1,0 +1,265 @@
+"""The public class."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, Self
+
+from llama_bindings.errors import ClosedError, LlamaError, TokenRangeError, UnsupportedError
+from llama_bindings.library import SPECIAL_TOKENS, open_library
+from llama_bindings.model import Overrides, free, load_vocabulary
+
+_MAX_LENGTH = 2**31 - 32  # the C API counts in int32_t
+_SLACK = 8  # tokens beyond one a byte: BOS, EOS, a prefixed space
+_BATCH_CHUNKS = 8  # per thread, so that uneven texts still keep every thread busy
+
+
+class _Gate:
+    """Counts calls in flight: cffi releases the GIL, so `close()` has to wait for them."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition(threading.Lock())
+        self._calls = 0
+        self._closed = False
+
+    def __enter__(self) -> None:
+        with self._changed:
+            if self._closed:
+                raise ClosedError("the tokenizer is closed")
+            self._calls += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._changed:
+            self._calls -= 1
+            if self._closed:
+                self._changed.notify_all()
+
+    def close(self) -> bool:
+        """Wait for the calls in flight. True for the one caller that closed the gate."""
+        with self._changed:
+            first, self._closed = not self._closed, True
+            self._changed.wait_for(lambda: not self._calls)
+        return first
+
+
+class _Pieces(dict[int, bytes]):
+    def __init__(self, read: Callable[[int], bytes]) -> None:
+        self._read = read
+
+    def __missing__(self, token: int) -> bytes:
+        piece = self[token] = self._read(token)
+        return piece
+
+
+class Tokenizer:
+    """A model's vocabulary, loaded by one libllama. Safe to share between threads.
+
+    `header` is the library's own `llama.h`, and is looked for near the library if not given.
+    `overrides` replaces metadata for this load; the file is not changed.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        library: str | os.PathLike[str],
+        *,
+        header: str | os.PathLike[str] | None = None,
+        overrides: Overrides | None = None,
+    ) -> None:
+        lib = self._library = open_library(Path(library), Path(header) if header else None)
+        self._gate = _Gate()
+        self._allocate = lib.ffi.new_allocator(should_clear_after_alloc=False)
+        self._handles = load_vocabulary(lib, Path(model), overrides or {})
+        try:
+            self._tokenize = self._bind(
+                "tokenize",
+                *("text", "text_len", "tokens", "n_tokens_max|n_max_tokens"),
+                *("add_special|add_bos", "parse_special|special"),
+            )
+            self._piece = self._bind("piece", "token", "buf", "length", "lstrip", "special")
+            self.vocab_size: int = self._bind("size")()
+        except LlamaError:
+            self.close()
+            raise
+        self._pieces = _Pieces(self._read_piece)
+        self._takes_length = lib.takes("tokenize", "text_len")
+        self._may_add = lib.takes("tokenize", "add_special") or self.adds_bos
+        self.can_parse_special = any(lib.takes("tokenize", p) for p in ("parse_special", "special"))
+        self.can_render_special = lib.takes("piece", "special")
+        self.can_detokenize = lib.has("detokenize")
+
+    def encode(
+        self, text: str | bytes, *, add_special: bool = True, parse_special: bool | None = None
+    ) -> list[int]:
+        """Tokenize exactly these bytes (a `str` as UTF-8).
+
+        `parse_special=None` parses special tokens where the library can; `True` insists.
+        """
+        with self._gate:
+            return self._encode_all([text], add_special, parse_special)[0]
+
+    def encode_batch(
+        self,
+        texts: Iterable[str | bytes],
+        *,
+        add_special: bool = True,
+        parse_special: bool | None = None,
+        threads: int | None = None,
+    ) -> list[list[int]]:
+        """`encode` each text, on `threads` threads (default: one a core)."""
+        from concurrent.futures import ThreadPoolExecutor
+
+        if isinstance(texts, str | bytes):
+            raise TypeError("encode_batch takes several texts; use encode for one")
+        items = list(texts)
+        threads = threads or os.cpu_count() or 1
+        size = len(items) // (threads * _BATCH_CHUNKS) + 1
+        with self._gate, ThreadPoolExecutor(threads) as pool:
+            chunks = pool.map(
+                lambda i: self._encode_all(items[i : i + size], add_special, parse_special),
+                range(0, len(items), size),
+            )
+            return [ids for chunk in chunks for ids in chunk]
+
+    def piece(self, token: int) -> bytes:
+        """The bytes that one token stands for. They need not be whole UTF-8 characters."""
+        with self._gate:
+            return self._pieces[token]
+
+    def pieces(self, ids: Iterable[int]) -> list[bytes]:
+        with self._gate:
+            return list(map(self._pieces.__getitem__, ids))
+
+    def decode(self, ids: Iterable[int]) -> bytes:
+        """The pieces' bytes, joined, none dropped."""
+        return b"".join(self.pieces(ids))
+
+    def detokenize(
+        self, ids: Iterable[int], *, remove_special: bool = False, unparse_special: bool = True
+    ) -> bytes:
+        """llama.cpp's own `llama_detokenize`, which also tidies spaces."""
+        tokens = list(ids)
+        with self._gate:
+            call = self._bind(
+                "detokenize",
+                *(
+                    "tokens",
+                    "n_tokens",
+                    "text",
+                    "text_len_max",
+                    "remove_special",
+                    "unparse_special",
+                ),
+            )
+            array = self._library.ffi.new("llama_token[]", list(map(self._checked, tokens)))
+            return self._fill(
+                lambda buffer, size: call(
+                    array, len(tokens), buffer, size, remove_special, unparse_special
+                ),
+                8 * len(tokens) + _SLACK,
+            )
+
+    @property
+    def vocab_type(self) -> str:
+        """`spm`, `bpe`, `wpm`, `ugm` and so on, as the header names them."""
+        if not self._library.has("type"):
+            return "spm"  # the only kind before GGUF
+        value = self._ask("type")
+        return self._library.result_names("type").get(value, str(value))
+
+    @property
+    def adds_bos(self) -> bool:
+        """Whether the model wants a BOS token, decided as its era's programs did."""
+        wanted = self._ask("wants_bos") if self._library.has("wants_bos") else -1
+        return self.vocab_type == "spm" if wanted < 0 else bool(wanted)
+
+    @property
+    def special_ids(self) -> dict[str, int]:
+        """Those of `bos`, `eos`, `eot`, `sep`, `nl`, `pad` and `mask` that the model has."""
+        ids = {name: self._ask(name) for name in SPECIAL_TOKENS if self._library.has(name)}
+        return {name: token for name, token in ids.items() if 0 <= token < self.vocab_size}
+
+    def token_text(self, token: int) -> bytes:
+        """The token as the vocabulary spells it, such as `▁the`."""
+        with self._gate:
+            return bytes(self._library.ffi.string(self._ask("text", token)))
+
+    def token_score(self, token: int) -> float:
+        return float(self._ask("score", token))
+
+    def token_attributes(self, token: int) -> frozenset[str]:
+        """Such as `{"control"}` or `{"user_defined", "lstrip"}`."""
+        value = self._ask("attributes", token)
+        names = self._library.result_names("attributes")
+        if "lstrip" not in names.values():  # a token had one type before it had flags
+            return frozenset([names[value]])
+        return frozenset(name for bit, name in names.items() if bit & value)
+
+    def close(self) -> None:
+        """Free the vocabulary, once calls on other threads have returned."""
+        if self._gate.close():
+            free(self._library, self._handles)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _bind(self, job: str, *offered: str) -> Callable[..., Any]:
+        return self._library.bind(job, *offered, **self._handles)
+
+    def _ask(self, job: str, token: int = 0) -> Any:
+        with self._gate:
+            return self._bind(job, "token")(self._checked(token))
+
+    def _checked(self, token: int) -> int:
+        if not 0 <= token < self.vocab_size:
+            raise TokenRangeError(f"token id {token} is not in 0..{self.vocab_size - 1}")
+        return token
+
+    def _encode_all(
+        self, texts: list[str | bytes], add_special: bool, parse_special: bool | None
+    ) -> list[list[int]]:
+        if parse_special and not self.can_parse_special:
+            raise UnsupportedError("this version of llama.cpp cannot parse special tokens")
+        add, parse = add_special and self._may_add, parse_special is not False
+        tokenize, unpack = self._tokenize, self._library.ffi.unpack
+        buffer, room, results = None, 0, []
+        for text in texts:
+            data = text.encode() if isinstance(text, str) else text
+            if len(data) > _MAX_LENGTH:
+                raise UnsupportedError("llama.cpp cannot tokenize 2 GiB or more at once")
+            if not self._takes_length and b"\0" in data:
+                raise UnsupportedError("this version of llama.cpp stops reading at a NUL byte")
+            count = -len(data) - _SLACK
+            while count < 0:  # a negative count is the room that is needed
+                if room < -count:
+                    if -count > _MAX_LENGTH + _SLACK:
+                        raise UnsupportedError("the text has too many tokens for llama.cpp")
+                    buffer, room = self._allocate("llama_token[]", -count), -count
+                count = tokenize(data, len(data), buffer, room, add, parse)
+                if -room <= count < 0:
+                    raise LlamaError(f"llama_tokenize failed with {count}")
+            results.append(unpack(buffer, count))
+        return results
+
+    def _fill(self, write: Callable[[Any, int], int], size: int) -> bytes:
+        """Call a function that fills a buffer, or returns minus the size that it needs."""
+        while True:
+            buffer = self._allocate("char[]", size)
+            length = write(buffer, size)
+            if length >= 0:
+                return bytes(self._library.ffi.unpack(buffer, length))
+            if -length <= size:
+                raise LlamaError(f"llama.cpp failed to decode, with {length}")
+            size = -length
+
+    def _read_piece(self, token: int) -> bytes:
+        self._checked(token)
+        if self._library.takes("piece", "buf"):
+            return self._fill(lambda buffer, size: self._piece(token, buffer, size, 0, True), 64)
+        # Before GGUF a piece was a C string, in which the NUL byte's token (3) reads as empty.
+        piece = bytes(self._library.ffi.string(self._piece(token, None, 0, 0, True)))
+        return b"\0" if token == 3 and not piece else piece

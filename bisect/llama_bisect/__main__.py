@@ -1,0 +1,3 @@
+from llama_bisect.cli.main import main
+
+main()

@@ -1,0 +1,64 @@
+"""The public names of `llama_bisect`."""
+
+from llama_bisect.inputs.cases import Case, read_cases, read_prompt, write_cases
+from llama_bisect.inputs.ids import parse_ids
+from llama_bisect.lab import Lab
+from llama_bisect.probing.command import Command
+from llama_bisect.probing.observation import Observation, Outcome, Probe
+from llama_bisect.reports.data import to_json
+from llama_bisect.reports.formats import render
+from llama_bisect.tasks.audit import audit
+from llama_bisect.tasks.build import build
+from llama_bisect.tasks.check import check
+from llama_bisect.tasks.compare import compare, tokenize
+from llama_bisect.tasks.results import (
+    Audit,
+    Bisection,
+    Change,
+    Check,
+    Column,
+    Comparison,
+    Finding,
+    Status,
+    Tokenization,
+)
+from llama_bisect.tasks.run import run
+from llama_bisect.tasks.timeline import timeline
+from llama_bisect.tasks.walk import Interrupted
+from llama_build import BuildError, HostError, InputError, Untestable
+
+__all__ = [
+    "Audit",
+    "Bisection",
+    "BuildError",
+    "Case",
+    "Change",
+    "Check",
+    "Column",
+    "Command",
+    "Comparison",
+    "Finding",
+    "HostError",
+    "InputError",
+    "Interrupted",
+    "Lab",
+    "Observation",
+    "Outcome",
+    "Probe",
+    "Status",
+    "Tokenization",
+    "Untestable",
+    "audit",
+    "build",
+    "check",
+    "compare",
+    "parse_ids",
+    "read_cases",
+    "read_prompt",
+    "render",
+    "run",
+    "timeline",
+    "to_json",
+    "tokenize",
+    "write_cases",
+]

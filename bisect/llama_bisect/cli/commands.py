@@ -1,0 +1,228 @@
+"""The commands. Each returns its exit status, and imports the API only when it runs."""
+
+import json
+import re
+from contextlib import AbstractContextManager, closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import llama_bisect as api
+from llama_bisect.cli import options as shared
+
+if TYPE_CHECKING:
+    from llama_bisect.cli.invocation import Invocation
+
+_CHECK_STATUS = {"good": 0, "bad": 1, "skip": 125}
+
+
+def _invoke(options: dict[str, Any]) -> "AbstractContextManager[Invocation]":
+    from llama_bisect.cli.invocation import invoke
+
+    return invoke(options)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="llama-bisect")
+def cli() -> None:
+    """Find the llama.cpp commit that changed your tokens.
+
+    A revision is anything that git resolves, a date, or a merged pull request as pr/10864. With
+    --repo pypi it is a version of llama-cpp-python.
+    """
+
+
+@cli.command()
+@click.option("--good", required=True, metavar="REV", help="A revision that is right.")
+@click.option("--bad", required=True, metavar="REV", help="A revision that is wrong.")
+@shared.expect
+@shared.probing
+@click.option(
+    "--explain", is_flag=True, help="Shrink the input, and find the hunks that cause the change."
+)
+@click.option(
+    "--budget",
+    type=click.IntRange(0),
+    default=30,
+    show_default=True,
+    help="Builds that --explain may try.",
+)
+@click.option(
+    "--exec",
+    "line",
+    metavar="COMMAND",
+    help="Bisect this shell command's output and exit status, not tokens.",
+)
+@click.option("--match", metavar="REGEX", help="With --exec: compare only what this matches.")
+@click.option("--exit-code", is_flag=True, help="With --exec: 0 is good, 125 skip, 1 to 127 bad.")
+@shared.targets
+def run(
+    good: str,
+    bad: str,
+    explain: bool,
+    budget: int,
+    line: str | None,
+    match: str | None,
+    exit_code: bool,
+    targets: tuple[str, ...],
+    **options: Any,
+) -> int:
+    """Find the first bad commit, or the fix if good is newer.
+
+    Exits 0 when it names one, 1 when it cannot, 2 on wrong use, 3 when this machine failed.
+    """
+    if not line and (match or exit_code or targets):
+        raise click.UsageError("--match, --exit-code and --target go with --exec")
+    with _invoke(
+        {**options, "command": line and api.Command(line, match, exit_code, targets)}
+    ) as call:
+        result = call.result = api.run(
+            call.lab, good, bad, call.cases, explain=explain, budget=budget
+        )
+    return int(result.status != "found")
+
+
+@cli.command()
+@click.option("--good", metavar="REV", help="A revision whose ids are right.")
+@shared.expect
+@shared.probing
+def check(good: str | None, **options: Any) -> int:
+    """Judge the work tree, for `git bisect run`.
+
+    Exits 0 if it is good, 1 if bad, 125 if it cannot be tested, and 128 or more otherwise.
+    """
+    with _invoke({**options, "repo": options["repo"] or "."}) as call:
+        result = call.result = api.check(call.lab, call.cases, good=good)
+    return _CHECK_STATUS[result.verdict]
+
+
+@cli.command()
+@click.argument("revision")
+@shared.targets
+@click.option(
+    "--prefix", type=click.Path(file_okay=False), help="Install lib/, include/ and bin/ here."
+)
+@click.option("--full", is_flag=True, hidden=True)  # harmless: this build is always full
+@shared.building
+def build(revision: str, targets: tuple[str, ...], prefix: str | None, **options: Any) -> int:
+    """Make a full build, and print where the library is."""
+    with _invoke(options) as call:
+        call.result = api.build(call.lab, revision, targets=targets, prefix=prefix)
+    return 0
+
+
+@cli.command()
+@click.argument("revision")
+@shared.probing
+def tokenize(revision: str, **options: Any) -> int:
+    """Show one revision's tokens. Exits 1 if a case has none."""
+    with _invoke(options) as call:
+        result = call.result = api.tokenize(call.lab, revision, call.cases)
+    return int(not all(seen.ok for seen in result.results))
+
+
+@cli.command()
+@click.argument("revisions", nargs=-1, required=True, metavar="REV REV...")
+@shared.expect
+@shared.probing
+def compare(revisions: tuple[str, ...], **options: Any) -> int:
+    """Show revisions side by side, aligned on the text.
+
+    REV+FILE.diff is a patched revision, and REV@cuda a CUDA build. Exits 1 if one cannot be built.
+    """
+    with _invoke(options) as call:
+        result = call.result = api.compare(call.lab, revisions, call.cases)
+    return int(any(column.probe.results[0].outcome == "untestable" for column in result.columns))
+
+
+@cli.command()
+@click.argument("first")
+@click.argument("last")
+@click.option("--exhaustive", is_flag=True, help="Test every revision of the main line.")
+@shared.seed
+@shared.probing
+def timeline(first: str, last: str, exhaustive: bool, seed: int, **options: Any) -> int:
+    """List every change of behaviour in a range.
+
+    Without an input it uses the audit's corpus. Exits 1 if a change could not be pinned down.
+    """
+    with _invoke(options) as call:
+        result = call.result = api.timeline(
+            call.lab, first, last, call.cases, exhaustive=exhaustive, seed=seed
+        )
+    return int(result.status not in ("found", "no-change"))
+
+
+@cli.command()
+@click.argument("revision")
+@click.option("--against", metavar="REV", help="Compare with this revision, not with a reference.")
+@click.option(
+    "--save",
+    type=shared.FILE,
+    callback=shared.writable(".jsonl", ".json", ".inp"),
+    help="Write the findings as FILE.jsonl, or as a FILE.inp and FILE.out pair.",
+)
+@shared.seed
+@shared.probing
+def audit(revision: str, against: str | None, save: Path | None, seed: int, **options: Any) -> int:
+    """Hunt for inputs that a revision gets wrong.
+
+    Runs a built-in corpus and your inputs. Exits 1 on findings.
+    """
+    with _invoke(options) as call:
+        result = call.result = api.audit(
+            call.lab, revision, call.cases, against=against, seed=seed, save=save
+        )
+    return int(bool(result.findings))
+
+
+def _parse_size(text: str) -> int:
+    size = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]?)(i?)b?", text.strip().lower())
+    if not size:
+        raise click.UsageError(f"{text!r} is not a size such as 500MB or 20GB")
+    return int(float(size[1]) * (1024 if size[3] else 1000) ** " kmgt".index(size[2] or " "))
+
+
+@cli.command()
+@click.argument("action", type=click.Choice(["show", "limit", "clear"]), default="show")
+@click.argument("size", required=False)
+@shared.json_output
+def cache(action: str, size: str | None, as_json: bool) -> int:
+    """Show, limit and clear the cache.
+
+    `cache limit 20GB` sets its size. What a running command uses is never removed.
+    LLAMA_BISECT_CACHE moves it.
+    """
+    from llama_build import Cache
+
+    if (action == "limit") != bool(size):
+        raise click.UsageError("a size goes with limit, and only with it: cache limit 20GB")
+    with closing(Cache()) as store:
+        if size:
+            store.limit = _parse_size(size)
+        freed = 0 if action == "show" else store.prune(store.limit if size else 0)
+        usage = store.usage()
+    total = sum(used for _, used in usage.values())
+    if as_json:
+        kinds = {kind: {"entries": count, "bytes": used} for kind, (count, used) in usage.items()}
+        click.echo(
+            json.dumps(
+                {
+                    "format": 1,
+                    "path": str(store.root),
+                    "bytes": total,
+                    "limit": store.limit,
+                    "freed": freed,
+                    "kinds": kinds,
+                }
+            )
+        )
+        return 0
+    click.echo(
+        f"{store.root}: {total / 1e6:,.0f} MB of {store.limit / 1e6:,.0f} MB"
+        + f" ({freed / 1e6:,.0f} MB freed)" * bool(freed)
+    )
+    for kind, (count, used) in usage.items():
+        click.echo(f"  {kind:<13}{count:>6}{used / 1e6:>10,.1f} MB")
+    return 0

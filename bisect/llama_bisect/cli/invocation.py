@@ -1,0 +1,131 @@
+"""Turn parsed options into a lab and its cases, and print what comes back."""
+
+import contextlib
+import json
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from llama_bisect.inputs.cases import CASE_LIMIT, Case, read_cases, read_prompt
+from llama_bisect.inputs.chat import read_messages
+from llama_bisect.inputs.files import read_bytes
+from llama_bisect.inputs.ids import parse_ids
+from llama_bisect.inputs.settings import parse_pairs, parse_value
+from llama_bisect.lab import Lab
+from llama_bisect.quoting import printable
+from llama_bisect.reports.data import to_json
+from llama_bisect.reports.formats import render
+from llama_bisect.reports.pages import page
+from llama_bisect.reports.terminal import show
+from llama_bisect.tasks.results import Result
+from llama_build import Build, InputError
+
+
+class _Progress(logging.Handler):
+    """On a terminal, the builder's messages are a passing status; the search's remain."""
+
+    def __init__(self, console: Console) -> None:
+        super().__init__()
+        self.console = console
+        self.status = console.status("")
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = Text(
+            printable(record.getMessage()), "dim" if record.levelno <= logging.INFO else "yellow"
+        )
+        if (
+            self.console.is_terminal
+            and record.name.startswith("llama_build")
+            and record.levelno <= logging.INFO
+        ):
+            self.status.update(text)
+        else:
+            self.console.print(text, soft_wrap=True)
+
+
+@contextlib.contextmanager
+def _progress(quiet: bool) -> Iterator[None]:
+    handler = _Progress(Console(stderr=True))
+    loggers = [logging.getLogger(name) for name in ("llama_bisect", "llama_build")]
+    for logger in loggers:
+        logger.setLevel(logging.WARNING if quiet else logging.INFO)
+        logger.addHandler(handler)
+    try:
+        with (
+            handler.status
+            if handler.console.is_terminal and not quiet
+            else contextlib.nullcontext()
+        ):
+            yield
+    finally:
+        for logger in loggers:
+            logger.removeHandler(handler)
+
+
+def _expected_ids(argument: str) -> tuple[int, ...]:
+    if not argument.isdigit() and os.path.exists(argument):
+        # llama-tokenize prints pieces as they are, so its output need not be UTF-8.
+        argument = read_bytes(argument, CASE_LIMIT).decode("utf-8-sig", errors="replace")
+    try:
+        return parse_ids(argument)
+    except InputError as error:
+        raise InputError(f"--expect: {error}") from error
+
+
+@dataclass
+class Invocation:
+    lab: Lab
+    cases: list[Case]
+    result: Result | Build | None = None
+    """Set this, and it is printed when the `with` block ends."""
+
+
+def _print(result: Result | Build, as_json: bool, report: Path | None) -> None:
+    if as_json:
+        print(json.dumps(to_json(result)))
+    elif isinstance(result, Build):
+        print(result.library)
+    else:
+        show(page(result, whole=False), Console())
+    sys.stdout.flush()
+    if report and isinstance(result, Result):
+        report.write_text(render(result, report.suffix.lower()[1:]), encoding="utf-8")
+
+
+@contextlib.contextmanager
+def invoke(options: dict[str, Any]) -> Iterator[Invocation]:
+    """What is left in `options` once inputs and outputs are taken out goes to `Lab`."""
+    as_json, quiet, report = (
+        options.pop("as_json"),
+        options.pop("quiet"),
+        options.pop("report", None),
+    )
+    cases = [Case(os.fsencode(text)) for text in options.pop("texts", ())]
+    cases += map(read_prompt, options.pop("files", ()))
+    cases += [case for path in options.pop("case_files", ()) for case in read_cases(path)]
+    chats = [(path, read_messages(path)) for path in options.pop("chats", ())]
+    expected = list(map(_expected_ids, options.pop("expectations", ())))
+    if expected and len(expected) != len(cases) + len(chats):
+        raise InputError(
+            f"there are {len(cases) + len(chats)} inputs but {len(expected)} --expect: give one"
+            " for each"
+        )
+    options["defines"] = parse_pairs(options["defines"])
+    options["overrides"] = {
+        key: parse_value(text) for key, text in parse_pairs(options.get("overrides", ())).items()
+    }
+    with _progress(quiet), Lab(**options) as lab:
+        cases += [replace(lab.chat(messages), origin=("--chat", path)) for path, messages in chats]
+        if expected:
+            cases = [replace(case, ids=ids) for case, ids in zip(cases, expected, strict=True)]
+        invocation = Invocation(lab, cases)
+        yield invocation
+    assert invocation.result
+    _print(invocation.result, as_json, report)

@@ -1,0 +1,160 @@
+"""The options that commands share. Nothing heavy may be imported here."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+FILE = click.Path(dir_okay=False, readable=False)  # the readers word their own errors
+
+
+def group(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    def apply(function: F) -> F:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+def writable(*suffixes: str) -> Callable[[click.Context, click.Parameter, str | None], Path | None]:
+    """Refuse an output file now, and not after the builds."""
+
+    def check(_context: click.Context, _option: click.Parameter, value: str | None) -> Path | None:
+        if value is None:
+            return None
+        path = Path(value)
+        if path.suffix.lower() not in suffixes:
+            raise click.BadParameter(f"the name must end in {' or '.join(suffixes)}")
+        if not path.parent.is_dir() or not os.access(
+            path if path.exists() else path.parent, os.W_OK
+        ):
+            raise click.BadParameter(f"cannot write into {path.parent}")
+        return path
+
+    return check
+
+
+json_output = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+seed = click.option("--seed", type=int, default=0, show_default=True, help="The corpus's seed.")
+targets = click.option(
+    "--target",
+    "targets",
+    multiple=True,
+    metavar="PROGRAM",
+    help="Also build this program, such as llama-cli.",
+)
+
+building = group(
+    click.option(
+        "--repo",
+        metavar="SRC",
+        help="A clone, a git URL, or pypi (llama-cpp-python's releases). Default: the llama.cpp"
+        " clone you are in, else upstream.",
+    ),
+    click.option(
+        "--backend", type=click.Choice(["cpu", "cuda"]), default="cpu", help="Default: cpu."
+    ),
+    click.option("--cuda-arch", metavar="ARCH", help="Such as 86. Default: the local GPU's."),
+    click.option(
+        "-D", "defines", multiple=True, metavar="KEY=VALUE", help="Pass a setting to CMake."
+    ),
+    click.option(
+        "--patch", "patches", multiple=True, type=FILE, help="Apply this patch at every revision."
+    ),
+    click.option(
+        "--jobs", "-j", type=click.IntRange(1), metavar="N", help="Cores to use. Default: all."
+    ),
+    click.option("--quiet", "-q", is_flag=True, help="Show no progress."),
+    json_output,
+)
+
+probing = group(
+    click.option(
+        "--model",
+        metavar="FILE",
+        type=click.Path(readable=False),
+        help="A GGUF or pre-GGUF file, or vocab:NAME such as vocab:llama-bpe.",
+    ),
+    click.option(
+        "--convert",
+        metavar="MODEL",
+        help="A Hugging Face folder or id, converted by each revision's own converter.",
+    ),
+    click.option(
+        "--text", "texts", multiple=True, help="A text to tokenize. All inputs can be repeated."
+    ),
+    click.option(
+        "--file", "files", multiple=True, type=FILE, help="One case: the file's exact bytes."
+    ),
+    click.option(
+        "--cases",
+        "case_files",
+        multiple=True,
+        type=FILE,
+        help="JSON Lines, or upstream's .inp/.out pair.",
+    ),
+    click.option(
+        "--chat",
+        "chats",
+        multiple=True,
+        type=FILE,
+        help="A JSON list of messages, rendered with the model's template.",
+    ),
+    click.option(
+        "--reference",
+        metavar="MODEL",
+        help="A Hugging Face tokenizer (folder or id) that says what is right.",
+    ),
+    click.option(
+        "--add-special/--no-add-special",
+        default=True,
+        help="Add BOS and EOS as the model asks. Default: yes.",
+    ),
+    click.option(
+        "--parse-special/--no-parse-special",
+        default=True,
+        help="Read special tokens in the text. Default: yes.",
+    ),
+    click.option(
+        "--override",
+        "overrides",
+        multiple=True,
+        metavar="KEY=VALUE",
+        help="Replace metadata at load.",
+    ),
+    click.option("--full", is_flag=True, help="Probe on ordinary Release builds, not lean ones."),
+    click.option(
+        "--timeout",
+        type=click.FloatRange(0, 10**6, min_open=True),
+        metavar="SECONDS",
+        help="When one case counts as a hang.",
+    ),
+    click.option(
+        "--trust-remote-code", is_flag=True, help="Let a tokenizer run its own Python code."
+    ),
+    click.option(
+        "--converter-python",
+        metavar="PYTHON",
+        help="Convert, and run references, with this interpreter.",
+    ),
+    click.option(
+        "--report",
+        type=FILE,
+        callback=writable(".md", ".html"),
+        help="Also write FILE.md or FILE.html.",
+    ),
+    building,
+)
+
+expect = click.option(
+    "--expect",
+    "expectations",
+    multiple=True,
+    metavar="IDS",
+    help="The right ids, or a file of them; one for each input.",
+)

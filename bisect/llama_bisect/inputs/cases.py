@@ -1,0 +1,148 @@
+"""Cases, and the files that hold them."""
+
+import codecs
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from llama_bisect.inputs.files import StrPath, parse_json, read_bytes, read_text
+from llama_bisect.inputs.ids import parse_ids
+from llama_build import InputError
+
+CASE_LIMIT = 64 << 20
+_FILE_LIMIT = 512 << 20
+_SEPARATOR = b"\n__ggml_vocab_test__\n"  # between the texts of upstream's .inp files
+_FLAGS = ("add_special", "parse_special")
+_KEYS = {"text", "text_hex", "ids", *_FLAGS}
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    text: bytes
+    ids: tuple[int, ...] | None = None
+    """The right answer, if it is known."""
+    add_special: bool | None = None
+    parse_special: bool | None = None
+    """None leaves a flag to the `Lab`."""
+    origin: tuple[str, ...] = ()
+    """The option that gave this case, such as `("--file", "prompt.txt")`."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.text, bytes):
+            raise InputError("a Case holds bytes: encode the text")
+        if len(self.text) > CASE_LIMIT:
+            raise InputError(f"a case is larger than the limit of {CASE_LIMIT >> 20} MiB")
+        if self.ids is not None:
+            object.__setattr__(self, "ids", tuple(self.ids))
+
+
+def cases_key(cases: Sequence[Case]) -> str:
+    total = hashlib.sha256()
+    for case in cases:
+        total.update(b"%d %r %r " % (len(case.text), case.add_special, case.parse_special))
+        total.update(case.text)
+    return total.hexdigest()
+
+
+def read_prompt(path: StrPath) -> Case:
+    """One case: every byte of a file."""
+    return Case(read_bytes(path, CASE_LIMIT), origin=("--file", os.fspath(path)))
+
+
+def _from_record(record: Any, origin: tuple[str, ...]) -> Case:
+    if not isinstance(record, dict):
+        raise ValueError('expected an object such as {"text": "Hello"}')
+    for key in record.keys() - _KEYS:
+        if (meant := key.strip().lower().replace("-", "_")) in _KEYS:
+            raise ValueError(f'write the key {key!r} as "{meant}"')
+    if "text_hex" in record:
+        text = bytes.fromhex(record["text_hex"])
+    elif isinstance(record.get("text"), str):
+        text = record["text"].encode()
+    else:
+        raise ValueError('"text" must be there, and be a string')
+    ids = record.get("ids")
+    if ids is not None and not (
+        isinstance(ids, list) and all(type(i) is int and i >= 0 for i in ids)
+    ):
+        raise ValueError('"ids" must be a list of whole numbers')
+    if not all(isinstance(record.get(flag), bool | None) for flag in _FLAGS):
+        raise ValueError('"add_special" and "parse_special" must be true or false')
+    ids = None if ids is None else tuple(ids)
+    return Case(text, ids, record.get("add_special"), record.get("parse_special"), origin)
+
+
+def _read_json_lines(path: StrPath, origin: tuple[str, ...]) -> list[Case]:
+    cases = []
+    for line, value in parse_json(read_text(path, _FILE_LIMIT), path):
+        try:
+            cases += [
+                _from_record(r, origin) for r in (value if isinstance(value, list) else [value])
+            ]
+        except (ValueError, TypeError, InputError) as error:
+            raise InputError(f"{path}, line {line}: {error}") from error
+    return cases
+
+
+def _read_vectors(path: Path, origin: tuple[str, ...]) -> list[Case]:
+    source, answers = path.with_suffix(".inp"), path.with_suffix(".out")
+    data = read_bytes(source, _FILE_LIMIT)
+    if _SEPARATOR.strip() + b"\r" in data or data.startswith(codecs.BOM_UTF8):
+        raise InputError(f"{source} was saved with a BOM or CRLF, so its texts' bytes are unknown")
+    if _SEPARATOR not in data + b"\n":
+        raise InputError(f"{source} has no {_SEPARATOR.strip().decode()} line, or is not UTF-8")
+    texts = (data + b"\n" * data.endswith(_SEPARATOR[:-1])).split(_SEPARATOR)
+    if not texts[-1].strip(b"\n"):
+        texts.pop()
+    if not answers.exists():
+        return [Case(text, None, False, False, origin) for text in texts]
+    lines = read_text(answers, _FILE_LIMIT).splitlines()
+    if len(lines) < len(texts) or "".join(lines[len(texts) :]).strip():
+        raise InputError(f"{source} has {len(texts)} texts, but {answers} has {len(lines)} lines")
+    return [
+        Case(text, parse_ids(line) if line.strip() else (), False, False, origin)
+        for text, line in zip(texts, lines, strict=False)
+    ]
+
+
+def read_cases(path: StrPath) -> list[Case]:
+    """Read JSON Lines, or upstream's pair when given its `.inp` or `.out` file."""
+    origin = ("--cases", os.fspath(path))
+    is_pair = Path(path).suffix in (".inp", ".out")
+    cases = _read_vectors(Path(path), origin) if is_pair else _read_json_lines(path, origin)
+    if not cases:
+        raise InputError(f"{path} holds no cases")
+    return cases
+
+
+def text_fields(text: bytes) -> dict[str, str]:
+    """`text` for JSON. Bytes that are not UTF-8 are escaped there, and exact in `text_hex`."""
+    shown = text.decode(errors="backslashreplace")
+    return {"text": shown} if shown.encode() == text else {"text": shown, "text_hex": text.hex()}
+
+
+def write_cases(path: StrPath, cases: Sequence[Case]) -> None:
+    """Write what `read_cases` reads. A pair needs ids, with no special tokens added or parsed."""
+    path = Path(path)
+    if path.suffix not in (".inp", ".out"):
+        fields = ("ids", *_FLAGS)
+        records = (
+            text_fields(case.text) | {f: v for f in fields if (v := getattr(case, f)) is not None}
+            for case in cases
+        )
+        path.write_text("".join(json.dumps(record) + "\n" for record in records))
+        return
+    if any(
+        c.ids is None or c.add_special or c.parse_special or _SEPARATOR[:-1] in c.text
+        for c in cases
+    ):
+        raise InputError(f"these cases do not fit the format of {path}: save them as .jsonl")
+    if cases and cases[0].text.startswith(codecs.BOM_UTF8):  # would pass for the file's own BOM
+        cases = [Case(b"", ()), *cases]
+    path.with_suffix(".inp").write_bytes(b"".join(case.text + _SEPARATOR for case in cases))
+    lines = ("".join(f" {token}" for token in case.ids or ()) + "\n" for case in cases)
+    path.with_suffix(".out").write_text("".join(lines))

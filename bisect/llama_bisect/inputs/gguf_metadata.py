@@ -1,0 +1,105 @@
+"""Read a GGUF's metadata and nothing else. gguf's own reader takes 20 s for a large vocabulary."""
+
+import mmap
+import struct
+from pathlib import Path
+from typing import Any
+
+from llama_build import InputError
+
+# By GGUFValueType. Importing gguf for these would load numpy on every run.
+_SCALARS = {
+    0: "B",
+    1: "b",
+    2: "H",
+    3: "h",
+    4: "I",
+    5: "i",
+    6: "f",
+    7: "?",
+    10: "Q",
+    11: "q",
+    12: "d",
+}
+_STRING, _ARRAY = 8, 9
+
+Metadata = dict[str, Any]
+"""Strings are bytes, since tokens need not be UTF-8."""
+
+
+class _Reader:
+    def __init__(self, data: mmap.mmap) -> None:
+        self._data, self.at = data, 4
+        version = self.number("I")
+        if version not in (1, 2, 3):
+            raise ValueError(f"its version is {version}")
+        self.size_code = "I" if version == 1 else "Q"
+
+    def numbers(self, code: str, count: int) -> list[Any]:
+        start, self.at = self.at, self.at + count * struct.calcsize(f"<{code}")
+        if self.at > len(self._data):
+            raise EOFError
+        return list(struct.unpack_from(f"<{count}{code}", self._data, start))
+
+    def number(self, code: str) -> Any:
+        return self.numbers(code, 1)[0]
+
+    def strings(self, count: int) -> list[bytes]:
+        size = struct.Struct(f"<{self.size_code}")
+        data, at, end, step, strings = self._data, self.at, len(self._data), size.size, []
+        for _ in range(count):
+            start = at + step
+            if start > end or (at := start + size.unpack_from(data, at)[0]) > end:
+                raise EOFError
+            strings.append(data[start:at])
+        self.at = at
+        return strings
+
+    def values(self, kind: int, count: int) -> list[Any]:
+        if kind == _STRING:
+            return self.strings(count)
+        if kind == _ARRAY:
+            return [
+                self.values(self.number("I"), self.number(self.size_code)) for _ in range(count)
+            ]
+        if kind not in _SCALARS:
+            raise ValueError(f"it has a value of type {kind}")
+        return self.numbers(_SCALARS[kind], count)
+
+    def data_size(self, tensors: int) -> int:
+        """The bytes of tensor data that the index of tensors promises."""
+        from gguf import GGML_QUANT_SIZES
+
+        end = 0
+        for _ in range(tensors):
+            self.strings(1)
+            elements = 1
+            for extent in self.numbers(self.size_code, min(self.number("I"), 8)):
+                elements *= extent
+            block, size = GGML_QUANT_SIZES.get(self.number("I"), (1, 0))
+            end = max(end, self.number("Q") + elements // block * size)
+        return end
+
+
+def read_metadata(path: Path) -> Metadata:
+    """Raise `InputError` if the file is damaged or cut short, in its tensors too."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        try:
+            reader = _Reader(data)
+            tensors, count = reader.numbers(reader.size_code, 2)
+            metadata = {}
+            for _ in range(count):
+                key = reader.strings(1)[0].decode(errors="backslashreplace")
+                metadata[key] = reader.values(reader.number("I"), 1)[0]
+            if tensors and reader.data_size(tensors) + reader.at > len(data):
+                raise EOFError
+        except EOFError:
+            raise InputError(f"{path} is a truncated GGUF: download or convert it again") from None
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path} is a damaged GGUF: {error}") from error
+    return metadata
+
+
+def architecture(metadata: Metadata) -> str:
+    name = metadata.get("general.architecture")
+    return name.decode(errors="replace") if isinstance(name, bytes) else "llama"

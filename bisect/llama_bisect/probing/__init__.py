@@ -1,0 +1,1 @@
+"""Finding out what one revision, or the reference, does with some cases."""

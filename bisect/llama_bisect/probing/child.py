@@ -1,0 +1,120 @@
+"""The process that loads libllama, so that llama.cpp's crashes and hangs stay out of ours.
+
+Usage: python child.py REQUEST RECORDS. The model is loaded once. The cases run in a forked
+worker; when that dies, the death is recorded and a new worker takes the next case.
+Records are pickled `(kind, case index, *values)`; the index is None for the load.
+"""
+
+import mmap
+import os
+import pickle
+import resource
+import signal
+import sys
+import traceback
+from typing import Any, BinaryIO
+
+from llama_bindings import (
+    HeaderError,
+    LibraryError,
+    LlamaError,
+    LoadError,
+    Tokenizer,
+    UnsupportedError,
+)
+
+OUR_FAULT = 113  # exit status
+_KEPT_OUTPUT = 4096
+
+
+def _emit(records: BinaryIO, *record: Any) -> None:
+    signal.setitimer(signal.ITIMER_REAL, 0)  # never die in the middle of a record
+    pickle.dump(record, records)
+    records.flush()
+
+
+def _work(tokenizer: Tokenizer, request: Any, records: BinaryIO, position: memoryview) -> None:
+    for index in range(position[0], len(request["cases"])):
+        position[0] = index
+        text, add_special, parse_special, timeout = request["cases"][index]
+        try:
+            signal.setitimer(signal.ITIMER_REAL, timeout)  # SIGALRM ends the process
+            ids = tokenizer.encode(
+                text, add_special=add_special, parse_special=None if parse_special else False
+            )
+            _emit(records, "ids", index, ids)
+            signal.setitimer(signal.ITIMER_REAL, timeout)
+            pieces = tokenizer.pieces(ids)
+            _emit(
+                records,
+                "text",
+                index,
+                pieces,
+                tokenizer.detokenize(ids) if tokenizer.can_detokenize else None,
+            )
+        except HeaderError as error:
+            _emit(records, "unusable", None, str(error))
+        except LlamaError as error:
+            _emit(
+                records,
+                "unsupported" if isinstance(error, UnsupportedError) else "error",
+                index,
+                str(error),
+            )
+    position[0] = len(request["cases"])
+
+
+def _supervise(tokenizer: Tokenizer, request: Any, records: BinaryIO) -> None:
+    position = memoryview(mmap.mmap(-1, 8)).cast("q")  # shared with the workers
+    while position[0] < len(request["cases"]):
+        reader, writer = os.pipe()
+        if not (worker := os.fork()):
+            os.dup2(writer, 1)
+            os.dup2(writer, 2)
+            _work(tokenizer, request, records, position)
+            os._exit(0)
+        os.close(writer)
+        output = b""
+        while chunk := os.read(reader, 1 << 16):
+            output = (output + chunk)[-_KEPT_OUTPUT:]
+        os.close(reader)
+        status = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
+        if status == OUR_FAULT:
+            os.write(2, output)
+            os._exit(OUR_FAULT)
+        if position[0] < len(request["cases"]):
+            _emit(records, "died", position[0], status, output.decode(errors="backslashreplace"))
+            position[0] += 1
+
+
+def _main(request: Any, records: BinaryIO) -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    _, most = resource.getrlimit(resource.RLIMIT_DATA)
+    if most == resource.RLIM_INFINITY and sys.platform == "linux":
+        resource.setrlimit(resource.RLIMIT_DATA, (request["memory"], most))
+    signal.setitimer(signal.ITIMER_REAL, request["load_timeout"])
+    try:
+        tokenizer = Tokenizer(request["model"], request["library"], overrides=request["overrides"])
+    except (HeaderError, LibraryError) as error:
+        _emit(records, "unusable", None, str(error))
+    except (LoadError, UnsupportedError) as error:
+        _emit(
+            records,
+            "load-error" if isinstance(error, LoadError) else "unsupported",
+            None,
+            str(error),
+        )
+    else:
+        _emit(records, "loaded", None, tokenizer.can_parse_special, tokenizer.can_render_special)
+        os.environ["PATH"] = "/nonexistent"  # or a failed assertion would start a debugger
+        _supervise(tokenizer, request, records)
+
+
+if __name__ == "__main__":
+    try:
+        with open(sys.argv[1], "rb") as source, open(sys.argv[2], "ab") as sink:
+            _main(pickle.load(source), sink)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(OUR_FAULT)
+    os._exit(0)

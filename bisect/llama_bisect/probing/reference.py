@@ -1,0 +1,105 @@
+"""A Hugging Face tokenizer as the judge of what is right."""
+
+import contextlib
+import pickle
+import re
+import subprocess
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from llama_bisect.inputs.cases import Case
+from llama_bisect.inputs.gguf_metadata import Metadata
+from llama_bisect.probing.observation import Observation, Outcome, Probe
+from llama_build import Host, HostError, InputError
+from llama_build.convert import launcher
+from llama_build.convert.converter import launch
+from llama_build.convert.environment import Environment
+from llama_build.convert.folders import ModelFolder
+from llama_build.errors import blame_host, first_error
+
+
+def _bare(token: str) -> str:
+    return re.sub("^(##|\u2581)", "", token)  # converters move WordPiece's mark
+
+
+class Reference:
+    """Runs in one child process for as long as the host lives."""
+
+    def __init__(self, host: Host, environment: Environment, folder: ModelFolder) -> None:
+        self._host, self.folder = host, folder
+        auto_map = folder.read_json("tokenizer_config.json").get("auto_map") or ()
+        if not folder.trusted and (isinstance(auto_map, list) or "AutoTokenizer" in auto_map):
+            raise folder.refusal()
+        self.versions = environment.versions
+        scratch = host.cache.scratch()
+        self._log = scratch / "log"
+        self._lock = threading.Lock()
+        with self._log.open("wb") as log:
+            self._worker = host.runner.start(
+                [
+                    *launch(environment, folder, Path(__file__).with_name("reference_worker.py")),
+                    folder.path,
+                ],
+                environment.variables(scratch),
+                cwd=scratch,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+            )
+        self._size, self._sample = self._receive(InputError)
+
+    def _receive(self, failure: type[Exception]) -> Any:
+        assert self._worker.stdout
+        try:
+            return pickle.load(self._worker.stdout)
+        except (EOFError, pickle.UnpicklingError):
+            status, log = self._worker.wait(), self._log.read_text(errors="replace")
+        if status == launcher.NEEDS_TRUST:
+            raise self.folder.refusal()
+        blame_host("the reference", status, log)
+        cause = first_error(
+            "".join(re.findall(r"^\w+(?:Error|Exception).*", log, re.MULTILINE)[-1:]) or log
+        )
+        raise failure(f"the tokenizer of {self.folder.name} failed: {cause}")
+
+    def probe(self, cases: Sequence[Case]) -> Probe:
+        texts = {}
+        for index, case in enumerate(cases):
+            with contextlib.suppress(UnicodeDecodeError):
+                texts[index] = (case.text.decode(), case.add_special, case.parse_special)
+        with self._lock:
+            assert self._worker.stdin
+            with contextlib.suppress(BrokenPipeError):  # the reply will say why
+                pickle.dump(list(texts.values()), self._worker.stdin, 4)
+                self._worker.stdin.flush()
+            replies = dict(zip(texts, self._receive(HostError), strict=True))
+        answers = (replies.get(index, "the text is not UTF-8") for index in range(len(cases)))
+        return Probe(
+            tuple(
+                Observation(Outcome.UNSUPPORTED, detail=answer)
+                if isinstance(answer, str)
+                else Observation(Outcome.OK, tuple(answer[0]), tuple(answer[1]), answer[2])
+                for answer in answers
+            )
+        )
+
+    def mismatch(self, metadata: Metadata) -> str | None:
+        """A warning if the model plainly has another vocabulary. Padding and renames pass."""
+        tokens = metadata.get("tokenizer.ggml.tokens")
+        if not tokens:
+            return None
+        same = sum(
+            token < len(tokens) and _bare(tokens[token].decode(errors="replace")) == _bare(text)
+            for token, text in self._sample.items()
+        )
+        if 2 * same > len(self._sample):
+            return None
+        return (
+            f"the reference and the model have different vocabularies ({self._size} and"
+            f" {len(tokens)} tokens; {same} of {len(self._sample)} sampled ids agree)"
+        )
+
+    def close(self) -> None:
+        self._host.runner.reap(self._worker)

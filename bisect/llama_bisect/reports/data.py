@@ -1,0 +1,167 @@
+"""Results as JSON data. Keys are only ever added; docs/formats.md describes them."""
+
+from dataclasses import asdict
+from typing import Any
+
+from llama_bisect.inputs.cases import Case, text_fields
+from llama_bisect.probing.observation import Observation
+from llama_bisect.tasks.results import (
+    Audit,
+    Bisection,
+    Change,
+    Check,
+    Column,
+    Comparison,
+    Explanation,
+    Finding,
+    Result,
+    Tokenization,
+)
+from llama_build import Build
+
+FORMAT = 1
+Data = dict[str, Any]
+
+
+def _text(data: bytes | None) -> str | None:
+    return None if data is None else data.decode(errors="backslashreplace")
+
+
+def _case(case: Case) -> Data:
+    return {
+        **text_fields(case.text),
+        "add_special": case.add_special,
+        "parse_special": case.parse_special,
+    }
+
+
+def _observation(seen: Observation) -> Data:
+    distinct = set(seen.pieces)
+    texts, exact = (
+        {piece: _text(piece) for piece in distinct},
+        {piece: piece.hex() for piece in distinct},
+    )
+    data = {
+        "outcome": seen.outcome,
+        "ids": list(seen.ids),
+        "pieces": [texts[piece] for piece in seen.pieces],
+        "pieces_hex": [exact[piece] for piece in seen.pieces],
+        "decoded": _text(seen.decoded),
+        "detail": seen.detail,
+        "signal": seen.signal,
+        "decode_failure": seen.decode_failure,
+    }
+    return (
+        data
+        if seen.status is None
+        else {**data, "output": _text(seen.output), "exit_status": seen.status}
+    )
+
+
+def _column(column: Column, results: bool = True) -> Data:
+    return {
+        "name": column.name,
+        "revision": column.revision and column.revision.id,
+        "upstream": (column.revision and column.revision.upstream) or None,
+        "build": column.probe.level,
+        "results": list(map(_observation, column.probe.results if results else ())),
+    }
+
+
+def _explanation(found: Explanation) -> Data:
+    hunks = [
+        {"path": h.path, "line": None if h.start is None else h.start + 1, "diff": _text(h.diff)}
+        for h in found.hunks
+    ]
+    return {
+        **_case(found.case),
+        "hunks": hunks,
+        "total_hunks": found.total_hunks,
+        "complete": found.complete,
+    }
+
+
+def _change(change: Change) -> Data:
+    return {
+        "revision": change.revision and change.revision.id,
+        "previous": change.previous.id,
+        "candidates": [candidate.id for candidate in change.candidates],
+        "side": change.side,
+        "reconvert": change.reconvert,
+        "commit": change.revision and asdict(change.revision),
+        "build": change.level,
+        "case": _case(change.case),
+        "before": _observation(change.before),
+        "after": _observation(change.after),
+        "changed_cases": len(change.changed_cases),
+        "vocabulary_changes": change.vocabulary_changes,
+        "trend": change.trend,
+        "explanation": change.explanation and _explanation(change.explanation),
+    }
+
+
+def _finding(finding: Finding) -> Data:
+    return {
+        **_case(finding.case),
+        "ids": list(finding.seen.ids),
+        "reference_ids": list(finding.expected.ids),
+        "kind": finding.kind,
+        "cause": finding.cause,
+        "count": finding.count,
+        "seen": _observation(finding.seen),
+        "reference": _observation(finding.expected),
+    }
+
+
+def _body(result: Result) -> Data:
+    if isinstance(result, Bisection):
+        return {
+            "status": result.status,
+            "message": result.message,
+            "changes": list(map(_change, result.changes)),
+            "culprit": next(
+                (i for i, change in enumerate(result.changes) if change is result.culprit), None
+            ),
+            "is_fix": result.is_fix,
+            "endpoints": [_column(end, results=len(result.cases) == 1) for end in result.endpoints],
+            "path": [
+                {
+                    "revision": s.revision,
+                    "behaviour": s.behaviour,
+                    "build": s.level,
+                    "summary": s.summary,
+                }
+                for s in result.path
+            ],
+            "command": result.command,
+        }
+    if isinstance(result, Audit):
+        counts = {"build": result.level, "cases": result.cases, "mismatches": result.mismatches}
+        return {"findings": list(map(_finding, result.findings)), **counts}
+    assert isinstance(result, Comparison)
+    cases = list(map(_case, result.cases))
+    if isinstance(result, Tokenization):
+        reference = {"reference": _column(result.columns[0])} if len(result.columns) > 1 else {}
+        return {**_column(result.columns[-1]), "cases": cases, **reference}
+    verdict = {"verdict": result.verdict} if isinstance(result, Check) else {}
+    return {**verdict, "columns": list(map(_column, result.columns)), "cases": cases}
+
+
+def to_json(result: Result | Build) -> Data:
+    """What `--json` prints."""
+    if isinstance(result, Build):
+        programs = sorted(map(str, result.prefix.glob("bin/*")))
+        return {
+            "format": FORMAT,
+            "library": str(result.library),
+            "prefix": str(result.prefix),
+            "programs": programs,
+            "log": str(result.log),
+        }
+    return {
+        "format": FORMAT,
+        **_body(result),
+        "notes": result.notes,
+        "versions": result.versions,
+        "stats": result.stats,
+    }

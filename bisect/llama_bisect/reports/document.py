@@ -1,0 +1,69 @@
+"""The blocks that reports are made of. Every string in them is plain text, not yet escaped."""
+
+from dataclasses import dataclass
+
+from llama_bisect.reports.align import Row
+
+
+@dataclass(frozen=True)
+class Heading:
+    text: str
+
+
+@dataclass(frozen=True)
+class Paragraph:
+    text: str
+    strong: bool = False
+
+
+@dataclass(frozen=True)
+class Facts:
+    items: list[tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class Code:
+    text: str
+    language: str = ""
+
+
+@dataclass(frozen=True)
+class Table:
+    header: list[str]
+    rows: list[list[str]]
+    literal: int | None = None
+    """The column that holds users' text, in which every space counts."""
+
+
+@dataclass(frozen=True)
+class Tokens:
+    names: list[str]
+    rows: list[Row]
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Cases by revision. Within a row, equal numbers are equal behaviour."""
+
+    names: list[str]
+    rows: list[tuple[str, list[int]]]
+
+
+Block = Heading | Paragraph | Facts | Code | Table | Tokens | Grid
+
+
+def excerpt(rows: list[Row], most: int, context: int = 2) -> list[Row | int]:
+    """Up to about `most` rows, favouring differences. A number stands for rows left out."""
+    keep: set[int] = set()
+    if len(rows) > most:
+        for index, row in enumerate(rows):
+            if len(keep) >= most:
+                break
+            if row.differs:
+                keep.update(range(max(0, index - context), min(len(rows), index + context + 1)))
+    shown: list[Row | int] = []
+    at = 0
+    for index in sorted(keep) or range(min(len(rows), most)):
+        shown += [index - at, rows[index]] if index > at else [rows[index]]
+        at = index + 1
+    return shown + [len(rows) - at] * (at < len(rows))

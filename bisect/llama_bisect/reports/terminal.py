@@ -1,0 +1,78 @@
+"""Blocks on a terminal. All text goes in as `Text`, so none of it is taken for markup."""
+
+from collections.abc import Iterable
+
+from rich import box
+from rich.console import Console
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from llama_bisect.quoting import printable, quoted
+from llama_bisect.reports.align import Token
+from llama_bisect.reports.document import (
+    Block,
+    Code,
+    Facts,
+    Heading,
+    Paragraph,
+    Table,
+    Tokens,
+    excerpt,
+)
+
+_MOST_ROWS, _MOST_TOKENS = 40, 16
+_DIFF_STYLES = {"+": "green", "-": "red"}
+
+
+def _table(header: Iterable[str]) -> RichTable:
+    table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for name in header:
+        table.add_column(Text(printable(name)), overflow="fold")
+    return table
+
+
+def _cell(tokens: tuple[Token, ...]) -> Text:
+    lines = [f"{token:>6} {quoted(piece)}" for token, piece in tokens[:_MOST_TOKENS]]
+    return Text(
+        "\n".join(
+            lines + [f"       … {len(tokens) - _MOST_TOKENS} more"] * (len(tokens) > _MOST_TOKENS)
+        )
+    )
+
+
+def _tokens(block: Tokens) -> RichTable:
+    table = _table(["", *block.names])
+    for row in excerpt(block.rows, _MOST_ROWS if len(block.names) > 1 else 10 * _MOST_ROWS):
+        if isinstance(row, int):
+            table.add_row("", Text(f"       … {row} more rows", "dim"))
+        else:
+            table.add_row("≠" * row.differs, *map(_cell, row.cells), style="yellow" * row.differs)
+    return table
+
+
+def show(blocks: Iterable[Block], console: Console) -> None:
+    def line(*parts: str | tuple[str, str]) -> None:
+        console.print(Text.assemble(*parts), soft_wrap=True)
+
+    for block in blocks:
+        if isinstance(block, Heading):
+            line("\n", (printable(block.text), "bold cyan"))
+        elif isinstance(block, Paragraph):
+            line((printable(block.text), "bold" * block.strong))
+        elif isinstance(block, Facts):
+            width = max((len(printable(name)) for name, _ in block.items), default=0)
+            for name, value in block.items:
+                line((f"  {printable(name):<{width}}  ", "dim"), printable(value))
+        elif isinstance(block, Code):
+            for text in block.text.split("\n"):
+                line(
+                    "  ",
+                    (printable(text), _DIFF_STYLES.get(text[:1], "") * (block.language == "diff")),
+                )
+        elif isinstance(block, Table):
+            table = _table(block.header)
+            for row in block.rows:
+                table.add_row(*(Text(printable(cell)) for cell in row))
+            console.print(table)
+        elif isinstance(block, Tokens):
+            console.print("", _tokens(block), "")

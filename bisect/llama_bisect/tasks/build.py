@@ -1,0 +1,37 @@
+"""Make a full build for the user."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from llama_bisect.lab import Lab
+from llama_bisect.tasks.compare import Subject
+from llama_build import Build, InputError
+
+
+def build(
+    lab: Lab, revision: str, *, targets: Sequence[str] = (), prefix: str | Path | None = None
+) -> Build:
+    """Build the library and the programs in `targets`; with `prefix`, copy them there.
+
+    Raises `Untestable` if the revision does not build.
+    """
+    subject = Subject.parse(lab, revision)
+    builder = lab.builder(subject.backend)
+    destination = Path(prefix).absolute() if prefix else None
+    if destination:
+        try:
+            destination.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"cannot install into {prefix}: {error.strerror}") from error
+    built = builder.build(subject.tree(lab), programs=targets)
+    if not destination:
+        return built
+    for path in sorted(built.prefix.glob("*/*")):
+        target = destination / path.relative_to(built.prefix)
+        target.parent.mkdir(exist_ok=True)
+        target.unlink(missing_ok=True)  # never write through an old link, or into a running program
+        shutil.copy2(path, target, follow_symlinks=False)
+    shutil.copyfile(built.log, destination / built.log.name)
+    return replace(built, prefix=destination)

@@ -1,0 +1,146 @@
+"""What the tasks return."""
+
+import enum
+from dataclasses import dataclass, field
+
+from llama_bisect.inputs.cases import Case
+from llama_bisect.probing.observation import Observation, Probe
+from llama_build import Level, Revision
+from llama_build.hunks import Hunk
+
+
+class Status(enum.StrEnum):
+    FOUND = "found"
+    RANGE = "range"
+    NO_CHANGE = "no-change"
+    NEVER_RIGHT = "never-right"
+    SWAPPED = "swapped"
+    GOOD_FAILS = "good-fails"
+    MODEL_TOO_NEW = "model-too-new"
+    UNTESTABLE = "untestable"
+    UNSTABLE = "unstable"
+
+
+@dataclass(kw_only=True)
+class Result:
+    notes: list[str] = field(default_factory=list)
+    versions: dict[str, str] = field(default_factory=dict)
+    stats: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    probe: Probe
+    revision: Revision | None = None
+
+
+@dataclass(kw_only=True)
+class Comparison(Result):
+    cases: list[Case]
+    columns: list[Column]
+
+
+class Tokenization(Comparison):
+    @property
+    def results(self) -> tuple[Observation, ...]:
+        return self.columns[-1].probe.results
+
+
+@dataclass(kw_only=True)
+class Check(Comparison):
+    """The cases that failed, if any did."""
+
+    verdict: str
+    """`good`, `bad` or `skip`."""
+
+
+@dataclass(frozen=True)
+class Explanation:
+    case: Case
+    """The smallest input that was found to show the change."""
+    before: Observation
+    after: Observation
+    hunks: list[Hunk]
+    """Applied to the parent, these give the new behaviour."""
+    total_hunks: int
+    complete: bool
+    """False if the budget ran out, so that fewer hunks might do."""
+
+
+@dataclass(kw_only=True)
+class Change:
+    revision: Revision | None
+    """None when skipped revisions hide the boundary."""
+    previous: Revision
+    candidates: list[Revision]
+    case: Case
+    before: Observation
+    after: Observation
+    level: Level | None
+    expected: Observation | None = None
+    side: str = "library"
+    vocabulary_changes: list[str] = field(default_factory=list)
+    changed_cases: list[int] = field(default_factory=list)
+    trend: str | None = None
+    """Against the reference: `better`, `worse`, `mixed` or `neither`."""
+    explanation: Explanation | None = None
+
+    @property
+    def reconvert(self) -> bool:
+        """Whether files converted on one side of the change differ from the other's in effect."""
+        return self.side != "library"
+
+
+@dataclass(frozen=True)
+class Step:
+    revision: str
+    behaviour: int | None
+    """Numbered in the order met. None for a revision that was skipped."""
+    summary: str
+    level: Level | None
+
+
+@dataclass(kw_only=True)
+class Bisection(Result):
+    """The result of `run` and of `timeline`."""
+
+    status: Status
+    message: str
+    cases: list[Case]
+    endpoints: list[Column]
+    changes: list[Change] = field(default_factory=list)
+    culprit: Change | None = None
+    """For `run`, the change that answers the question."""
+    is_fix: bool = False
+    path: list[Step] = field(default_factory=list)
+    grid: list[Column] = field(default_factory=list)
+    """For `timeline`, all cases at the start and after each change."""
+    model: str = ""
+    converted: bool = False
+    backend: str = "cpu"
+    command: str = ""
+    """A command line that gives this result again."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    """`ids`, `decode`, or the outcome of a failure."""
+    cause: str
+    """What the smallest inputs of this group have in common."""
+    case: Case
+    seen: Observation
+    expected: Observation
+    count: int
+    """The cases of the corpus that it accounts for."""
+
+
+@dataclass(kw_only=True)
+class Audit(Result):
+    subject: str
+    against: str
+    level: Level | None
+    cases: int
+    mismatches: int
+    findings: list[Finding]

@@ -1,0 +1,83 @@
+"""Say in a few lines how two GGUFs' metadata differ."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from llama_bisect.inputs.gguf_metadata import Metadata
+from llama_bisect.quoting import quoted
+
+_TOKENS, _TYPES, _MERGES = (f"tokenizer.ggml.{name}" for name in ("tokens", "token_type", "merges"))
+_ADDED_TYPES = (3, 4)  # control, user-defined
+_MOST_GROUPS = 4
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, list):
+        return f"{len(value)} values"
+    return quoted(value) if isinstance(value, bytes) else str(value).lower()
+
+
+def _edit(old: bytes, new: bytes) -> str:
+    for verb, shorter, longer in (("gained", old, new), ("lost", new, old)):
+        if shorter and longer.endswith(shorter):
+            return f"{verb} the prefix {quoted(longer.removesuffix(shorter))}"
+        if shorter and longer.startswith(shorter):
+            return f"{verb} the suffix {quoted(longer.removeprefix(shorter))}"
+    return "changed text"
+
+
+def _retyped(old: int, new: int) -> str:
+    from gguf import TokenType
+
+    names = {kind.value: kind.name.lower() for kind in TokenType}
+    return f"went from type {names.get(old, old)} to {names.get(new, new)}"
+
+
+def _per_token(key: str, old: Metadata, new: Metadata) -> Iterator[str]:
+    tokens, types = old.get(_TOKENS, []), old.get(_TYPES, [])
+    groups = defaultdict(list)
+    for token, (a, b) in enumerate(zip(old[key], new[key], strict=False)):
+        if a != b:
+            groups[_edit(a, b) if key == _TOKENS else _retyped(a, b)].append(token)
+    ranked = sorted(groups.items(), key=lambda group: -len(group[1]))
+    for what, members in ranked[:_MOST_GROUPS]:
+        added = all(token < len(types) and types[token] in _ADDED_TYPES for token in members)
+        example = "".join(f" {quoted(text)}" for text in tokens[members[0] : members[0] + 1])
+        noun = "added " * added + "token" + "s" * (len(members) > 1)
+        yield f"{len(members)} {noun} {what} (first: {members[0]}{example})"
+    if rest := sum(len(members) for _, members in ranked[_MOST_GROUPS:]):
+        yield f"{rest} more entries of {key} changed in other ways"
+    if len(old[key]) != len(new[key]):
+        yield f"{key} went from {len(old[key])} to {len(new[key])} entries"
+
+
+def summarise(old: Metadata, new: Metadata) -> list[str]:
+    lines: list[str] = []
+    for key in sorted(
+        old.keys() | new.keys(), key=lambda key: (not key.startswith("tokenizer."), key)
+    ):
+        a, b = old.get(key), new.get(key)
+        if a == b:
+            continue
+        if a is None or b is None:
+            lines.append(
+                f"{key} was added: {_show(b)}"
+                if a is None
+                else f"{key} was removed (it was {_show(a)})"
+            )
+        elif not (isinstance(a, list) and isinstance(b, list)):
+            lines.append(f"{key} went from {_show(a)} to {_show(b)}")
+        elif key in (_TOKENS, _TYPES):
+            lines += _per_token(key, old, new)
+        elif key == _MERGES:
+            gained, lost = len(set(b) - set(a)), len(set(a) - set(b))
+            lines.append(
+                f"merges: {gained} added, {lost} removed"
+                if gained or lost
+                else "merges changed order"
+            )
+        else:
+            changed = sum(x != y for x, y in zip(a, b, strict=False)) + abs(len(a) - len(b))
+            lines.append(f"{changed} of {len(b)} values of {key} changed")
+    return lines

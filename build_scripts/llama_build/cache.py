@@ -1,0 +1,230 @@
+"""A folder of entries that appear whole, are checked before use, and are evicted oldest first.
+
+An entry is `entries/KIND/KEY/`. It is made in the run's scratch folder and renamed into place.
+Each run holds a lock on `runs/ID/` and lists there the entries that it has touched: no run
+evicts those while the lock is held, and the folder of a run that died is swept away.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+import threading
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import filelock
+import platformdirs
+
+DEFAULT_LIMIT = 10 * 10**9
+_MANIFEST = ".entry.json"
+_LAYOUT = 1  # part of every key: raise it when an entry's meaning changes
+
+
+def digest(*parts: object) -> str:
+    """A key for plain values: strings, bytes, numbers, and lists, tuples or dicts of them."""
+    return hashlib.sha256(repr((_LAYOUT, parts)).encode(errors="backslashreplace")).hexdigest()[:32]
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    facts: Any
+    """What the entry's maker returned: JSON data."""
+
+
+def _files(folder: Path) -> Iterator[Path]:
+    for parent, _, names in os.walk(folder):
+        yield from (Path(parent, name) for name in names if name != _MANIFEST)
+
+
+def _checksum(path: Path) -> int:
+    total = 0
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            total = zlib.crc32(chunk, total)
+    return total
+
+
+def _size(folder: Path) -> int:
+    total = 0
+    for path in (folder / _MANIFEST, *_files(folder)):
+        with contextlib.suppress(FileNotFoundError):
+            total += path.lstat().st_size
+    return total
+
+
+class Cache:
+    """Thread-safe, and safe to share between processes. `close` applies the size limit."""
+
+    def __init__(self, root: Path | None = None) -> None:
+        default = os.environ.get("LLAMA_BISECT_CACHE") or platformdirs.user_cache_dir(
+            "llama-bisect"
+        )
+        self.root = Path(root or default).expanduser().resolve()
+        self._entries = self.root / "entries"
+        (self.root / "runs").mkdir(parents=True, exist_ok=True)
+        self._lock = filelock.FileLock(self.root / "lock")
+        self._making: dict[Path, threading.Lock] = defaultdict(threading.Lock)
+        self._held: dict[Path, Entry] = {}
+        self._grew = False
+        with self._lock:
+            self._run = Path(tempfile.mkdtemp(dir=self.root / "runs"))
+            self._alive = filelock.FileLock(self._run / "alive", thread_local=False)
+            self._alive.acquire()
+
+    def scratch(self) -> Path:
+        """A new folder that lasts until `close` at most."""
+        return Path(tempfile.mkdtemp(dir=self._run))
+
+    @contextlib.contextmanager
+    def temporary(self) -> Iterator[Path]:
+        folder = self.scratch()
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def keys(self, kind: str, prefix: str = "") -> list[str]:
+        folder = self._entries / kind
+        return [
+            key for key in (os.listdir(folder) if folder.is_dir() else ()) if key.startswith(prefix)
+        ]
+
+    def peek(self, kind: str, key: str) -> Any:
+        """An entry's facts, or None, without checking or holding its files."""
+        manifest = self._manifest(self._entries / kind / key)
+        return manifest and manifest["facts"]
+
+    def get(self, kind: str, key: str) -> Entry | None:
+        """Return an entry and hold it until `close`. One that is damaged is removed."""
+        path = self._entries / kind / key
+        if path in self._held:
+            return self._held[path]
+        with self._lock:
+            if not path.exists():
+                return None
+            self._hold(path)
+            manifest = self._manifest(path)
+            if not manifest or not all(
+                (path / name).is_file() and _checksum(path / name) == checksum
+                for name, checksum in manifest["files"].items()
+            ):
+                self._remove(path)
+                return None
+        return self._held.setdefault(path, Entry(path, manifest["facts"]))
+
+    def put(self, kind: str, key: str, folder: Path, facts: Any, *, growing: bool = False) -> Entry:
+        """Move a scratch folder into the cache. The files of a `growing` entry are not checked."""
+        files = (
+            {} if growing else {str(f.relative_to(folder)): _checksum(f) for f in _files(folder)}
+        )
+        body = json.dumps({"files": files, "facts": facts}).encode()
+        (folder / _MANIFEST).write_bytes(b"%d\n%s" % (zlib.crc32(body), body))
+        path = self._entries / kind / key
+        with self._lock:
+            if existing := self.get(kind, key):  # another run was faster
+                return existing
+            path.parent.mkdir(parents=True, exist_ok=True)
+            folder.rename(path)
+            self._hold(path)
+        self._grew = True
+        return self._held.setdefault(path, Entry(path, json.loads(body)["facts"]))
+
+    def making(self, kind: str, key: str) -> threading.Lock:
+        """The lock that keeps two threads from making the same entry."""
+        return self._making[self._entries / kind / key]
+
+    def ensure(
+        self, kind: str, key: str, make: Callable[[Path], Any], *, growing: bool = False
+    ) -> Entry:
+        """Return an entry; if there is none, `make` fills a folder and returns the facts."""
+        with self.making(kind, key):
+            if entry := self.get(kind, key):
+                return entry
+            with self.temporary() as folder:
+                return self.put(kind, key, folder, make(folder), growing=growing)
+
+    def discard(self, entry: Entry) -> None:
+        with self._lock:
+            self._remove(entry.path)
+
+    @property
+    def limit(self) -> int:
+        """The size in bytes to which the cache is pruned after a run that added to it."""
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            return int((self.root / "limit").read_text())
+        return DEFAULT_LIMIT
+
+    @limit.setter
+    def limit(self, size: int) -> None:
+        (self.root / "limit").write_text(str(size))
+
+    def usage(self) -> dict[str, tuple[int, int]]:
+        """The number of entries and their bytes, by kind."""
+        sizes = defaultdict(list)
+        for path in sorted(self._entries.glob("*/*")):
+            sizes[path.parent.name].append(_size(path))
+        return {kind: (len(each), sum(each)) for kind, each in sizes.items()}
+
+    def prune(self, limit: int) -> int:
+        """Evict the least recently used entries that no run holds. Return the bytes freed."""
+        with self._lock:
+            held = self._sweep_runs()
+            paths = sorted(self._entries.glob("*/*"), key=lambda path: path.stat().st_mtime_ns)
+            sizes = {path: _size(path) for path in paths}
+            total = start = sum(sizes.values())
+            for path in paths:
+                if total > limit and f"{path.parent.name}/{path.name}" not in held:
+                    self._remove(path)
+                    total -= sizes[path]
+            if not limit:
+                shutil.rmtree(self.root / "declarations", ignore_errors=True)
+        return start - total
+
+    def close(self) -> None:
+        # What this run used is kept, so that a path that it printed is still there.
+        try:
+            if self._grew:
+                self._grew = False
+                self.prune(self.limit)
+        finally:
+            shutil.rmtree(self._run, ignore_errors=True)
+            self._alive.release()
+
+    def _hold(self, path: Path) -> None:
+        with (self._run / "held").open("a") as file:
+            file.write(f"{path.parent.name}/{path.name}\n")
+        os.utime(path)
+
+    def _remove(self, path: Path) -> None:
+        self._held.pop(path, None)
+        with contextlib.suppress(FileNotFoundError):
+            (path / _MANIFEST).unlink()  # from here on it no longer counts
+        shutil.rmtree(path, ignore_errors=True)
+
+    def _sweep_runs(self) -> set[str]:
+        """Remove what dead runs left, and return the entries that live ones hold."""
+        held: set[str] = set()
+        for run in (self.root / "runs").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                try:
+                    with filelock.FileLock(run / "alive", timeout=0):
+                        shutil.rmtree(run, ignore_errors=True)
+                except filelock.Timeout:
+                    held.update((run / "held").read_text().split())
+        return held
+
+    @staticmethod
+    def _manifest(path: Path) -> Any:
+        try:
+            checksum, _, body = (path / _MANIFEST).read_bytes().partition(b"\n")
+        except FileNotFoundError:
+            return None
+        return json.loads(body) if checksum == b"%d" % zlib.crc32(body) else None

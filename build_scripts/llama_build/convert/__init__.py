@@ -1,0 +1,1 @@
+"""Turning a Hugging Face model into a vocabulary with one revision's own converter."""

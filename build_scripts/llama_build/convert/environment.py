@@ -1,0 +1,79 @@
+"""The Python environment in which converters and reference tokenizers run."""
+
+import logging
+import os
+import shutil
+import sys
+import threading
+import venv
+from functools import cached_property
+from pathlib import Path
+
+from llama_build.cache import digest
+from llama_build.errors import HostError, InputError, first_error
+from llama_build.host import Host
+
+logger = logging.getLogger(__name__)
+
+# No torch: a vocabulary conversion only imports it (see launcher.py).
+_PACKAGES = ("transformers>=5,<6", "sentencepiece", "protobuf", "tiktoken", "jinja2", "requests")
+_VERSIONS = """
+import importlib.metadata as m
+names = {"transformers", "tokenizers", "sentencepiece", "protobuf", "numpy", "tiktoken"}
+found = {d.name.lower(): d.version for d in m.distributions() if d.name.lower() in names}
+print(", ".join(f"{name} {version}" for name, version in sorted(found.items())))
+"""
+
+
+class Environment:
+    """The user's own interpreter, or one that is set up in the cache on first use."""
+
+    def __init__(self, host: Host, python: str | Path | None = None) -> None:
+        self._host = host
+        self._own = python and shutil.which(python)
+        self._lock = threading.Lock()
+        if python and not self._own:
+            raise InputError(f"{python} is not a Python interpreter")
+
+    @property
+    def python(self) -> Path:
+        with self._lock:
+            return Path(self._own).absolute() if self._own else self._managed
+
+    @cached_property
+    def _managed(self) -> Path:
+        key = digest(_PACKAGES, sys.version, sys.base_prefix)
+        return self._host.cache.ensure("environments", key, self._install).path / "bin" / "python"
+
+    def _install(self, folder: Path) -> None:
+        logger.info("Setting up Python for converters and references (once, about 300 MB)")
+        venv.create(folder, symlinks=True)
+        python = folder / "bin" / "python"
+        steps = (["ensurepip"], ["pip", "install", "--no-input", "--no-compile", *_PACKAGES])
+        for step in steps:
+            done = self._host.runner.run([python, "-I", "-m", *step])
+            if done.status:
+                raise HostError(
+                    f"cannot set up the converter's Python ({first_error(done.log)});"
+                    " --converter-python names one of your own"
+                )
+
+    @cached_property
+    def versions(self) -> str:
+        """Of the packages that can change a result."""
+        done = self._host.runner.run([self.python, "-I", "-c", _VERSIONS])
+        if done.status or b"transformers" not in done.output:
+            raise InputError(f"{self.python} needs transformers, sentencepiece and protobuf")
+        return done.output.decode().strip()
+
+    @staticmethod
+    def variables(scratch: Path) -> dict[str, str]:
+        """Keep a child off the network, and away from code that the hub's cache may hold."""
+        return {
+            "HF_HOME": str(scratch / "hub"),
+            "HF_HUB_CACHE": str(scratch / "hub"),
+            "HF_MODULES_CACHE": str(scratch / "modules"),
+            "HF_HUB_OFFLINE": "1",
+            "TOKENIZERS_PARALLELISM": os.environ.get("TOKENIZERS_PARALLELISM", "false"),
+            "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1",
+        }

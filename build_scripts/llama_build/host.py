@@ -1,0 +1,74 @@
+"""What one run has of this machine: the cache, its child processes and its cores."""
+
+import contextlib
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import Self, TypeVar
+
+from llama_build.cache import Cache
+from llama_build.process import Runner
+from llama_build.tree import Tree
+from llama_build.workspace import Workspace
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Host:
+    """Close it, or use `with`: that ends every child and removes the scratch folders."""
+
+    def __init__(self, cache: Path | None = None, jobs: int | None = None) -> None:
+        self.cache = Cache(cache)
+        self.runner = Runner()
+        self.jobs = jobs or os.cpu_count() or 1
+        self.cores = ThreadPoolExecutor(self.jobs)
+        """For tasks that keep one core busy and wait for no other task."""
+        self.counts: Counter[str] = Counter()
+        """The work that was really done: `builds`, `objects`, `conversions`, `downloads`."""
+        self._idle: dict[str, list[Workspace]] = {}
+        self._pools = [self.cores]
+
+    def each(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        """Run `function` on all items at once, and fail as soon as one does."""
+        items = list(items)
+        if len(items) < 2:
+            return [function(item) for item in items]
+        pool = ThreadPoolExecutor(min(len(items), self.jobs + 1))
+        self._pools.append(pool)
+        futures = [pool.submit(function, item) for item in items]
+        try:
+            for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+                future.result()
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+        self._pools.remove(pool)
+        return [future.result() for future in futures]
+
+    @contextlib.contextmanager
+    def checkout(self, tree: Tree, purpose: str) -> Iterator[Workspace]:
+        """Lend a scratch folder that holds `tree`. It is reused for the same purpose."""
+        idle = self._idle.setdefault(purpose, [])
+        try:
+            workspace = idle.pop()
+        except IndexError:
+            workspace = Workspace(self.cache.scratch())
+        workspace.sync(tree)
+        try:
+            yield workspace
+        finally:
+            idle.append(workspace)
+
+    def close(self) -> None:
+        self.runner.stop()
+        for pool in self._pools[:]:
+            pool.shutdown(cancel_futures=True)
+        self.cache.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,1 @@
+"""Building libllama and its programs."""

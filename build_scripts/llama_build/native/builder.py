@@ -1,0 +1,70 @@
+"""Make the build that is asked for."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from llama_build.errors import InputError, LeftOut, Untestable
+from llama_build.host import Host
+from llama_build.native import cuda
+from llama_build.native.cmake import CMake
+from llama_build.native.full import build_full
+from llama_build.native.lean import build_lean
+from llama_build.native.options import Build, BuildOptions, Level
+from llama_build.native.toolchain import Toolchain
+from llama_build.native.workarounds import cure
+from llama_build.tree import Tree
+
+logger = logging.getLogger(__name__)
+
+
+class Builder:
+    """Thread-safe. Making one checks that the compilers that it will need exist."""
+
+    def __init__(self, host: Host, options: BuildOptions | None = None) -> None:
+        self.options = options or BuildOptions()
+        if self.options.backend not in ("cpu", "cuda"):
+            raise InputError(f"unknown backend {self.options.backend!r}: use cpu or cuda")
+        self.toolchain = Toolchain(host, self.options.defines)
+        self._cmake = CMake(host, self.toolchain, self.options.defines)
+        self._toolkit = cuda.Toolkit(host, self.options) if self.options.backend == "cuda" else None
+
+    @cached_property
+    def lowest_level(self) -> Level:
+        """Backends, sanitizers and link settings mean nothing without the real link."""
+        words = ("CUDA", "CUBLAS", "SANITIZE", "LINKER", "BUILD_TYPE")
+        special = any(word in name for name in self.options.defines for word in words)
+        return (
+            Level.LEAN
+            if self.toolchain.can_lean and not self._toolkit and not special
+            else Level.FULL
+        )
+
+    def build(
+        self,
+        tree: Tree,
+        level: Level = Level.FULL,
+        *,
+        programs: Sequence[str] = (),
+        architecture: str = "llama",
+        optimise: bool = False,
+    ) -> Build:
+        """Return a cached or new build, or raise `Untestable` or (below `FULL`) `LeftOut`.
+
+        `programs` are today's names, such as `llama-cli`. A lean build can load models of one
+        `architecture`; `optimise` trades compile time for a faster tokenizer in it.
+        """
+        if level != Level.FULL and (programs or self.lowest_level == Level.FULL):
+            raise LeftOut("only a full build can do this")
+        cmake = self._cmake
+        while True:
+            try:
+                if level == Level.FULL:
+                    return build_full(cmake, tree, programs, self._toolkit)
+                return build_lean(cmake, tree, level, architecture, optimise)
+            except Untestable as failure:
+                if not (workaround := cure(failure.log, cmake.workarounds)):
+                    raise
+                logger.info("Trying again, since %s", workaround.name)
+                cmake = replace(cmake, workarounds=(*cmake.workarounds, workaround))

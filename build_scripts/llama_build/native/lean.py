@@ -1,0 +1,95 @@
+"""Lean and wide builds: cached objects at -O0, linked into one library."""
+
+import logging
+from concurrent.futures import FIRST_EXCEPTION, wait
+from pathlib import Path
+
+from llama_build.cache import Entry, digest
+from llama_build.errors import LeftOut
+from llama_build.native.cmake import CMake
+from llama_build.native.headers import public_headers, write_headers
+from llama_build.native.link import link
+from llama_build.native.objects import Compiler, quick_flags
+from llama_build.native.options import Build, Level
+from llama_build.native.plan import GENERATED_AT, Unit, make_plan
+from llama_build.native.prelude import make_prelude
+from llama_build.tree import Tree
+
+logger = logging.getLogger(__name__)
+
+# The prelude costs as much as it saves on about five units.
+_UNITS_FOR_PRELUDE = 6
+
+
+def _compile_missing(
+    compiler: Compiler, tree: Tree, units: list[Unit], standard: Entry | None
+) -> list[Entry]:
+    host = compiler.host
+    with host.checkout(tree, "lean") as workspace:
+        generated = [path for path in compiler.tree.files if path.startswith(GENERATED_AT)]
+        for path, data in compiler.tree.read(generated):
+            target = workspace.build / path.removeprefix(GENERATED_AT)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.write_bytes(data)
+
+        def cost(unit: Unit) -> int:  # dearest first, so that no core is left to finish alone
+            return (workspace.source / unit.path).stat().st_size // (1 if unit.is_cxx else 10)
+
+        futures = {
+            unit: host.cores.submit(
+                compiler.compile, unit, workspace, standard if _is_main(unit) else None
+            )
+            for unit in sorted(units, key=cost, reverse=True)
+        }
+        wait(futures.values(), return_when=FIRST_EXCEPTION)
+        for future in futures.values():
+            future.cancel()
+        for future in futures.values():  # none may outlive the loan of the workspace
+            if not future.cancelled():
+                future.exception()
+        for future in futures.values():
+            if not future.cancelled():
+                future.result()
+    return [futures[unit].result() for unit in units]
+
+
+def _is_main(unit: Unit) -> bool:
+    return unit.target == "llama" and unit.is_cxx
+
+
+def build_lean(cmake: CMake, tree: Tree, level: Level, architecture: str, optimise: bool) -> Build:
+    host, toolchain = cmake.host, cmake.toolchain
+    plan = make_plan(cmake, tree)
+    units = plan.select(level, architecture)
+    main = list(filter(_is_main, units))
+    compiler = Compiler(host, toolchain, plan, plan.overlay(tree), optimise)
+    if not main or any(unit.path not in compiler.tree.files for unit in units):
+        raise LeftOut("the library's sources are not where they used to be")
+
+    def standard() -> Entry | None:
+        if toolchain.is_gcc and len(main) >= _UNITS_FOR_PRELUDE:
+            return make_prelude(host, toolchain, quick_flags(main[0], optimise=False))
+        return None
+
+    found = {unit: entry for unit in units if (entry := compiler.find(unit))}
+    if missing := [unit for unit in units if unit not in found]:
+        logger.info("Compiling %d of %d units (%s build)", len(missing), len(units), level)
+        found.update(
+            zip(missing, _compile_missing(compiler, tree, missing, standard()), strict=True)
+        )
+
+    def make(folder: Path) -> None:
+        objects = [found[unit].path / "unit.o" for unit in units]
+        if any(entry.facts["prelude"] for entry in found.values()) and (shared := standard()):
+            objects.append(shared.path / "prelude.o")
+        (folder / "lib").mkdir()
+        openmp = any(flag.startswith("-fopenmp") for unit in units for flag in unit.flags)
+        link(host, toolchain, objects, openmp, folder / "lib")
+        write_headers(tree, folder / "include")
+        commands = (" ".join([unit.path, *quick_flags(unit, optimise)]) for unit in units)
+        (folder / "build.log").write_text("\n".join(commands) + "\n")
+        host.counts["builds"] += 1
+
+    # llama.h and the headers that it includes are inputs of the objects, so the key covers them.
+    key = digest([found[unit].path.name for unit in units], public_headers(tree))
+    return Build(host.cache.ensure("builds", key, make).path, level)

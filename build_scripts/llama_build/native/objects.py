@@ -1,0 +1,121 @@
+"""Compile single units, and reuse each object wherever its inputs are the same."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from llama_build.cache import Entry, digest
+from llama_build.errors import LeftOut, Untestable, blame_host, first_error
+from llama_build.host import Host
+from llama_build.native import inputs, prelude
+from llama_build.native.plan import Plan, Unit
+from llama_build.native.toolchain import Toolchain
+from llama_build.process import Finished
+from llama_build.tree import Tree
+from llama_build.workspace import Workspace
+
+_MISSING_HEADER = re.compile(r"fatal error: '?([^:' ]+)(?:: No such file|' file not found)")
+_HAS_INCLUDE = re.compile(rb'__has_include\s*\(\s*[<"]([^>"]+)')
+_TOKENIZER_UNIT = re.compile(r"(llama-vocab|unicode)\.cpp$")
+
+
+def quick_flags(unit: Unit, optimise: bool) -> list[str]:
+    level = "-O1" if optimise and _TOKENIZER_UNIT.search(unit.path) else "-O0"
+    return [*unit.flags, level, "-g0", "-w", "-fPIC", "-pipe"]
+
+
+@dataclass(frozen=True)
+class Compiler:
+    """Compiles the units of one tree, which includes the plan's generated files."""
+
+    host: Host
+    toolchain: Toolchain
+    plan: Plan
+    tree: Tree
+    optimise: bool
+
+    def find(self, unit: Unit) -> Entry | None:
+        entry = inputs.find(self.host.cache, "objects", self._step(unit), self.tree)
+        return entry and _checked(entry)
+
+    def compile(self, unit: Unit, workspace: Workspace, standard: Entry | None) -> Entry:
+        def make(folder: Path) -> dict[str, Any]:
+            return self._make(unit, workspace, standard, folder)
+
+        return _checked(
+            inputs.ensure(self.host.cache, "objects", self._step(unit), self.tree, make)
+        )
+
+    def _step(self, unit: Unit) -> str:
+        return digest(self.toolchain.key, unit.path, quick_flags(unit, self.optimise))
+
+    def _run(
+        self, unit: Unit, workspace: Workspace, folder: Path, flags: Sequence[str]
+    ) -> Finished:
+        tool = self.toolchain.cxx if unit.is_cxx else self.toolchain.cc
+        output = ["-MD", "-MT", "unit", "-MF", str(folder / "unit.d"), "-o", str(folder / "unit.o")]
+        command = [tool, *flags, *output, "-c", unit.path]
+        done = self.host.runner.run(command, cwd=workspace.source, env={"LC_ALL": "C"})
+        blame_host("the compiler", done.status, done.log)
+        return done
+
+    def _make(
+        self, unit: Unit, workspace: Workspace, standard: Entry | None, folder: Path
+    ) -> dict[str, Any]:
+        flags = quick_flags(unit, self.optimise)
+        if standard and "-O0" in flags:
+            flags += ["-include", str(standard.path / "prelude.h")]
+        else:
+            standard = None
+        done = self._run(unit, workspace, folder, flags)
+        self.host.counts["objects"] += 1
+        failure = self._failure(unit, workspace, folder) if done.status else ""
+        paths, names = self._read(workspace, folder / "unit.d")
+        texts = [(workspace.source / path).read_bytes() for path in paths]
+        if standard and any(map(prelude.CONFLICT.search, texts)):
+            return self._make(unit, workspace, None, folder)
+        names += [os.path.basename(os.fsdecode(n)) for t in texts for n in _HAS_INCLUDE.findall(t)]
+        names += standard.facts if standard else []
+        return {
+            "inputs": inputs.record_inputs(self.tree, paths, names),
+            "failure": failure,
+            "prelude": bool(standard),
+        }
+
+    def _failure(self, unit: Unit, workspace: Workspace, folder: Path) -> str:
+        """The log of a unit that fails with the tree's own flags too. Raises if not for keeps."""
+        done = self._run(unit, workspace, folder, [*unit.flags, "-fsyntax-only"])
+        missing = _MISSING_HEADER.search(done.log)
+        if not done.status or (missing and os.path.basename(missing[1]) in self.plan.made_later):
+            raise LeftOut(f"{unit.path} compiles only in the real build")
+        self.toolchain.check()
+        if missing or " error: " not in done.log or not (folder / "unit.d").exists():
+            raise _untestable(done.log)
+        return done.log[:100_000]
+
+    def _read(self, workspace: Workspace, depfile: Path) -> tuple[set[str], list[str]]:
+        """The tree's files that a compilation read, and the names of all that it read."""
+        words = re.findall(r"(?:\\.|[^\s\\])+", os.fsdecode(depfile.read_bytes()))[1:]
+        files = [re.sub(r"\\(.)", r"\1", word) for word in words]
+        paths = set()
+        for file in files:
+            if not os.path.isabs(file) or file.startswith(str(workspace.root)):
+                place = workspace.source / file
+                for spelling in (os.path.normpath(place), place.resolve()):
+                    paths.add(os.path.relpath(spelling, workspace.source))
+        if strays := paths - self.tree.files.keys():
+            raise LeftOut(f"{min(strays)} is not part of the tree")
+        return paths, [os.path.basename(file) for file in files]
+
+
+def _untestable(log: str) -> Untestable:
+    return Untestable(f"it does not build: {first_error(log)}", log)
+
+
+def _checked(entry: Entry) -> Entry:
+    if entry.facts["failure"]:
+        raise _untestable(entry.facts["failure"])
+    return entry

@@ -1,0 +1,151 @@
+"""Child processes that end when we do, with bounded time and output."""
+
+import contextlib
+import os
+import selectors
+import signal
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from llama_build.errors import HostError
+
+OUTPUT_LIMIT = 16 << 20
+
+# Reads the current list of process groups, and kills them when our end of the pipe
+# closes. That also happens if we are killed and can clean up nothing ourselves.
+_GUARDIAN = 'while read -r line; do live=$line; done; [ -z "$live" ] || kill -s KILL -- $live'
+
+
+@dataclass(frozen=True)
+class Finished:
+    status: int
+    """The exit status, or minus the signal."""
+    output: bytes
+    errors: bytes
+    timed_out: bool
+    flooded: bool
+    """Standard output passed `OUTPUT_LIMIT`. Only the end of each stream is kept."""
+
+    @property
+    def log(self) -> str:
+        return (self.output + self.errors).decode(errors="backslashreplace")
+
+
+def _kill_group(leader: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+class Runner:
+    """Starts each child in a process group of its own. Thread-safe."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._groups: set[int] = set()
+        self._guardian: subprocess.Popen[bytes] | None = None
+        self._stopped = False
+
+    def check(self) -> None:
+        """Make a thread that is still at work give up once the runner has been stopped."""
+        if self._stopped:
+            raise HostError("stopped")
+
+    def start(
+        self, command: Sequence[str | Path], env: Mapping[str, str] | None = None, **popen: Any
+    ) -> "subprocess.Popen[bytes]":
+        """Start a child, with `env` on top of our environment. Hand it back to `reap`."""
+        # git's variables point at the user's clone when we run under an alias or a hook.
+        ours = {k: v for k, v in os.environ.items() if k not in GIT_LOCATIONS}
+        with self._lock:
+            self.check()
+            try:
+                self._guardian = self._guardian or subprocess.Popen(
+                    ["/bin/sh", "-c", _GUARDIAN],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    bufsize=0,
+                    start_new_session=True,
+                )
+                child: subprocess.Popen[bytes] = subprocess.Popen(
+                    command, env={**ours, **(env or {})}, start_new_session=True, **popen
+                )
+            except OSError as error:
+                raise HostError(f"cannot start {command[0]}: {error.strerror}") from error
+            self._groups.add(child.pid)
+            self._tell_guardian()
+        return child
+
+    def reap(self, child: "subprocess.Popen[bytes]") -> int:
+        """End a child and whatever it started, and return its status."""
+        _kill_group(child.pid)
+        with contextlib.suppress(BrokenPipeError), child, self._lock:
+            self._groups.discard(child.pid)
+            self._tell_guardian()
+        return child.wait()
+
+    def run(
+        self,
+        command: Sequence[str | Path],
+        *,
+        cwd: Path | None = None,
+        env: Mapping[str, str] | None = None,
+        stdin: bytes = b"",
+        timeout: float | None = None,
+    ) -> Finished:
+        with tempfile.TemporaryFile() as source:
+            source.write(stdin)
+            source.seek(0)
+            pipe = subprocess.PIPE
+            child = self.start(command, env, cwd=cwd, stdin=source, stdout=pipe, stderr=pipe)
+        try:
+            output, errors, timed_out = _drain(child, timeout)
+        finally:
+            status = self.reap(child)
+        self.check()  # a child that we killed has not crashed
+        return Finished(status, output, errors, timed_out, len(output) > OUTPUT_LIMIT)
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stopped = True
+            for leader in self._groups:
+                _kill_group(leader)
+            self._groups.clear()
+            self._tell_guardian()
+            if self._guardian:
+                self._guardian.communicate()
+                self._guardian = None
+
+    def _tell_guardian(self) -> None:
+        if self._guardian and self._guardian.stdin:
+            self._guardian.stdin.write(b" ".join(b"-%d" % pid for pid in self._groups) + b"\n")
+
+
+GIT_LOCATIONS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
+
+
+def _drain(child: "subprocess.Popen[bytes]", timeout: float | None) -> tuple[bytes, bytes, bool]:
+    deadline = time.monotonic() + (timeout or float("inf"))
+    output, errors = bytearray(), bytearray()
+    assert child.stdout and child.stderr
+    with selectors.DefaultSelector() as selector:
+        selector.register(child.stdout, selectors.EVENT_READ, output)
+        selector.register(child.stderr, selectors.EVENT_READ, errors)
+        while time.monotonic() < deadline:
+            ended = child.poll() is not None
+            ready = selector.select(0 if ended else 0.1 if selector.get_map() else 0.001)
+            if ended and not ready:  # a grandchild may hold the pipes open for ever
+                return bytes(output), bytes(errors), False
+            for key, _ in ready:
+                if chunk := os.read(key.fd, 1 << 16):
+                    key.data.extend(chunk)
+                    del key.data[: -OUTPUT_LIMIT - 1]
+                else:
+                    selector.unregister(key.fileobj)
+    return bytes(output), bytes(errors), True

@@ -1,0 +1,108 @@
+"""The user's clone, which is only read, and our own blobless clone of a URL."""
+
+import logging
+import re
+from functools import partial
+from pathlib import Path
+
+import filelock
+
+from llama_build.cache import digest
+from llama_build.errors import HostError, InputError, first_error
+from llama_build.host import Host
+from llama_build.sources.base import parse_date
+from llama_build.sources.history import GitSource
+from llama_build.tree import File, Tree, is_relevant
+from llama_build.workspace import read_file
+
+logger = logging.getLogger(__name__)
+
+# Untracked files count when a build could read them; models and logs lie around too.
+_SOURCE_FILE = re.compile(r"(\.(c|cc|cpp|cxx|cu|cuh|h|hpp|inc|in|py|cmake|jinja)|CMakeLists\.txt)$")
+
+
+class LocalClone(GitSource):
+    def __init__(self, host: Host, folder: Path) -> None:
+        self.name = str(folder)
+        super().__init__(host, folder)
+        if not self._text("rev-parse", "--git-dir", check=False):
+            raise InputError(f"{folder} is not a git repository that git will open")
+        self._top = self._text("rev-parse", "--show-toplevel", check=False)
+        self._folder = Path(self._top or folder)
+        if self._promisor:
+            # Blobs that a partial clone lacks are fetched into the cache, not into the clone.
+            theirs = self._text("rev-parse", "--path-format=absolute", "--git-path", "objects")
+            ours = host.cache.ensure(
+                "clones", digest("blobs", theirs), lambda _: None, growing=True
+            )
+            (ours.path / "info").mkdir(exist_ok=True)
+            (ours.path / "info" / "alternates").write_text(theirs + "\n")
+            self._env["GIT_OBJECT_DIRECTORY"] = str(ours.path)
+
+    def work_tree(self) -> Tree:
+        """The files as they are on disk, with uncommitted changes."""
+        if not self._top:
+            return super().work_tree()
+        store = partial(self._blobs, "HEAD")
+        rows = re.findall(r"(1[02]\d+) (\w+) \d\t([^\0]+)\0", self._text("ls-files", "-sz"))
+        index = Tree({path: File(blob, mode, store) for mode, blob, path in rows})
+        untracked = self._text("ls-files", "-oz", "--exclude-standard").split("\0")
+        edited = [
+            *self._text("ls-files", "-mz").split("\0"),
+            *filter(_SOURCE_FILE.search, untracked),
+        ]
+        return index.changed(
+            {p: read_file(self._folder / p) for p in edited if p and is_relevant(p)}
+        )
+
+
+class RemoteClone(GitSource):
+    def __init__(self, host: Host, url: str) -> None:
+        self.name = re.sub(r"(?<=://)[^/@]*:[^/@]*@", "", url)  # reports must not show a password
+        self._fresh = False
+
+        def clone(folder: Path) -> None:
+            logger.info("Cloning %s (history only)", self.name)
+            command = [
+                "git",
+                "clone",
+                "--bare",
+                "--filter=blob:none",
+                "--",
+                url,
+                str(folder / "git"),
+            ]
+            done = host.runner.run(command, env={"GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C"})
+            if done.status:
+                raise HostError(f"cannot clone {self.name}: {first_error(done.log)}")
+            self._fresh = True
+
+        while True:
+            entry = host.cache.ensure("clones", digest(url), clone, growing=True)
+            if (entry.path / "git").is_dir():
+                super().__init__(host, entry.path / "git")
+                self._env["GIT_DIR"] = str(self._folder)
+                if self._fresh or self._text("rev-list", "-1", "--branches", check=False):
+                    break
+            host.cache.discard(entry)  # damaged
+
+    def _refresh(self) -> None:
+        if not self._fresh:
+            logger.info("Fetching %s", self.name)
+            with filelock.FileLock(self._folder.parent / "fetching"):
+                # A fetch that was killed leaves locks behind; no other can be under way now.
+                for lock in (*self._folder.glob("*.lock"), *self._folder.glob("refs/**/*.lock")):
+                    lock.unlink()
+                self._fetch("--force", "--tags", "origin", "refs/heads/*:refs/heads/*")
+            self._fresh = True
+
+    def resolve(self, revision: str) -> str:
+        name = re.split(r"[~^@]", revision)[0] or "HEAD"
+        if not self._find(revision):
+            self._refresh()
+        elif name == "HEAD" or parse_date(revision) or self._commit(f"refs/heads/{name}"):
+            try:  # these move
+                self._refresh()
+            except HostError as error:
+                logger.warning("Using %s as last fetched: %s", revision, error)
+        return super().resolve(revision)

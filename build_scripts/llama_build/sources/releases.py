@@ -1,0 +1,163 @@
+"""llama-cpp-python's source releases as a straight history of real llama.cpp trees."""
+
+import gzip
+import logging
+import os
+import re
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Collection, Iterator
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from packaging.version import Version
+
+from llama_build.cache import Entry, digest
+from llama_build.errors import HostError, InputError
+from llama_build.host import Host
+from llama_build.sources import UPSTREAM
+from llama_build.sources.base import History, Revision, Source, parse_date
+from llama_build.tree import EXECUTABLE, LINK, REGULAR, File, Tree, blob_id, is_relevant
+
+if TYPE_CHECKING:
+    from llama_build.sources.index import Listing
+
+logger = logging.getLogger(__name__)
+
+_VENDORED = "vendor/llama.cpp/"
+_UPSTREAM_HEAD = ".git/modules/vendor/llama.cpp/HEAD"
+
+
+class Releases(Source):
+    """A revision is a version. A release is downloaded when it is first needed."""
+
+    name = "pypi"
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._fresh = False
+
+    @cached_property
+    def _listing(self) -> "dict[str, Listing]":
+        """Kept, because nothing is ever released between two old versions."""
+
+        entry = self._host.cache.get("listings", self._listing_key)
+        return dict(entry.facts) if entry else self._refresh()
+
+    @property
+    def _listing_key(self) -> str:
+        return digest(os.environ.get("PIP_INDEX_URL"), os.environ.get("UV_DEFAULT_INDEX"))
+
+    def _refresh(self) -> "dict[str, Listing]":
+        from llama_build.sources.index import list_releases
+
+        listing = sorted(list_releases(self._host).items(), key=lambda item: Version(item[0]))
+        if stale := self._host.cache.get("listings", self._listing_key):
+            self._host.cache.discard(stale)
+        self._host.cache.ensure("listings", self._listing_key, lambda _: listing)
+        self._fresh = True
+        return dict(listing)
+
+    def resolve(self, revision: str) -> str:
+        version, moment = revision.removeprefix("v"), parse_date(revision)
+        dates = {
+            v: datetime.fromisoformat(r["date"]) for v, r in self._listing.items() if r["date"]
+        }
+        settled = moment is not None and any(date > moment for date in dates.values())
+        if version not in self._listing and not settled and not self._fresh:
+            self._listing = self._refresh()
+            return self.resolve(revision)
+        if moment and (earlier := [v for v, date in dates.items() if date <= moment]):
+            return earlier[-1]
+        if version in self._listing:
+            return version
+        first, *_, last = [*self._listing] * 2
+        raise InputError(
+            f"llama-cpp-python has no release {revision!r} (they run from {first} to {last})"
+        )
+
+    def _parents(self, revision: str) -> tuple[str, ...]:
+        versions = list(self._listing)
+        return tuple(versions[: versions.index(revision)][-1:])
+
+    def describe(self, revision: str) -> Revision:
+        upstream = (self._host.cache.peek("releases", self._key(revision)) or {}).get(
+            "upstream", ""
+        )
+        return Revision(
+            revision,
+            self._parents(revision),
+            subject=f"llama-cpp-python {revision}",
+            date=self._listing[revision]["date"][:10],
+            link=upstream and f"{UPSTREAM}/commit/{upstream}",
+            upstream=upstream,
+        )
+
+    def merge_base(self, one: str, other: str) -> str:
+        return min(one, other, key=Version)
+
+    def history(self, old: str, new: str) -> History:
+        between = [v for v in self._listing if Version(old) < Version(v) <= Version(new)]
+        return History({version: self._parents(version) for version in between})
+
+    def tree(self, revision: str) -> Tree:
+        entry = self._release(revision)
+
+        def store(ids: Collection[str]) -> Iterator[tuple[str, bytes]]:
+            with zipfile.ZipFile(entry.path / "blobs.zip") as blobs:
+                yield from ((blob, blobs.read(blob)) for blob in ids)
+
+        return Tree({path: File(blob, mode, store) for path, blob, mode in entry.facts["files"]})
+
+    def vocabularies(self, revision: str) -> Path:
+        """A folder of the release's `ggml-vocab*` files and their test vectors."""
+
+        def unpack(folder: Path) -> None:
+            for path, _, data in self._members(revision):
+                if match := re.fullmatch(rf"{_VENDORED}models/(ggml-vocab[\w.-]+)", path):
+                    (folder / match[1]).write_bytes(data)
+
+        return self._host.cache.ensure("vocabularies", self._key(revision), unpack).path
+
+    def _key(self, revision: str) -> str:
+        return f"{revision}-{digest(self._listing[self.resolve(revision)]['sha256'])[:8]}"
+
+    def _release(self, revision: str) -> Entry:
+        def unpack(folder: Path) -> Any:
+            files, upstream, stored = [], "", set()
+            with zipfile.ZipFile(folder / "blobs.zip", "w") as blobs:
+                for path, mode, data in self._members(revision):
+                    inner = path.removeprefix(_VENDORED)
+                    if path == _UPSTREAM_HEAD and re.fullmatch(rb"[0-9a-f]{40}\s*", data):
+                        upstream = data.decode().strip()
+                    elif inner != path and is_relevant(inner):
+                        blob = blob_id(data)
+                        files.append((inner, blob, mode))
+                        if blob not in stored:
+                            stored.add(blob)
+                            blobs.writestr(blob, data)
+            return {"files": files, "upstream": upstream}
+
+        return self._host.cache.ensure("releases", self._key(revision), unpack)
+
+    def _members(self, revision: str) -> Iterator[tuple[str, str, bytes]]:
+        """Download a release and yield its paths, modes and contents. Nothing is extracted."""
+        from llama_build.sources.index import download
+
+        logger.info("Downloading llama-cpp-python %s", revision)
+        with self._host.cache.temporary() as folder:
+            download(self._host, self._listing[revision], folder / "release.tar.gz")
+            try:
+                with tarfile.open(folder / "release.tar.gz", "r:gz") as archive:
+                    for member in archive:
+                        self._host.runner.check()
+                        path = member.name.partition("/")[2]
+                        if member.issym():
+                            yield path, LINK, os.fsencode(member.linkname)
+                        elif "/objects/" not in path and (file := archive.extractfile(member)):
+                            yield path, EXECUTABLE if member.mode & 0o100 else REGULAR, file.read()
+            except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError) as error:
+                raise HostError(f"the download of {revision} is damaged: {error}") from error
