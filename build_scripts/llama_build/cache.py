@@ -24,6 +24,7 @@ import platformdirs
 
 DEFAULT_LIMIT = 10 * 10**9
 _MANIFEST = ".entry.json"
+_RUN = "llama-bisect-"  # a cache may be put in a folder that has its own runs/
 _LAYOUT = 1  # part of every key: raise it when an entry's meaning changes
 
 
@@ -75,7 +76,7 @@ class Cache:
         self._held: dict[Path, Entry] = {}
         self._grew = False
         with self._lock:
-            self._run = Path(tempfile.mkdtemp(dir=self.root / "runs"))
+            self._run = Path(tempfile.mkdtemp(prefix=_RUN, dir=self.root / "runs"))
             self._alive = filelock.FileLock(self._run / "alive", thread_local=False)
             self._alive.acquire()
 
@@ -212,7 +213,7 @@ class Cache:
     def _sweep_runs(self) -> set[str]:
         """Remove what dead runs left, and return the entries that live ones hold."""
         held: set[str] = set()
-        for run in (self.root / "runs").iterdir():
+        for run in (self.root / "runs").glob(f"{_RUN}*"):
             with contextlib.suppress(FileNotFoundError):
                 try:
                     with filelock.FileLock(run / "alive", timeout=0):

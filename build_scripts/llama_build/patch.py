@@ -11,7 +11,7 @@ from llama_build.host import Host
 from llama_build.tree import Tree, is_relevant
 from llama_build.workspace import Workspace, read_file
 
-_HUNK = re.compile(r"@@ -\d+(?:,(\d+))? \+\d+(?:,(\d+))? @@")
+_HUNK = re.compile(r"@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))? @@")
 _PATH = re.compile(r"^(?:--- (?:a/)?|\+\+\+ (?:b/)?|(?:rename|copy) (?:from|to) )([^\t\n]+)", re.M)
 
 
@@ -21,12 +21,16 @@ def _starts_file(lines: list[str], at: int) -> bool:
     )
 
 
-def _mend_hunk(lines: list[str], at: int, name: str) -> tuple[list[str], int, bool]:
-    """Return the hunk at `at`, where it ends, and whether its end was cut off."""
+def _mend_hunk(lines: list[str], at: int, name: str, whole: bool) -> tuple[list[str], int, bool]:
+    """Return the hunk at `at`, where it ends, and whether its end was cut off.
+
+    `whole` says that the last of the lines had its newline.
+    """
     header = _HUNK.match(lines[at])
     assert header
-    old, new = (int(count or 1) for count in header.groups())
-    hunk, end = [lines[at]], at + 1
+    old, new = promised = int(header[2] or 1), int(header[4] or 1)
+    hunk: list[str] = []
+    end = at + 1
     while end < len(lines) and not _starts_file(lines, end):
         line = lines[end] or " "  # editors strip the space of an empty context line
         if line[0] not in " +-\\" or (old <= 0 and new <= 0 and line[0] != "\\"):
@@ -46,7 +50,11 @@ def _mend_hunk(lines: list[str], at: int, name: str) -> tuple[list[str], int, bo
         and not _starts_file(lines, end)
     ):
         raise InputError(f"{name}, line {end + 1}: this line of a hunk has lost its first column")
-    return hunk, end, old > 0
+    changes = [line for line in hunk if line[0] in "+-"]
+    if not changes or (old and end == len(lines) and hunk[-1] == changes[-1] and not whole):
+        raise InputError(f"{name}, line {at + 1}: this hunk is cut off before its changes end")
+    recounted = f"@@ -{header[1]},{promised[0] - old} +{header[3]},{promised[1] - new} @@"
+    return [recounted, *hunk], end, old > 0
 
 
 @dataclass(frozen=True)
@@ -62,7 +70,7 @@ class Patch:
         mended, at, hunks, cut_off = [], 0, 0, False
         while at < len(lines):
             if _HUNK.match(lines[at]):
-                hunk, at, short = _mend_hunk(lines, at, name)
+                hunk, at, short = _mend_hunk(lines, at, name, text.endswith("\n"))
                 mended += hunk
                 hunks, cut_off = hunks + 1, cut_off or short
             else:
@@ -91,7 +99,7 @@ class Patch:
         """Return the patched tree, or raise `Untestable`."""
         paths = set(_PATH.findall(self.text)) - {"/dev/null"}
         # git takes a hunk without closing context to mean "at the end of the file".
-        options = ["--recount", "--whitespace=nowarn", *["--unidiff-zero"] * self.cut_off]
+        options = ["--whitespace=nowarn", *["--unidiff-zero"] * self.cut_off]
         options += [f"--exclude={path}" for path in paths if not is_relevant(path)]
         if not re.search(r"^(--- a/|\+\+\+ b/|diff --git a/)", self.text, re.MULTILINE):
             options.append("-p0")

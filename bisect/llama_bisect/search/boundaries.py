@@ -99,7 +99,9 @@ class _Analysis:
         for revision in before:
             carries = self._verdicts[revision] == self._verdicts[after]
             inherited |= carries
-            if revision not in line and (carries or self._verdicts[revision] not in known):
+            # One origin of the new behaviour is enough; each further behaviour needs its own.
+            wanted = not explained if carries else self._verdicts[revision] not in known
+            if wanted and revision not in line:
                 origin = self.scan(self._branch(revision))
                 explained |= carries and origin is not None and origin not in line
         if not explained:

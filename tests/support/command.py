@@ -1,0 +1,47 @@
+"""Run the real command."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+
+COMMAND = [sys.executable, "-m", "llama_bisect"]
+FOX = ("--model", "vocab:llama-spm", "--text", "The quick brown fox")
+FOX_IDS = [1, 450, 4996, 17354, 1701, 29916]
+FOX_WRONG_IDS = [1, 1576, 4996, 17354, 1701, 29916]
+
+
+@dataclass
+class Done:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.out, self.err
+        return json.loads(self.out)
+
+    @property
+    def named(self):
+        """The revisions that a `--json` run names."""
+        return [change["revision"] for change in self.json["changes"]]
+
+    def refused(self, status, cause):
+        """Whether it ended with one line that names the cause."""
+        *_, last = self.err.splitlines()
+        assert "Traceback" not in self.err
+        return self.status == status and last.startswith("Error: ") and cause in last
+
+
+def cli(*arguments, cwd=None, **env):
+    done = subprocess.run(
+        [*COMMAND, *map(str, arguments)],
+        cwd=cwd,
+        env={**os.environ, **{name: str(value) for name, value in env.items()}},
+        capture_output=True,
+        text=True,
+    )
+    print(done.stderr, done.stdout[:3000])
+    return Done(done.returncode, done.stdout, done.stderr)

@@ -1,0 +1,53 @@
+import os
+from contextlib import closing
+
+import pytest
+
+from llama_build import Cache
+from support.command import cli
+
+
+def fill(cache, key):
+    return cache.ensure("things", key, lambda folder: (folder / "data").write_bytes(b"x" * 1000))
+
+
+def test_the_least_recently_used_goes_first_and_what_is_held_stays(tmp_path):
+    with closing(Cache(tmp_path)) as cache:
+        for age, key in enumerate(["used again", "held", "old", "new"]):
+            os.utime(fill(cache, key.replace(" ", "-")).path, (age, age))
+    with closing(Cache(tmp_path)) as cache:
+        cache.get("things", "used-again")
+    with closing(Cache(tmp_path)) as holder, closing(Cache(tmp_path)) as pruner:
+        os.utime(holder.get("things", "held").path, (0, 0))
+        pruner.prune(3500)
+        assert sorted(pruner.keys("things")) == ["held", "new", "used-again"]
+        pruner.prune(0)
+        assert pruner.keys("things") == ["held"]
+
+
+def test_an_unfinished_entry_does_not_count(tmp_path):
+    def fail(folder):
+        (folder / "half").touch()
+        raise OSError
+
+    with closing(Cache(tmp_path)) as cache:
+        with pytest.raises(OSError):
+            cache.ensure("things", "a", fail)
+        assert cache.get("things", "a") is None
+        assert fill(cache, "a").facts == 1000
+
+
+def test_the_command_shows_limits_and_clears_only_what_is_ours(tmp_path):
+    (tmp_path / "runs/mine").mkdir(parents=True)
+    (tmp_path / "runs/mine/notes.txt").write_text("keep")
+    with closing(Cache(tmp_path)) as cache:
+        fill(cache, "a")
+
+    def command(*arguments):
+        return cli("cache", *arguments, "--json", LLAMA_BISECT_CACHE=tmp_path)
+
+    assert command().json["kinds"]["things"]["entries"] == 1
+    assert command("limit", "1.5GB").json["limit"] == 1_500_000_000
+    assert command("limit", "lots").status == 2
+    assert command("clear").json["bytes"] == 0
+    assert (tmp_path / "runs/mine/notes.txt").exists()

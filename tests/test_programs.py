@@ -1,0 +1,219 @@
+"""Full builds, CUDA, and bisecting any command."""
+
+import ctypes.util
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from llama_bindings import Tokenizer
+from llama_bisect import Command, Lab, build
+from llama_build.native.cuda import find_switch, holds_cuda_code
+from support.command import FOX, FOX_IDS, cli
+from support.repos import SPACE_FAULT, Repo, write_release
+
+slow = pytest.mark.slow
+needs_cuda = pytest.mark.skipif(
+    not os.environ.get("CUDACXX"), reason="CUDACXX names no nvcc with cuBLAS"
+)
+HAS_DRIVER = bool(ctypes.util.find_library("cuda"))
+
+
+def test_the_programs_of_a_command_are_its_bare_words():
+    line = "llama-cli -m a/llama-2 --x=llama-y | llama-tokenize -m llama-3.gguf; llama-bisect"
+    assert Command(line, targets=["llama-bench"]).programs == [
+        "llama-bench",
+        "llama-cli",
+        "llama-tokenize",
+    ]
+
+
+def test_an_install_works_from_anywhere_under_todays_names(tmp_path, spm):
+    done = cli(
+        "build",
+        "0.2.11",
+        "--repo",
+        "pypi",
+        "--target",
+        "llama-cli",
+        "--prefix",
+        tmp_path / "a",
+        "--json",
+    )
+    assert done.json["library"] == str(tmp_path / "a/lib/libllama.so")
+    moved = (tmp_path / "a").rename(tmp_path / "b")
+    assert "usage" in subprocess.check_output([moved / "bin/llama-cli", "--help"], text=True)
+    assert str(moved) in subprocess.check_output(["ldd", moved / "bin/llama-cli"], text=True)
+    with Tokenizer(spm, moved / "lib/libllama.so") as tokenizer:
+        assert tokenizer.encode(FOX[-1]) == FOX_IDS
+
+
+def test_exec_compares_output_or_exit_status_and_refuses_what_varies(repo, spm):
+    repo.notes(1)
+    fault = repo.commit("Fault", SPACE_FAULT)
+    code = "import sys, llama_bindings as b; print(b.Tokenizer(*sys.argv[1:]).encode('The'))"
+    line = f'{sys.executable} -c "{code}" {spm} "$LLAMA_BISECT_PREFIX/lib/libllama.so"'
+
+    def bisect(*arguments):
+        return cli(
+            "run", "--repo", repo, "--good", repo.base, "--bad", "master", "--exec", *arguments
+        )
+
+    noisy = f"{line}; echo seed $$"
+    refused = bisect(noisy)
+    assert refused.status == 1
+    assert "answers differently" in refused.out
+    assert "+seed" in refused.out
+    assert bisect(noisy, "--match", r"\[.*\]", "--json").named == [fault]
+    assert bisect(f"{noisy} >&2; {line} | grep -q 450", "--exit-code", "--json").named == [fault]
+    assert bisect("exit 200", "--exit-code").refused(3, "stops a bisect")
+
+
+@pytest.mark.parametrize(
+    ("version", "switch"), [("0.2.11", "LLAMA_CUBLAS"), ("0.3.38", "GGML_CUDA")]
+)
+def test_the_cuda_switch_comes_from_the_tree(version, switch):
+    with Lab(repo="pypi") as lab:
+        assert find_switch(lab.tree(version)) == switch
+
+
+def test_a_missing_toolkit_is_our_failure():
+    assert cli(
+        "build", "0.2.11", "--repo", "pypi", "--backend", "cuda", CUDACXX="/no/nvcc"
+    ).refused(3, "needs nvcc")
+
+
+@slow
+@needs_cuda
+@pytest.mark.parametrize(
+    ("version", "switch"),
+    [("0.2.11", "LLAMA_CUBLAS"), ("0.2.58", "LLAMA_CUDA"), ("0.2.80", "GGML_CUDA")],
+)
+def test_cuda_builds_hold_cuda_code(version, switch, library):
+    with Lab(repo="pypi", backend="cuda", cuda_arch="52") as lab:
+        assert find_switch(lab.tree(version)) == switch
+        built = build(lab, version)
+    sections = subprocess.check_output(
+        ["readelf", "-SW", *built.prefix.glob("lib/*.so")], text=True
+    )
+    assert ".nv_fatbin" in sections
+    assert not holds_cuda_code(library("0.2.11", "full"))
+
+
+@slow
+@needs_cuda
+def test_a_cpu_build_never_passes_for_cuda():
+    done = cli("build", "0.2.11", "--repo", "pypi", "--backend", "cuda", "-D", "LLAMA_CUBLAS=OFF")
+    assert done.refused(1, "holds no CUDA code")
+
+
+@slow
+@needs_cuda
+def test_cuda_gives_the_cpus_ids_or_says_that_there_is_no_driver():
+    done = cli("compare", "0.2.11", "0.2.11@cuda", "--repo", "pypi", *FOX, "--json")
+    if HAS_DRIVER:
+        assert [column["results"][0]["ids"] for column in done.json["columns"]] == [FOX_IDS] * 2
+    else:
+        assert done.refused(3, "NVIDIA driver")
+
+
+@slow
+@pytest.mark.skipif(not shutil.which("clang++"), reason="clang is not installed")
+@pytest.mark.parametrize(
+    ("version", "level"), [("0.2.11", "lean"), ("0.2.11", "full"), ("0.3.6", "lean")]
+)
+def test_clang(version, level):
+    full = ["--full"] * (level == "full")
+    result = cli(
+        "tokenize", version, "--repo", "pypi", *FOX, *full, "--json", CC="clang", CXX="clang++"
+    ).json
+    assert (result["build"], result["results"][0]["ids"]) == (level, FOX_IDS)
+    assert "clang" in result["versions"]["compiler"]
+
+
+def test_a_workaround_is_applied_when_its_error_shows(repo):
+    repo.commit("Ask for an old CMake", ("CMakeLists.txt", "VERSION 3.12", "VERSION 3.1"))
+    done = cli("tokenize", "master", "--repo", repo, *FOX, "--json")
+    assert done.json["results"][0]["ids"] == FOX_IDS
+    assert "CMake 4 refuses" in done.err
+
+
+@slow
+def test_exec_does_not_blame_the_rename_of_the_programs(tmp_path, spm):
+    repo = Repo(tmp_path / "llama.cpp", "0.2.78")
+    repo.release("0.2.79")
+    fault = repo.commit("Fault", SPACE_FAULT)
+    line = f"llama-tokenize -m {spm} -p 'The quick brown fox' --ids --log-disable"
+    done = cli(
+        "run",
+        "--repo",
+        repo,
+        "--good",
+        repo.base,
+        "--bad",
+        "master",
+        "--exec",
+        line,
+        "--json",
+        cwd=tmp_path,
+    )
+    assert done.named == [fault]
+    assert done.json["endpoints"][0]["results"][0]["output"] == f"{FOX_IDS}\n"
+
+
+@slow
+def test_exec_finds_a_fault_in_cpu_inference(tmp_path):
+    """LLAMA_TEST_TORCH_PYTHON names a Python with torch and transformers, to convert weights."""
+    from huggingface_hub import snapshot_download
+
+    if not (python := os.environ.get("LLAMA_TEST_TORCH_PYTHON")):
+        pytest.skip("LLAMA_TEST_TORCH_PYTHON is not set")
+    weights = snapshot_download(
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        allow_patterns=["*.json", "*.txt", "model.safetensors"],
+        ignore_patterns=["onnx/*"],
+    )
+    repo, model = Repo(tmp_path / "llama.cpp", "0.3.6"), tmp_path / "model.gguf"
+    write_release("0.3.6", tmp_path / "tree")
+    subprocess.run(
+        [python, tmp_path / "tree/convert_hf_to_gguf.py", weights, "--outfile", model], check=True
+    )
+    repo.notes(2)
+    fault = repo.commit(
+        "Fault",
+        ("ggml/src/ggml-cpu/ggml-cpu.c", "1.0f/sqrtf(mean + eps)", "2.0f/sqrtf(mean + eps)"),
+    )
+    repo.notes(2)
+    line = f"llama-simple -m {model} -n 12 'The capital of France is'"
+    done = cli(
+        "run", "--repo", repo, "--good", repo.base, "--bad", "master", "--exec", line, "--json"
+    )
+    assert done.named == [fault]
+    assert "Paris" in done.json["changes"][0]["before"]["output"]
+
+
+@slow
+def test_a_build_serves_llama_cpp_python(tmp_path, spm):
+    """Its Python half is taken from the release, and is given our library."""
+    import tarfile
+
+    from llama_build.sources.index import download, list_releases
+
+    with Lab(repo="pypi") as lab:
+        built = build(lab, "0.3.38", prefix=tmp_path / "prefix")
+        download(lab.host, list_releases(lab.host)["0.3.38"], tmp_path / "release.tar.gz")
+    with tarfile.open(tmp_path / "release.tar.gz") as archive:
+        archive.extractall(tmp_path, [m for m in archive if "/llama_cpp/" in m.name], filter="data")
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "-q", "--target", tmp_path / "more", "diskcache"],
+        check=True,
+    )
+    model = f"llama_cpp.Llama({str(spm)!r}, vocab_only=True)"
+    code = f"import llama_cpp; print({model}.tokenize({FOX[-1].encode()}))"
+    env = {"LLAMA_CPP_LIB_PATH": str(built.library.parent), "PYTHONPATH": str(tmp_path / "more")}
+    output = subprocess.check_output(
+        [sys.executable, "-c", code], cwd=tmp_path / "llama_cpp_python-0.3.38", env=env, text=True
+    )
+    assert output.strip() == str(FOX_IDS)

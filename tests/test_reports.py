@@ -1,0 +1,100 @@
+"""Alignment, and users' text staying text."""
+
+import html
+import os
+import re
+import subprocess
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+
+from llama_bisect import Observation, Outcome
+from llama_bisect.quoting import shell_word, visible
+from llama_bisect.reports.align import align
+from llama_bisect.reports.document import Paragraph, Table
+from llama_bisect.reports.markdown import to_markdown
+from support.command import FOX, cli
+
+NASTY = "The <script>alert(1)</script> [red]`|` \x1b[2J שלום it's\n"
+MARKDOWN = MarkdownIt("commonmark").enable("table")
+
+
+def seen(*pieces):
+    return Observation(Outcome.OK, tuple(sum(piece) for piece in pieces), pieces)
+
+
+def shape(rows):
+    return [[b"|".join(piece for _, piece in cell) for cell in row.cells] for row in rows]
+
+
+def test_rows_follow_the_text_past_bos_spaces_and_unknown_words():
+    one, other = seen(b"<s>", b" hello", b"ooo", b" x"), seen(b"hell", b"oooo", b" x")
+    assert shape(align(b"Helloooo x", [one, other])) == [
+        [b"<s>", b""],
+        [b" hello|ooo", b"hell|oooo"],
+        [b" x", b" x"],
+    ]
+    rows = align(
+        b"a qqq b c", [seen(b"a", b"[UNK]", b" b", b" c"), seen(b"a", b" qqq", b" b", b" c")]
+    )
+    assert (shape(rows)[-1], rows[-1].differs) == ([b" c", b" c"], False)
+
+
+@given(st.binary(max_size=20), st.lists(st.lists(st.binary(max_size=3)), min_size=1, max_size=3))
+def test_alignment_keeps_every_token_in_order(text, columns):
+    rows = align(text, [seen(*pieces) for pieces in columns])
+    assert [
+        [piece for row in rows for _, piece in row.cells[i]] for i in range(len(columns))
+    ] == columns
+
+
+@given(st.text("`|\\ <b>*&_\n\x00a", min_size=1).map(str.encode) | st.binary(min_size=1))
+def test_any_token_survives_a_markdown_table(piece):
+    page = MARKDOWN.render(to_markdown([Table(["a", "b"], [[visible(piece), "end"]], literal=0)]))
+    cells = re.fullmatch(r"(?s).*<td><code>(.*)</code></td>\n<td>end</td>.*", page)
+    assert html.unescape(cells[1]) == visible(piece)
+
+
+@given(st.text("`|\\<b>*&amp;_[]()#!", min_size=1))
+def test_any_text_survives_a_markdown_paragraph(text):
+    assert MARKDOWN.render(to_markdown([Paragraph(text)])) == f"<p>{html.escape(text)}</p>\n"
+
+
+@given(
+    st.text("'\"\\$`! \n\x1béa").map(str.encode)
+    | st.binary().filter(lambda data: b"\0" not in data)
+)
+def test_any_argument_survives_the_shell(data):
+    assert (
+        subprocess.check_output(["bash", "-c", f"printf %s {shell_word(os.fsdecode(data))}"])
+        == data
+    )
+
+
+@pytest.fixture
+def nasty_run(history):
+    return "run", "--repo", history, "--good", "b100", "--bad", "master", *FOX[:2], "--text", NASTY
+
+
+def test_the_markdown_report_fits_the_bug_form_and_its_command_works(nasty_run, history, tmp_path):
+    done = cli(*nasty_run, "--report", tmp_path / "report.md")
+    assert "\x1b" not in done.out + done.err
+    assert "[red]" in done.out
+    report = (tmp_path / "report.md").read_text()
+    assert re.findall("^### (.*)", report, re.MULTILINE) == [
+        *("Name and Version", "Operating systems", "GGML backends", "Hardware", "Models"),
+        *("Problem description & steps to reproduce", "First Bad Commit", "Relevant log output"),
+    ]
+    assert "<script>" not in MARKDOWN.render(report)
+    command = re.search("```sh\n(.*)\n", report)[1]
+    assert subprocess.check_output(["bash", "-c", command], text=True) == done.out
+
+
+def test_the_html_report_is_self_contained_and_inert(nasty_run, tmp_path):
+    cli(*nasty_run, "--report", tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    assert "Tidy &lt;script&gt;" in page
+    assert "row differs" in page
+    assert not re.search(r"<script|<link|src=|\x1b", page)
