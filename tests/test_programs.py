@@ -12,7 +12,7 @@ from llama_bindings import Tokenizer
 from llama_bisect import Command, Lab, build
 from llama_build.native.cuda import find_switch, holds_cuda_code
 from support.command import FOX, FOX_IDS, cli
-from support.repos import SPACE_FAULT, Repo, write_release
+from support.repos import SPACE_FAULT, Repo, write_llama_cpp_python, write_release
 
 slow = pytest.mark.slow
 needs_cuda = pytest.mark.skipif(
@@ -197,15 +197,9 @@ def test_exec_finds_a_fault_in_cpu_inference(tmp_path):
 @slow
 def test_a_build_serves_llama_cpp_python(tmp_path, spm):
     """Its Python half is taken from the release, and is given our library."""
-    import tarfile
-
-    from llama_build.sources.index import download, list_releases
-
     with Lab(repo="pypi") as lab:
         built = build(lab, "0.3.38", prefix=tmp_path / "prefix")
-        download(lab.host, list_releases(lab.host)["0.3.38"], tmp_path / "release.tar.gz")
-    with tarfile.open(tmp_path / "release.tar.gz") as archive:
-        archive.extractall(tmp_path, [m for m in archive if "/llama_cpp/" in m.name], filter="data")
+    write_llama_cpp_python("0.3.38", tmp_path / "more")
     subprocess.run(
         [sys.executable, "-m", "pip", "install", "-q", "--target", tmp_path / "more", "diskcache"],
         check=True,
@@ -213,7 +207,5 @@ def test_a_build_serves_llama_cpp_python(tmp_path, spm):
     model = f"llama_cpp.Llama({str(spm)!r}, vocab_only=True)"
     code = f"import llama_cpp; print({model}.tokenize({FOX[-1].encode()}))"
     env = {"LLAMA_CPP_LIB_PATH": str(built.library.parent), "PYTHONPATH": str(tmp_path / "more")}
-    output = subprocess.check_output(
-        [sys.executable, "-c", code], cwd=tmp_path / "llama_cpp_python-0.3.38", env=env, text=True
-    )
+    output = subprocess.check_output([sys.executable, "-c", code], env=env, text=True)
     assert output.strip() == str(FOX_IDS)

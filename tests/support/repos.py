@@ -3,8 +3,11 @@
 import hashlib
 import shutil
 import subprocess
+import tarfile
 
 from llama_bisect import Lab
+from llama_build import Host
+from llama_build.sources.index import download, list_releases
 from llama_build.workspace import Workspace
 
 # Edits to the tree of 0.2.11, which is small enough to build in seconds.
@@ -33,6 +36,17 @@ def write_release(version, folder):
         workspace = Workspace(scratch)
         workspace.sync(lab.tree(version))
         shutil.copytree(workspace.source, folder, symlinks=True, dirs_exist_ok=True)
+
+
+def write_llama_cpp_python(version, folder):
+    """The Python half of a release, which needs no build when it is given a library."""
+    with Host() as host, host.cache.temporary() as scratch:
+        download(host, list_releases(host)[version], scratch / "release.tar.gz")
+        with tarfile.open(scratch / "release.tar.gz") as archive:
+            archive.extractall(
+                scratch, [m for m in archive if "/llama_cpp/" in m.name], filter="data"
+            )
+        shutil.copytree(scratch / f"llama_cpp_python-{version}/llama_cpp", folder / "llama_cpp")
 
 
 def fingerprint(folder):

@@ -54,12 +54,17 @@ class _Analysis:
         self._visited: set[str] = set()
         self.state = State()
 
-    def scan(self, line: list[str]) -> str | None:
-        """Examine each step between two behaviours. Return the revision after the last."""
+    def scan(self, line: list[str], outer: str | None = None) -> str | None:
+        """Examine each step between two behaviours. Return the revision after the last.
+
+        For a branch that carries a new behaviour, `outer` is a revision without it.
+        """
         if untested := [end for end in (line[0], line[-1]) if end not in self._verdicts]:
             self.state.needed += untested
             return line[-1]
         seen = [i for i, revision in enumerate(line) if self._verdicts.get(revision) is not None]
+        if outer and len({self._verdicts[line[i]] for i in seen}) == 1:
+            seen.insert(0, 0)  # if the branch's base was skipped, the change may still lie on it
         last = None
         for start, end in pairwise(seen):
             if self._verdicts[line[start]] != self._verdicts[line[end]]:
@@ -68,47 +73,47 @@ class _Analysis:
                     continue
                 self._visited.add(last)
                 if all(revision in self._verdicts for revision in line[start:end]):
-                    self._settle(last, set(line))
+                    old = outer if outer and self._verdicts[line[start]] is None else line[start]
+                    self._settle(old, last, set(line))
                 else:
                     self.state.gaps.append(line[start : end + 1])
         return last
 
-    def _settle(self, after: str, line: set[str]) -> None:
-        """Walk back from `after` through skipped revisions, along every parent."""
-        hidden: list[str] = []
+    def _walk_back(self, after: str) -> tuple[list[str], list[str]]:
+        """The skipped revisions right behind `after`, and the others that lie behind those."""
+        skipped: list[str] = []
         before: list[str] = []
-        blind = False
         pending, met = list(reversed(self._parents[after])), set()
         while pending:
-            if (revision := pending.pop()) in met:
-                continue
-            met.add(revision)
-            if revision not in self._verdicts or self._verdicts[revision] is not None:
-                before.append(revision)
-            elif revision in self._parents:
-                hidden.append(revision)
-                pending += reversed(self._parents[revision])
-            else:
-                blind = True  # skipped, and older than the range
+            if (revision := pending.pop()) not in met:
+                met.add(revision)
+                if revision in self._verdicts and self._verdicts[revision] is None:
+                    skipped.append(revision)
+                    pending += reversed(self._parents.get(revision, ()))
+                else:
+                    before.append(revision)
+        return skipped, before
+
+    def _settle(self, old: str, after: str, line: set[str]) -> None:
+        """Blame `after`, or the skipped revisions behind it, or look into a merged branch."""
+        skipped, before = self._walk_back(after)
         if untested := [revision for revision in before if revision not in self._verdicts]:
             self.state.needed += untested
             return
-
-        known = {self._verdicts[revision] for revision in before if revision in line}
-        inherited = explained = False
-        for revision in before:
-            carries = self._verdicts[revision] == self._verdicts[after]
-            inherited |= carries
-            # One origin of the new behaviour is enough; each further behaviour needs its own.
-            wanted = not explained if carries else self._verdicts[revision] not in known
-            if wanted and revision not in line:
-                origin = self.scan(self._branch(revision))
-                explained |= carries and origin is not None and origin not in line
-        if not explained:
-            candidates = (*sorted(hidden, key=self._order.__getitem__), after)
-            before.sort(key=lambda revision: self._verdicts[revision] == self._verdicts[after])
-            proven = not (hidden or blind or inherited)
-            self.state.boundaries.append(Boundary(tuple(before), after, candidates, proven))
+        carriers = [r for r in before if self._verdicts[r] == self._verdicts[after]]
+        others = [r for r in before if r not in carriers]
+        for revision in others:
+            if self._verdicts[revision] != self._verdicts[old] and revision not in line:
+                self.scan(self._branch(revision))  # a further behaviour
+        for revision in carriers:
+            origin = None if revision in line else self.scan(self._branch(revision), old)
+            if origin and origin not in line:
+                return
+        hidden = sorted(self._order.keys() & skipped, key=self._order.__getitem__)
+        proven = not skipped and not carriers
+        self.state.boundaries.append(
+            Boundary(tuple(others or [old]), after, (*hidden, after), proven)
+        )
 
     def _branch(self, tip: str) -> list[str]:
         line = [tip]
