@@ -11,8 +11,8 @@ from hypothesis import settings
 from llama_bisect import Lab
 from llama_build import Host, Level
 from llama_build.sources.releases import Releases
-from support import models
-from support.repos import BREAK, SPACE_FAULT, Repo, undo
+from support import examples, models
+from support.repos import Repo
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -67,22 +67,7 @@ def repo(tmp_path):
 
 @pytest.fixture(scope="session")
 def history(tmp_path_factory):
-    """The fault is on a merged branch; the main line does not build just before the merge."""
-    repo = Repo(tmp_path_factory.mktemp("history") / "my clône", "0.2.11")
-    repo.git("tag", "b100")
-    repo.notes(3)
-    repo.git("checkout", "-qb", "side")
-    repo.notes(2)
-    repo.fault = repo.commit("Tidy <script>alert(1)</script> | `spaces` (#77)", SPACE_FAULT)
-    repo.notes(2)
-    repo.git("checkout", "-q", "master")
-    repo.notes(2)
-    repo.commit("Break the build", BREAK)
-    repo.notes(3)
-    repo.git("merge", "-q", "--no-ff", "-m", "Merge side", "side")
-    repo.commit("Mend the build", undo(BREAK))
-    repo.notes(4)
-    return repo
+    return examples.merged_fault(tmp_path_factory.mktemp("history") / "my clône")
 
 
 @pytest.fixture(scope="session")
@@ -98,18 +83,4 @@ def plamo3(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def converter_history(tmp_path_factory):
-    """Upstream's one-day converter fault, planted in 0.3.6 among nineteen harmless hunks."""
-    repo = Repo(tmp_path_factory.mktemp("converter") / "llama.cpp", "0.3.6")
-    repo.git("tag", "good")
-    repo.notes(5)
-    script = "convert_hf_to_gguf.py"
-    classes = [
-        line for line in (repo.path / script).read_text().splitlines() if line.startswith("class ")
-    ]
-    repo.fault = repo.commit(
-        "Normalise added tokens",
-        (script, "encode(token, add_special_tokens=False)", "encode(token)"),
-        *((script, f"\n{line}\n", f"\n{line}\n    tidied = True\n") for line in classes[3:22]),
-    )
-    repo.notes(6)
-    return repo
+    return examples.converter_fault(tmp_path_factory.mktemp("converter") / "llama.cpp")

@@ -7,18 +7,10 @@ import pytest
 
 from llama_bisect import Lab, compare, tokenize
 from support.command import cli
+from support.examples import MESSAGES, PROMPT
 from support.models import write_json
 
 slow = pytest.mark.slow
-MESSAGES = [
-    {"role": "system", "content": "You are a helpful assistant."},
-    {"role": "user", "content": "Hi there!"},
-]
-PROMPT = (
-    "<|start_header_id|>system<|end_header_id|>\n\nYou are a helpful assistant.<|eot_id|>"
-    "<|start_header_id|>user<|end_header_id|>\n\nHi there!<|eot_id|>"
-    "<|start_header_id|>assistant<|end_header_id|>\n\n"
-)
 # The ids in upstream's report of the regression.
 BEFORE = (
     "128000 128006 9125 128007 271 2675 527 264 11190 18328 13 128009"

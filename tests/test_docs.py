@@ -1,0 +1,82 @@
+"""The manual's examples, run as they are written."""
+
+import doctest
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from llama_bisect.cli.commands import cli
+from support import examples
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# Sections whose builds no other default test makes.
+SLOW = re.compile("both sides|real model|safe to upgrade|between two versions|own command")
+
+
+def transcripts():
+    """Each section's `console` blocks, as pairs of a command and lines of its output."""
+    for page in PAGES:
+        for title, text in re.findall(
+            r"^#+ (.*)\n((?:(?!#+ ).*\n)*)", page.read_text(), re.MULTILINE
+        ):
+            blocks = "".join(re.findall(r"```console\n(.*?)```", text, re.DOTALL)).replace(
+                "\\\n", ""
+            )
+            if steps := re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", blocks, re.MULTILINE):
+                yield pytest.param(
+                    steps, id=title, marks=[pytest.mark.slow] * bool(SLOW.search(title))
+                )
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return examples.write_all(tmp_path_factory.mktemp("recipes"))
+
+
+@pytest.mark.parametrize("steps", transcripts())
+def test_commands_print_what_the_manual_shows(steps, folder):
+    for command, shown in steps:
+        done = subprocess.run(["bash", "-c", command], cwd=folder, capture_output=True, text=True)
+        assert done.returncode in (0, 1), done.stderr
+        output = " ".join(done.stdout.split())
+        for line in shown.splitlines():
+            pattern = ".*".join(map(re.escape, " ".join(line.split()).split("...")))
+            assert re.search(pattern, output), f"{line}\n{done.stdout}{done.stderr}"
+
+
+def test_the_python_examples(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    text = (ROOT / "docs/python.md").read_text().replace("```", "")
+    test = doctest.DocTestParser().get_doctest(text, {}, "python.md", None, 0)
+    failed, attempted = doctest.DocTestRunner().run(test)
+    assert failed == 0 < attempted
+
+
+def test_every_option_is_in_the_manual():
+    manual = (ROOT / "docs/commands.md").read_text()
+    for command in cli.commands.values():
+        for option in command.params:
+            name = (option.secondary_opts or option.opts)[0]
+            assert not name.startswith("-") or f"`{name}" in manual
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), (page, target)
+
+
+def test_shell_completion():
+    env = {
+        "_LLAMA_BISECT_COMPLETE": "bash_complete",
+        "COMP_WORDS": "llama-bisect run --expl",
+        "COMP_CWORD": "2",
+    }
+    assert (
+        subprocess.check_output(["llama-bisect"], env={**os.environ, **env}, text=True)
+        == "plain,--explain\n"
+    )
