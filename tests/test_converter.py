@@ -119,7 +119,8 @@ def test_a_models_own_code_runs_only_when_trusted(plamo3, tmp_path):
         file.write(f"\nopen({str(mark)!r}, 'w').close()\n")
     # This architecture's converter turns trust_remote_code on by itself.
     config = json.loads((folder / "config.json").read_text())
-    write_json(folder, config={**config, "architectures": ["QWenLMHeadModel"]})
+    qwen = {"architectures": ["QWenLMHeadModel"], "rotary_emb_base": 1, "layer_norm_epsilon": 1}
+    write_json(folder, config=config | qwen)
     common = ("tokenize", "0.3.6", "--repo", "pypi", "--text", "hello")
     for options in (("--convert", folder), ("--model", "vocab:llama-spm", "--reference", folder)):
         assert cli(*common, *options).refused(2, "--trust-remote-code")

@@ -6,7 +6,7 @@ import pytest
 
 from llama_bisect import Lab, run, timeline, tokenize
 from support.command import COMMAND, FOX, FOX_IDS, cli
-from support.repos import BOS_FAULT, BREAK, SPACE_FAULT, before_tokenizing, fingerprint, undo
+from support.repos import BOS_FAULT, BREAK, SPACE_FAULT, Repo, before_tokenizing, fingerprint, undo
 
 TEXT = FOX[-1]
 
@@ -223,3 +223,27 @@ def test_explain_isolates_one_hunk_of_twenty(repo):
         "-" + SPACE_FAULT[1],
         "+" + SPACE_FAULT[2],
     ]
+
+
+@pytest.mark.slow
+def test_a_graft_that_points_at_the_wrong_commit_does_not_decide(tmp_path):
+    """The tokenizer's edit does harm on the old tree only; the real fault is elsewhere."""
+    repo, vocab, arch = (
+        Repo(tmp_path / "llama.cpp", "0.3.7"),
+        "src/llama-vocab.cpp",
+        "src/llama-arch.cpp",
+    )
+    switch = "if (add_space_prefix && is_prev_special"
+    good = repo.commit(
+        "Prepare",
+        (arch, None, "bool spaces = false;\n"),
+        (vocab, "#include", "extern bool spaces;\n#include"),
+    )
+    repo.commit("Spaces on", (arch, "spaces = false", "spaces = true"))
+    repo.commit("Decoy", (vocab, switch, f"{switch} && spaces"))
+    for n in range(3):
+        repo.commit("Tidy", (vocab, None, f"int tidy{n};\n"))
+    fault = repo.commit("Spaces off", (arch, "spaces = true", "spaces = false"))
+    done = bisect(repo, good=good)
+    assert "by grafts" in done.err
+    assert done.named == [fault]

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llama_bisect.search.boundaries import analyse, main_line
-from llama_bisect.search.choice import choose, weigh
+from llama_bisect.search.choice import choose, suspects, weigh
 from llama_bisect.search.shrink import shrink_set, shrink_texts
 
 
@@ -23,7 +23,7 @@ def search(graph, old, new, truth, touched=None, built=(), width=1):
     inside = ancestors(graph, new) - ancestors(graph, old)
     parents = {node: graph[node] for node in graph if node in inside}
     line = main_line(parents, old, new)
-    weights = weigh(parents, touched or {}, converting=False, command=False)
+    weights = weigh(parents, touched or {}, suspects(touched or {}, converting=False))
     verdicts = {old: truth[old], new: truth[new]}
     while (state := analyse(parents, line, verdicts)).needed or state.gaps:
         chosen = state.needed or choose(state.gaps[0], verdicts, weights, built, width)

@@ -31,14 +31,13 @@ def suspects(touched: Mapping[str, Sequence[str]], converting: bool) -> list[str
 def weigh(
     revisions: Collection[str],
     touched: Mapping[str, Sequence[str]],
-    *,
-    converting: bool,
-    command: bool,
+    likely: Collection[str],
+    command: bool = False,
 ) -> dict[str, float]:
-    """Each revision's chance of being the culprit."""
+    """Each revision's chance of being the culprit, given the `likely` ones."""
     pattern = _COMPILED if command else _LIBRARY
     related = [revision for revision, paths in touched.items() if any(map(pattern.match, paths))]
-    groups = ([] if command else suspects(touched, converting), related, revisions)
+    groups = (likely, related, revisions)
     weights: dict[str, float] = {}
     for share, group in zip(_SHARES, groups, strict=True):
         for revision in group:

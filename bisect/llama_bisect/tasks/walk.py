@@ -7,10 +7,10 @@ from llama_bisect.inputs.cases import Case
 from llama_bisect.lab import Lab
 from llama_bisect.probing.observation import Probe
 from llama_bisect.search.boundaries import Boundary, State, analyse, main_line
-from llama_bisect.search.choice import choose, steps_left, weigh
 from llama_bisect.search.verdicts import Judge
+from llama_bisect.tasks.guide import Guide
 from llama_bisect.tasks.results import Step
-from llama_build import Level
+from llama_build import Level, Tree
 from llama_build.cache import digest
 from llama_build.sources import History
 
@@ -84,23 +84,17 @@ class Walk:
         """Test the `required` revisions, then narrow down every difference."""
         lab = self.lab
         line = main_line(history.parents, old, new)
-        weights = weigh(
-            history.parents,
-            history.touched,
-            converting=bool(lab.convert),
-            command=bool(lab.command),
-        )
         built = {
             key.removeprefix(self._prefix) for key in lab.host.cache.keys("built", self._prefix)
         }
+        lean = not (self.full or lab.command or lab.builder().lowest_level == Level.FULL)
+        guide = Guide(lab, history, built, self._judge_graft if lean else None)
         try:
             self.test(required)
             while (state := analyse(history.parents, line, self.verdicts)).needed or state.gaps:
-                chosen = state.needed or choose(
-                    state.gaps[0], self.verdicts, weights, built, self._width
-                )
+                chosen = state.needed or guide.choose(state.gaps[0], self.verdicts, self._width)
                 left = sum(revision not in self.verdicts for gap in state.gaps for revision in gap)
-                steps = sum(steps_left(gap, weights) for gap in state.gaps) + len(state.needed)
+                steps = guide.steps_left(state.gaps) + len(state.needed)
                 logger.info(
                     "Testing %s (%d revisions left, about %d steps)",
                     *(", ".join(map(short, chosen)), left + len(state.needed), steps),
@@ -111,6 +105,9 @@ class Walk:
                 _ranges(analyse(history.parents, line, self.verdicts)) or [(old, new)]
             ) from None
         return state.boundaries
+
+    def _judge_graft(self, tree: Tree) -> Hashable | None:
+        return self.judge.verdict(self.lab.probe(tree, self.cases))
 
     def differing(self, boundary: Boundary) -> list[int]:
         """The cases that behave differently across a boundary."""

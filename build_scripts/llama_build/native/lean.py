@@ -42,14 +42,10 @@ def _compile_missing(
             for unit in sorted(units, key=cost, reverse=True)
         }
         wait(futures.values(), return_when=FIRST_EXCEPTION)
-        for future in futures.values():
-            future.cancel()
-        for future in futures.values():  # none may outlive the loan of the workspace
-            if not future.cancelled():
-                future.exception()
-        for future in futures.values():
-            if not future.cancelled():
-                future.result()
+        started = [future for future in futures.values() if not future.cancel()]
+        wait(started)  # none may outlive the loan of the workspace
+    for future in started:
+        future.result()
     return [futures[unit].result() for unit in units]
 
 
@@ -91,5 +87,5 @@ def build_lean(cmake: CMake, tree: Tree, level: Level, architecture: str, optimi
         host.counts["builds"] += 1
 
     # llama.h and the headers that it includes are inputs of the objects, so the key covers them.
-    key = digest([found[unit].path.name for unit in units], public_headers(tree))
+    key = digest(level, [found[unit].path.name for unit in units], public_headers(tree))
     return Build(host.cache.ensure("builds", key, make).path, level)

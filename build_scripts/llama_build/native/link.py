@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from llama_build.cache import digest
 from llama_build.errors import LeftOut, blame_host, first_error
 from llama_build.host import Host
 from llama_build.native.toolchain import Toolchain
@@ -58,7 +59,9 @@ def _stubs(symbols: Sequence[str]) -> str:
 def link(
     host: Host, toolchain: Toolchain, objects: Sequence[Path], openmp: bool, folder: Path
 ) -> None:
-    """Write `libllama.so`, and `libleftout.so` with all that it lacks, into `folder`."""
+    """Write `libllama.so`, and a library of traps for all that it lacks, into `folder`."""
+    # The loader shares libraries of one name, and a process may open several builds.
+    name = f"leftout-{digest([path.parent.name for path in objects])[:12]}"
 
     def run(*command: str | Path, stdin: str = "") -> str:
         done = host.runner.run(command, cwd=folder, stdin=stdin.encode(), env={"LC_ALL": "C"})
@@ -68,20 +71,11 @@ def link(
         return done.log
 
     def write_stubs(symbols: Sequence[str]) -> None:
-        run(
-            toolchain.cc,
-            "-shared",
-            "-fPIC",
-            "-w",
-            "-xc",
-            "-",
-            "-olibleftout.so",
-            stdin=_stubs(symbols),
-        )
+        run(toolchain.cc, "-shared", "-fPIC", "-xc", "-", f"-olib{name}.so", stdin=_stubs(symbols))
 
     write_stubs([])
     system = ["-pthread", "-ldl", *["-fopenmp"] * openmp]
-    stubs = ["-L.", "-Wl,--no-as-needed,-Bsymbolic,-rpath,$ORIGIN", "-lleftout"]
+    stubs = ["-L.", "-Wl,--no-as-needed,-Bsymbolic,-rpath,$ORIGIN", f"-l{name}"]
     run(toolchain.cxx, "-shared", "-s", "-olibllama.so", *objects, *system, *stubs)
     # Whatever the system's libraries provide has a version after an "@".
     write_stubs(re.findall(r" U ([^@\s]+)$", run("nm", "-Du", "libllama.so"), re.MULTILINE))

@@ -45,9 +45,9 @@ class Compiler:
         def make(folder: Path) -> dict[str, Any]:
             return self._make(unit, workspace, standard, folder)
 
-        return _checked(
-            inputs.ensure(self.host.cache, "objects", self._step(unit), self.tree, make)
-        )
+        cache, step = self.host.cache, self._step(unit)
+        with cache.making("objects", f"{step} {self.tree.id_of(unit.path)}"):
+            return _checked(inputs.ensure(cache, "objects", step, self.tree, make))
 
     def _step(self, unit: Unit) -> str:
         return digest(self.toolchain.key, unit.path, quick_flags(unit, self.optimise))
