@@ -43,5 +43,5 @@ def cli(*arguments, cwd=None, **env):
         capture_output=True,
         text=True,
     )
-    print(done.stderr, done.stdout[:3000])
+    print(done.stderr, done.stdout[:3000], file=sys.stderr)
     return Done(done.returncode, done.stdout, done.stderr)

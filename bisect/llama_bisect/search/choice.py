@@ -70,7 +70,9 @@ def choose(
 
 
 def steps_left(gap: Sequence[str], weights: Mapping[str, float]) -> int:
-    """The expected number of tests: the entropy of where the culprit is."""
+    """Expected tests: the entropy of where the culprit is, or a commit and its parent."""
     total = sum(weights[revision] for revision in gap[1:])
     chances = [weights[revision] / total for revision in gap[1:]]
-    return max(1, math.ceil(-sum(chance * math.log2(chance) for chance in chances)))
+    return max(
+        min(2, len(gap) - 2), math.ceil(-sum(chance * math.log2(chance) for chance in chances))
+    )

@@ -96,7 +96,7 @@ class Walk:
                 left = sum(revision not in self.verdicts for gap in state.gaps for revision in gap)
                 steps = guide.steps_left(state.gaps) + len(state.needed)
                 logger.info(
-                    "Testing %s (%d revisions left, about %d steps)",
+                    "Testing %s (revisions left: %d, steps left: about %d)",
                     *(", ".join(map(short, chosen)), left + len(state.needed), steps),
                 )
                 self.test(chosen)
