@@ -153,3 +153,19 @@ def test_an_installed_library(spm):
     code = "import sys, llama_bindings as b; print(b.Tokenizer(*sys.argv[1:3]).encode(sys.argv[3]))"
     output = subprocess.check_output([sys.executable, "-c", code, spm, path, FOX], text=True)
     assert output.strip() == str(FOX_IDS)
+
+
+@pytest.mark.parametrize(
+    "version",
+    [
+        "0.2.0",
+        "0.2.11",
+        "0.2.12",
+        *(pytest.param(v, marks=pytest.mark.slow) for v in ("0.2.56", "0.2.82", "0.3.7")),
+    ],
+)
+def test_vocabulary_facts_in_each_era(library, spm, version):
+    with Tokenizer(spm, library(version)) as tokenizer:
+        assert (tokenizer.vocab_size, tokenizer.vocab_type) == (32000, "spm")
+        assert tokenizer.special_ids.items() >= {"bos": 1, "eos": 2}.items()
+        assert (tokenizer.token_attributes(13), tokenizer.token_text(13)) == ({"byte"}, b"<0x0A>")

@@ -64,6 +64,8 @@ def interrupt(arguments, how, when, **env):
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
+        # A shell has its background jobs ignore Ctrl-C.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
 
     def reached():
@@ -79,7 +81,7 @@ def interrupt(arguments, how, when, **env):
         time.sleep(0.005)
     children = process.children(recursive=True)
     os.killpg(process.pid, how)
-    errors = process.communicate()[1]
+    errors = process.communicate(timeout=120)[1]
     for child in psutil.wait_procs(children, timeout=5)[1]:
         assert child.status() == psutil.STATUS_ZOMBIE, child.cmdline()
     if how == signal.SIGINT:

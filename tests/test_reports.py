@@ -98,3 +98,8 @@ def test_the_html_report_is_self_contained_and_inert(nasty_run, tmp_path):
     assert "Tidy &lt;script&gt;" in page
     assert "row differs" in page
     assert not re.search(r"<script|<link|src=|\x1b", page)
+
+
+def test_a_terminal_without_unicode_gets_escapes(nasty_run):
+    done = cli(*nasty_run, PYTHONIOENCODING="ascii")
+    assert (done.status, "\\u05e9" in done.out) == (0, True)

@@ -22,6 +22,7 @@ FUNCTIONS = {
     "log": ["llama_log_set"],
     "params": ["llama_model_default_params", "llama_context_default_params"],
     "load_model": ["llama_model_load_from_file", "llama_load_model_from_file"],
+    "context_params": ["llama_context_default_params"],
     "new_context": ["llama_new_context_with_model"],
     "load_context": ["llama_init_from_file"],
     "free_model": ["llama_model_free", "llama_free_model"],

@@ -48,7 +48,9 @@ def _load(library: Library, path: bytes, params: Any, handles: dict[str, Any]) -
         handles["context"] = library.bind("load_context", "path_model", "params")(path, params)
         return
     model = handles["model"] = library.bind("load_model", "path_model", "params")(path, params)
-    if model and library.takes("tokenize", "<context>"):
+    if model and any(library.takes(job, "<context>") for job in ("tokenize", "text", "bos")):
+        if not hasattr(params, "n_ctx"):  # the model has got a struct of its own
+            params = library.bind("context_params")()
         handles["context"] = library.bind("new_context", "params", model=model)(params)
     if model and library.has("vocab"):
         handles["vocab"] = library.bind("vocab", model=model)()

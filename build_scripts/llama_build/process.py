@@ -8,14 +8,18 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from llama_build.errors import HostError
 
+T = TypeVar("T")
+
 OUTPUT_LIMIT = 16 << 20
+_GIT_LOCATIONS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
 
 # Reads the current list of process groups, and kills them when our end of the pipe
 # closes. That also happens if we are killed and can clean up nothing ourselves.
@@ -56,12 +60,27 @@ class Runner:
         if self._stopped:
             raise HostError("stopped")
 
+    def abandonable(self, work: Callable[[], T]) -> T:
+        """Do something that may block in a socket, without making `stop` wait for it."""
+        outcome: Future[T] = Future()
+
+        def perform() -> None:
+            try:
+                outcome.set_result(work())
+            except Exception as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=perform, daemon=True).start()
+        while not wait([outcome], timeout=0.1).done:
+            self.check()
+        return outcome.result()
+
     def start(
         self, command: Sequence[str | Path], env: Mapping[str, str] | None = None, **popen: Any
     ) -> "subprocess.Popen[bytes]":
         """Start a child, with `env` on top of our environment. Hand it back to `reap`."""
         # git's variables point at the user's clone when we run under an alias or a hook.
-        ours = {k: v for k, v in os.environ.items() if k not in GIT_LOCATIONS}
+        ours = {k: v for k, v in os.environ.items() if k not in _GIT_LOCATIONS}
         with self._lock:
             self.check()
             try:
@@ -125,9 +144,6 @@ class Runner:
     def _tell_guardian(self) -> None:
         if self._guardian and self._guardian.stdin:
             self._guardian.stdin.write(b" ".join(b"-%d" % pid for pid in self._groups) + b"\n")
-
-
-GIT_LOCATIONS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
 
 
 def _drain(child: "subprocess.Popen[bytes]", timeout: float | None) -> tuple[bytes, bytes, bool]:

@@ -1,5 +1,6 @@
 """The entry point, which turns every way of ending into the promised exit status."""
 
+import io
 import sys
 import traceback
 
@@ -46,6 +47,8 @@ def _report(error: BaseException) -> int:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # tokens hold characters that a locale may lack
+        sys.stdout.reconfigure(errors="backslashreplace")
     command = next((word for word in sys.argv[1:] if word in cli.commands), None)
     try:
         status = cli.main(prog_name="llama-bisect", standalone_mode=False)

@@ -88,15 +88,22 @@ def _read_json_lines(path: StrPath, origin: tuple[str, ...]) -> list[Case]:
     return cases
 
 
+def is_pair(path: StrPath) -> bool:
+    """Whether this names one half of upstream's `.inp`/`.out` pair."""
+    return Path(path).suffix.lower() in (".inp", ".out")
+
+
 def _read_vectors(path: Path, origin: tuple[str, ...]) -> list[Case]:
-    source, answers = path.with_suffix(".inp"), path.with_suffix(".out")
+    source, answers = (
+        path.with_suffix(s.upper() if path.suffix.isupper() else s) for s in (".inp", ".out")
+    )
     data = read_bytes(source, _FILE_LIMIT)
     if _SEPARATOR.strip() + b"\r" in data or data.startswith(codecs.BOM_UTF8):
         raise InputError(f"{source} was saved with a BOM or CRLF, so its texts' bytes are unknown")
     if _SEPARATOR not in data + b"\n":
         raise InputError(f"{source} has no {_SEPARATOR.strip().decode()} line, or is not UTF-8")
     texts = (data + b"\n" * data.endswith(_SEPARATOR[:-1])).split(_SEPARATOR)
-    if not texts[-1].strip(b"\n"):
+    if not texts[-1].strip():
         texts.pop()
     if not answers.exists():
         return [Case(text, None, False, False, origin) for text in texts]
@@ -112,8 +119,7 @@ def _read_vectors(path: Path, origin: tuple[str, ...]) -> list[Case]:
 def read_cases(path: StrPath) -> list[Case]:
     """Read JSON Lines, or upstream's pair when given its `.inp` or `.out` file."""
     origin = ("--cases", os.fspath(path))
-    is_pair = Path(path).suffix in (".inp", ".out")
-    cases = _read_vectors(Path(path), origin) if is_pair else _read_json_lines(path, origin)
+    cases = _read_vectors(Path(path), origin) if is_pair(path) else _read_json_lines(path, origin)
     if not cases:
         raise InputError(f"{path} holds no cases")
     return cases
@@ -128,7 +134,7 @@ def text_fields(text: bytes) -> dict[str, str]:
 def write_cases(path: StrPath, cases: Sequence[Case]) -> None:
     """Write what `read_cases` reads. A pair needs ids, with no special tokens added or parsed."""
     path = Path(path)
-    if path.suffix not in (".inp", ".out"):
+    if not is_pair(path):
         fields = ("ids", *_FLAGS)
         records = (
             text_fields(case.text) | {f: v for f in fields if (v := getattr(case, f)) is not None}

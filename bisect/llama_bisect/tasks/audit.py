@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from llama_bisect.inputs.cases import Case, write_cases
+from llama_bisect.inputs.cases import Case, is_pair, write_cases
 from llama_bisect.lab import Cases, Lab
 from llama_bisect.probing.observation import Observation, Outcome, Probe
 from llama_bisect.search.shrink import shrink_texts
@@ -149,7 +149,7 @@ class _Hunt:
 
 def _save(hunt: _Hunt, findings: list[Finding], path: Path) -> None:
     cases = [finding.case for finding in findings]
-    if path.suffix in (".inp", ".out"):  # upstream's test neither adds nor parses special tokens
+    if is_pair(path):  # upstream's test neither adds nor parses special tokens
         cases = [replace(case, add_special=False, parse_special=False) for case in cases]
         hunt.kinds(cases)
         cases = [case for case in cases if hunt.seen[case][1].ok]

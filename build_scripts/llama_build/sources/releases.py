@@ -149,9 +149,10 @@ class Releases(Source):
 
         logger.info("Downloading llama-cpp-python %s", revision)
         with self._host.cache.temporary() as folder:
-            download(self._host, self._listing[revision], folder / "release.tar.gz")
+            listing, target = self._listing[revision], folder / "release.tar.gz"
+            self._host.runner.abandonable(lambda: download(self._host, listing, target))
             try:
-                with tarfile.open(folder / "release.tar.gz", "r:gz") as archive:
+                with tarfile.open(target, "r:gz") as archive:
                     for member in archive:
                         self._host.runner.check()
                         path = member.name.partition("/")[2]
