@@ -247,3 +247,20 @@ def test_a_graft_that_points_at_the_wrong_commit_does_not_decide(tmp_path):
     done = bisect(repo, good=good)
     assert "by grafts" in done.err
     assert done.named == [fault]
+
+
+def test_a_load_that_wants_a_backend_moves_up_a_level(repo):
+    line = "    const float * scores = nullptr;"
+    repo.commit(
+        "Require a backend",
+        ("extra.cpp", None, 'extern "C" const void * ggml_backend_extra_reg() { return ""; }\n'),
+        ("CMakeLists.txt", "add_library(llama\n", "add_library(llama extra.cpp\n"),
+        ("llama.cpp", "#include", 'extern "C" const void * ggml_backend_extra_reg();\n#include'),
+        (
+            "llama.cpp",
+            line,
+            f'if (!ggml_backend_extra_reg()) throw std::runtime_error("no backends");\n{line}',
+        ),
+    )
+    result = cli("tokenize", "master", "--repo", repo, *FOX, "--json").json
+    assert (result["build"], result["results"][0]["ids"]) == ("wide", FOX_IDS)

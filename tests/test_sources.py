@@ -160,3 +160,9 @@ def test_releases_are_ordered_by_version_and_never_write_outside(host, tmp_path,
             ):
                 pass
     assert not list(tmp_path.rglob("escaped"))
+
+
+def test_gits_variables_do_not_redirect_us(host, small, tmp_path, monkeypatch):
+    other = Repo(tmp_path / "other")
+    monkeypatch.setenv("GIT_DIR", str(other.path / ".git"))
+    assert open_source(host, small.path).resolve("master") == small.ids[-1]

@@ -19,7 +19,8 @@ from llama_build.errors import HostError
 T = TypeVar("T")
 
 OUTPUT_LIMIT = 16 << 20
-_GIT_LOCATIONS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
+# These point at some other repository when we run under a git alias or hook.
+GIT_LOCATIONS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
 
 # Reads the current list of process groups, and kills them when our end of the pipe
 # closes. That also happens if we are killed and can clean up nothing ourselves.
@@ -79,8 +80,7 @@ class Runner:
         self, command: Sequence[str | Path], env: Mapping[str, str] | None = None, **popen: Any
     ) -> "subprocess.Popen[bytes]":
         """Start a child, with `env` on top of our environment. Hand it back to `reap`."""
-        # git's variables point at the user's clone when we run under an alias or a hook.
-        ours = {k: v for k, v in os.environ.items() if k not in _GIT_LOCATIONS}
+        ours = {k: v for k, v in os.environ.items() if k not in GIT_LOCATIONS}
         with self._lock:
             self.check()
             try:

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import signal
 import sys
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,7 @@ from llama_bisect.inputs.cases import Case, cases_key
 from llama_bisect.inputs.model import ModelFile
 from llama_bisect.inputs.settings import Value
 from llama_bisect.probing.observation import Observation, Outcome, Probe, ending
-from llama_build import Build, Host, HostError, LeftOut
+from llama_build import Build, Host, HostError, LeftOut, Level
 from llama_build.cache import digest
 from llama_build.errors import first_error
 from llama_build.native.link import LEFT_OUT_MARK
@@ -54,6 +55,9 @@ def _interpret(records: Records, count: int, build: Build, model: ModelFile) -> 
     for kind, index, *values in records:
         if kind == "unusable":
             raise LeftOut(values[0])
+        lean = build.level == Level.LEAN
+        if kind == "load-error" and lean and re.search("backend|device", values[0], re.IGNORECASE):
+            raise LeftOut("it wants a backend, and a lean build has none")
         if kind == "loaded":
             parses, renders = values
         elif kind == "ids":

@@ -5,6 +5,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from llama_bisect.inputs.cases import Case, is_pair, write_cases
@@ -178,9 +179,11 @@ def audit(
     lab.prepare(subject.backend for subject in subjects)
     first: list[Probe] = []
 
+    sides: list[Callable[[Sequence[Case]], Probe]] = [partial(s.probe, lab) for s in subjects]
+    sides += [lab.judge.probe] if lab.judge else []
+
     def observe(batch: Sequence[Case]) -> list[Probe]:
-        jobs: list[Subject | None] = [*subjects, None][:2]
-        probes = lab.host.each(lambda s: s.probe(lab, batch) if s else lab.judge.probe(batch), jobs)  # type: ignore[union-attr]
+        probes = lab.host.each(lambda side: side(batch), sides)
         if not first:
             first.extend(probes)
             for subject, probe in zip(subjects, probes, strict=False):

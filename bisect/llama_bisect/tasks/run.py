@@ -80,8 +80,7 @@ class _Question:
             result.status = Status.UNTESTABLE
             result.message = (
                 f"The endpoints have diverged, and their merge base {short(self.base)} cannot be"
-                " tested:"
-                f" {walk.probes[self.base].results[0].detail}"
+                f" tested: {walk.probes[self.base].results[0].detail}"
             )
             return result
         found = {
@@ -98,34 +97,35 @@ class _Question:
                 return result
 
         result.is_fix = self.bad not in found
-        culprit = self._culprit(
-            walk, found[self.good if result.is_fix else self.bad], result.is_fix
-        )
-        result.changes = [
-            replace(describe(walk, boundary), expected=right) for boundary in boundaries
-        ]
+        tip = self.good if result.is_fix else self.bad
+        culprit = _culprit(walk, found[tip], self.good, result.is_fix)
+        result.changes = [replace(describe(walk, b), expected=right) for b in boundaries]
         result.culprit = result.changes[boundaries.index(culprit)]
-        role = "fix" if result.is_fix else "first bad revision"
-        if culprit.proven:
-            result.message = f"The {role} is {short(culprit.after)}."
-        else:
-            result.status = Status.RANGE
-            result.message = (
-                f"The {role} is one of {len(culprit.candidates)}: revisions that cannot be tested"
-                " hide which."
-                if len(culprit.candidates) > 1
-                else f"The change arrives with the merge {short(culprit.after)}, but one of"
-                " its parents already had it or cannot be tested."
-            )
+        result.status = Status.FOUND if culprit.proven else Status.RANGE
+        result.message = _verdict(culprit, "fix" if result.is_fix else "first bad revision")
+        if len(boundaries) > 1:
+            result.message += f" Behaviour changes {len(boundaries)} times in this range"
+            differs = not result.is_fix and verdicts[culprit.after] != verdicts[self.bad]
+            result.message += ", and a later change gives the bad revision's." if differs else "."
         return result
 
-    def _culprit(self, walk: Walk, boundaries: list[Boundary], is_fix: bool) -> Boundary:
-        """Of several changes, the last that leaves the good behaviour, or that reaches it."""
-        good = walk.verdicts[self.good]
-        fitting = [
-            b for b in boundaries if walk.verdicts[b.after if is_fix else b.before[0]] == good
-        ]
-        return (fitting or boundaries)[-1]
+
+def _culprit(walk: Walk, boundaries: list[Boundary], good: str, is_fix: bool) -> Boundary:
+    """Of several changes, the last that leaves the good behaviour, or that reaches it."""
+    right = walk.verdicts[good]
+    fitting = [b for b in boundaries if walk.verdicts[b.after if is_fix else b.before[0]] == right]
+    return (fitting or boundaries)[-1]
+
+
+def _verdict(culprit: Boundary, role: str) -> str:
+    if culprit.proven:
+        return f"The {role} is {short(culprit.after)}."
+    if (count := len(culprit.candidates)) > 1:
+        return f"The {role} is one of {count}: revisions that cannot be tested hide which."
+    return (
+        f"The change arrives with {short(culprit.after)}, but one of its parents already had it"
+        " or cannot be tested."
+    )
 
 
 def run(

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from llama_build.errors import HostError, InputError, first_error
 from llama_build.host import Host
+from llama_build.process import GIT_LOCATIONS
 from llama_build.sources.base import History, Revision, Source, parse_date
 from llama_build.tree import File, Tree
 
@@ -16,6 +17,8 @@ try:
     import git
 except ImportError as error:  # GitPython looks for the program when it is imported
     raise HostError("git is not installed, or is not on PATH") from error
+
+_SETTINGS = ("-c", "log.showSignature=false", "-c", "core.fsmonitor=false")
 
 
 class GitSource(Source):
@@ -28,11 +31,13 @@ class GitSource(Source):
         self._promisor = self._config(r"^remote\..*\.promisor$").partition(".promisor")[0][7:]
 
     def _bytes(self, *arguments: str, stdin: bytes = b"", check: bool = True) -> bytes:
+        # GitPython can add variables, but not remove them.
+        unset = [f"-u{name}" for name in GIT_LOCATIONS if name not in self._env]
         with tempfile.TemporaryFile() as source:
             source.write(stdin)
             source.seek(0)
             status, output, errors = git.Git(self._folder).execute(
-                ["git", "-c", "log.showSignature=false", "-c", "core.fsmonitor=false", *arguments],
+                ["env", *unset, "git", *_SETTINGS, *arguments],
                 istream=source,
                 env=self._env,
                 with_exceptions=False,
