@@ -213,7 +213,7 @@ def test_explain_isolates_one_hunk_of_twenty(repo):
         if line.startswith("static ") and line.endswith("{") and lines.count(line) == 1
     ]
     harmless = [
-        ("llama.cpp", f"\n{line}\n", f"\n// Tidied.\n{line}\n") for line in functions[-57::3]
+        ("llama.cpp", f"\n{line}\n", f"\n// Tidied.\n{line}\n") for line in functions[:38:2]
     ]
     repo.commit("Tidy", SPACE_FAULT, *harmless)
     found = bisect(repo, "--explain").json["changes"][0]["explanation"]

@@ -86,7 +86,7 @@ def test_every_era_tokenizes_on_a_lean_build(version, vocabularies, spm, tmp_pat
     result = cli("tokenize", version, "--repo", "pypi", *FOX, "--model", model, "--json").json
     assert result["build"] == "lean"
     assert result["results"][0]["ids"] == (
-        FOX_WRONG_IDS if version in ("0.1.30", "0.1.79", "0.2.12") else FOX_IDS
+        FOX_WRONG_IDS if version in ("0.1.30", "0.2.12") else FOX_IDS
     )
     assert result["results"][0]["pieces"][2] == " quick"
 

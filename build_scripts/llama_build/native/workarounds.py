@@ -43,6 +43,12 @@ WORKAROUNDS = (
         "3.5",
     ),
     Workaround(
+        "autumn 2023's programs get an empty build number from git outside a repository",
+        r"error: .*\n.*BUILD_NUMBER",
+        "GIT_EXECUTABLE",
+        "OFF",
+    ),
+    Workaround(
         "programs want libcurl only to download models",
         r"Could NOT find CURL",
         "LLAMA_CURL",
