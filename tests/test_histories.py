@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from llama_bisect import Lab, run, timeline, tokenize
+from llama_bisect import BuildError, InputError, Lab, compare, run, timeline, tokenize
 from support.command import COMMAND, FOX, FOX_IDS, cli
 from support.repos import BOS_FAULT, BREAK, SPACE_FAULT, Repo, before_tokenizing, fingerprint, undo
 
@@ -264,3 +264,18 @@ def test_a_load_that_wants_a_backend_moves_up_a_level(repo):
     )
     result = cli("tokenize", "master", "--repo", repo, *FOX, "--json").json
     assert (result["build"], result["results"][0]["ids"]) == ("wide", FOX_IDS)
+
+
+def test_check_outside_llama_cpp_is_wrong_use(tmp_path):
+    assert cli("check", *FOX, "--expect", "1", cwd=Repo(tmp_path).path).refused(
+        129, "not a llama.cpp"
+    )
+
+
+def test_the_api_forgives_a_bare_string_and_names_other_mistakes(history):
+    with Lab(repo=history.path, model="vocab:llama-spm") as lab:
+        assert list(compare(lab, "b100", TEXT).columns[0].probe.results[0].ids) == FOX_IDS
+        with pytest.raises(InputError, match="not a dict"):
+            tokenize(lab, "b100", [{"text": "a"}])
+    with pytest.raises(BuildError, match="closed"):
+        tokenize(lab, "b100", TEXT)

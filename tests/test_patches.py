@@ -32,6 +32,9 @@ def tree(**files):
         f"Subject: [PATCH] x\n---\n f.c | 2 +-\n\n{DIFF}-- \n2.39.5\n",
         DIFF[: DIFF.index(" line 32")].rstrip(),
         DIFF[: DIFF.index(" line 31")],
+        "".join(
+            difflib.unified_diff(OLD.splitlines(True), NEW.splitlines(True), "f.c", "f.c", n=0)
+        ),
     ],
 )
 def test_pasted_forms_give_the_same_tree(host, text):
@@ -57,6 +60,11 @@ def test_a_patch_that_lost_changes_is_refused(text):
 def test_a_patch_is_never_half_applied(host):
     with pytest.raises(Untestable, match="does not apply"):
         Patch.parse(DIFF).apply(host, tree(f_c=OLD.replace("line 30", "other")))
+
+
+def test_added_lines_are_never_placed_by_number_alone(host):
+    with pytest.raises(Untestable, match="no context"):
+        Patch.parse("--- f.c\n+++ f.c\n@@ -3,0 +4 @@\n+new\n").apply(host, tree(f_c=OLD))
 
 
 def test_files_are_added_and_removed(host):

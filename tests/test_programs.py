@@ -68,6 +68,7 @@ def test_exec_compares_output_or_exit_status_and_refuses_what_varies(repo, spm):
     assert "+seed" in refused.out
     assert bisect(noisy, "--match", r"\[.*\]", "--json").named == [fault]
     assert bisect(f"{noisy} >&2; {line} | grep -q 450", "--exit-code", "--json").named == [fault]
+    assert bisect("./no-such-script", "--json").json["status"] == "good-fails"
     assert bisect("exit 200", "--exit-code").refused(3, "stops a bisect")
 
 

@@ -39,6 +39,7 @@ def test_a_newer_good_revision_finds_the_fix():
         (("0.2.0", "0.2.11"), (), "no-change", "--full"),
         (("0.2.12", "0.2.11"), ("--expect", FOX_IDS), "swapped", "swap"),
         (("0.2.11", "0.2.12"), ("--expect", "1 2 3"), "never-right", "not a regression"),
+        (("0.2.11", "0.2.12"), ("--expect", FOX_IDS[1:]), "never-right", "--no-add-special"),
         (("0.2.11", "0.2.12"), ("--model", "vocab:qwen2"), "model-too-new", "too new"),
         (("0.2.11", "0.2.12"), ("--override", "a=1"), "untestable", "cannot override"),
     ],
@@ -46,7 +47,7 @@ def test_a_newer_good_revision_finds_the_fix():
 def test_each_way_in_which_endpoints_can_be_wrong(ends, more, status, words):
     done = cli("run", "--repo", "pypi", "--good", ends[0], "--bad", ends[1], *FOX, *more, "--json")
     assert (done.status, done.json["status"], done.named) == (1, status, [])
-    assert words in done.json["message"]
+    assert words in " ".join([done.json["message"], *done.json["notes"]])
 
 
 @slow

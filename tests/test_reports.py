@@ -36,6 +36,8 @@ def test_rows_follow_the_text_past_bos_spaces_and_unknown_words():
         [b" hello|ooo", b"hell|oooo"],
         [b" x", b" x"],
     ]
+    spaces = align(b" ", [seen(b"", b"  "), seen(b"", b" ")])
+    assert shape(spaces) == [[b"", b""], [b"  ", b" "]]
     rows = align(
         b"a qqq b c", [seen(b"a", b"[UNK]", b" b", b" c"), seen(b"a", b" qqq", b" b", b" c")]
     )
@@ -44,6 +46,8 @@ def test_rows_follow_the_text_past_bos_spaces_and_unknown_words():
 
 @given(st.binary(max_size=20), st.lists(st.lists(st.binary(max_size=3)), min_size=1, max_size=3))
 def test_alignment_keeps_every_token_in_order(text, columns):
+    spaces = align(b" ", [seen(b"", b"  "), seen(b"", b" ")])
+    assert shape(spaces) == [[b"", b""], [b"  ", b" "]]
     rows = align(text, [seen(*pieces) for pieces in columns])
     assert [
         [piece for row in rows for _, piece in row.cells[i]] for i in range(len(columns))

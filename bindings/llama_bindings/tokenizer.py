@@ -96,6 +96,8 @@ class Tokenizer:
 
         `parse_special=None` parses special tokens where the library can; `True` insists.
         """
+        if not isinstance(text, str | bytes):
+            raise TypeError("encode takes one str or bytes; use encode_batch for several")
         with self._gate:
             return self._encode_all([text], add_special, parse_special)[0]
 

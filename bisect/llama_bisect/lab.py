@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Self
 
@@ -67,10 +67,13 @@ class Lab:
             raise InputError(
                 "--exec takes no model, reference or override: put those in the command"
             )
+        if isinstance(self.patches, str | Path):
+            self.patches = [self.patches]
         self._patches = [Patch.read(path) for path in self.patches]
-        self._builders: dict[str, Builder] = {}
-        self._reference: Reference | None = None
         self.host = Host(Path(self.cache) if self.cache else None, self.jobs)
+        self._builders: dict[str, Builder] = {}
+        self._folder = lru_cache(partial(open_folder, self.host, trusted=self.trust_remote_code))
+        self._reference: Reference | None = None
 
     def close(self) -> None:
         if self._reference:
@@ -98,7 +101,7 @@ class Lab:
             return open_model(self.host, self.model)
         if not self.convert:
             raise InputError("name a model with --model or --convert")
-        folder = open_folder(self.host, self.convert, self.trust_remote_code)
+        folder = self._folder(self.convert)
         if not folder.read_json("config.json"):
             raise InputError(f"{self.convert} has no config.json, which the converter needs")
         return Converter(self.host, self.environment, folder)
@@ -107,7 +110,7 @@ class Lab:
     def judge(self) -> Reference | None:
         """The reference tokenizer, started on first use."""
         if self.reference and not self._reference:
-            folder = open_folder(self.host, self.reference, self.trust_remote_code)
+            folder = self._folder(self.reference)
             self._reference = Reference(self.host, self.environment, folder)
         return self._reference
 
@@ -141,13 +144,13 @@ class Lab:
 
     def settle(self, cases: Cases) -> list[Case]:
         """Turn texts into cases, and fill in the flags that a case leaves open."""
+        self.host.runner.check()
         settled = []
         for item in [cases] if isinstance(cases, Case | str | bytes) else cases:
-            case = (
-                item
-                if isinstance(item, Case)
-                else Case(item.encode() if isinstance(item, str) else item)
-            )
+            if not isinstance(item, Case | str | bytes):
+                raise InputError(f"a case is a str, bytes or a Case, not a {type(item).__name__}")
+            text = item.encode() if isinstance(item, str) else item
+            case = text if isinstance(text, Case) else Case(text)
             add = self.add_special if case.add_special is None else case.add_special
             parse = self.parse_special if case.parse_special is None else case.parse_special
             settled.append(replace(case, add_special=add, parse_special=parse))

@@ -5,13 +5,13 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from llama_build.cache import digest
 from llama_build.errors import InputError, Untestable, blame_host, first_error
 from llama_build.host import Host
 from llama_build.tree import Tree, is_relevant
 from llama_build.workspace import Workspace, read_file
 
 _HUNK = re.compile(r"@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))? @@")
+_BLIND_INSERTION = re.compile(r"^@@ -[1-9]\d*,0 ", re.M)
 _PATH = re.compile(r"^(?:--- (?:a/)?|\+\+\+ (?:b/)?|(?:rename|copy) (?:from|to) )([^\t\n]+)", re.M)
 
 
@@ -63,16 +63,19 @@ class Patch:
     text: str
     """Mended for `git apply`."""
     cut_off: bool = False
+    unanchored: bool = False
+    """Some hunk lacks context, which git would take to mean the start or end of the file."""
 
     @classmethod
     def parse(cls, text: str, name: str = "patch") -> "Patch":
         lines = text.replace("\r\n", "\n").rstrip("\n").split("\n")
-        mended, at, hunks, cut_off = [], 0, 0, False
+        mended, at, hunks, cut_off, bare = [], 0, 0, False, False
         while at < len(lines):
             if _HUNK.match(lines[at]):
                 hunk, at, short = _mend_hunk(lines, at, name, text.endswith("\n"))
                 mended += hunk
                 hunks, cut_off = hunks + 1, cut_off or short
+                bare |= {line[0] for line in hunk[1:]} - {"+", "\\"} == {"-"}
             else:
                 if lines[at].strip() and (mended or _starts_file(lines, at)):
                     mended.append(lines[at])
@@ -81,7 +84,7 @@ class Patch:
             raise InputError(f"{name} holds no unified diff")
         if not _starts_file(mended, 0):
             raise InputError(f"{name} does not say which file it changes")
-        return cls(name, "\n".join(mended) + "\n", cut_off)
+        return cls(name, "\n".join(mended) + "\n", cut_off, cut_off or bare)
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "Patch":
@@ -91,15 +94,14 @@ class Patch:
             raise InputError(f"cannot read the patch {path}: {error.strerror}") from error
         return cls.parse(text, os.fspath(path))
 
-    @property
-    def key(self) -> str:
-        return digest(self.text)
-
     def apply(self, host: Host, tree: Tree) -> Tree:
         """Return the patched tree, or raise `Untestable`."""
+        if _BLIND_INSERTION.search(self.text):
+            raise Untestable(
+                f"{self.name} does not apply: it adds lines with no context to place them by"
+            )
         paths = set(_PATH.findall(self.text)) - {"/dev/null"}
-        # git takes a hunk without closing context to mean "at the end of the file".
-        options = ["--whitespace=nowarn", *["--unidiff-zero"] * self.cut_off]
+        options = ["--whitespace=nowarn", *["--unidiff-zero"] * self.unanchored]
         options += [f"--exclude={path}" for path in paths if not is_relevant(path)]
         if not re.search(r"^(--- a/|\+\+\+ b/|diff --git a/)", self.text, re.MULTILINE):
             options.append("-p0")

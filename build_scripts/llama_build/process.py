@@ -59,7 +59,7 @@ class Runner:
     def check(self) -> None:
         """Make a thread that is still at work give up once the runner has been stopped."""
         if self._stopped:
-            raise HostError("stopped")
+            raise HostError("the run was stopped, or its Lab is closed")
 
     def abandonable(self, work: Callable[[], T]) -> T:
         """Do something that may block in a socket, without making `stop` wait for it."""

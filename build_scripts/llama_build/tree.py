@@ -54,6 +54,10 @@ class Tree:
             paths[path.rpartition("/")[2]].append(path)
         return dict(paths)
 
+    @property
+    def is_llama_cpp(self) -> bool:
+        return "llama.h" in self.by_name or "ggml.c" in self.by_name
+
     def id_of(self, path: str) -> str | None:
         return self.files[path].id if path in self.files else None
 

@@ -160,7 +160,7 @@ def timeline(first: str, last: str, exhaustive: bool, seed: int, **options: Any)
 @click.option(
     "--save",
     type=shared.FILE,
-    callback=shared.writable(".jsonl", ".json", ".inp"),
+    callback=shared.writable(".jsonl", ".inp", ".out"),
     help="Write the findings as FILE.jsonl, or as a FILE.inp and FILE.out pair.",
 )
 @shared.seed

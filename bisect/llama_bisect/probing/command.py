@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from llama_bisect.probing.observation import Observation, Outcome, Probe, ending
 from llama_build import Build, Builder, Host, HostError, InputError, Level, Tree
 
+COMMAND_ORIGIN = ("--exec",)  # of the one, empty case that a command is probed with
+
 _TIMEOUT = 600
 _SKIP = 125
 # A word that is not part of a path, an option or a file name.

@@ -76,7 +76,7 @@ def _interpret(records: Records, count: int, build: Build, model: ModelFile) -> 
                     Outcome.OK, results[index].ids, detail=failure.detail, decode_failure=how
                 )
             results[index] = failure
-    notes = () if parses else ("this era cannot parse special tokens, so it reads them as text",)
+    notes = () if parses else ("before November 2023, llama.cpp read special tokens as plain text",)
     return Probe(
         tuple(results.get(None) or results[i] for i in range(count)),
         build.level,

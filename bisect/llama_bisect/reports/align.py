@@ -33,6 +33,9 @@ def _ends(text: bytes, pieces: Sequence[bytes]) -> list[int]:
             offset = window.find(core)
             found = offset >= 0 and (lost or not window[:offset].strip())
             at, lost = (at + offset + len(core), False) if found else (at, index > 0)
+        else:  # white space, part of which the tokenizer put there itself
+            stretch = text[at : at + len(piece)]
+            at += len(stretch) - len(stretch.lstrip())
         ends.append(at)
     return ends
 

@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Iterator, Sequence
 
 from llama_bisect.inputs.cases import Case
+from llama_bisect.probing.command import COMMAND_ORIGIN
 from llama_bisect.probing.observation import Observation
 from llama_bisect.quoting import quoted, visible
 from llama_bisect.reports.align import align
@@ -58,10 +59,9 @@ def _summary(seen: Observation) -> str:
 
 def observations(case: Case, sides: Sequence[tuple[str, Observation]]) -> Iterator[Block]:
     """One case as several sides saw it, aligned."""
-    is_command = any(seen.status is not None for _, seen in sides)
-    facts = [("input", quoted(case.text))] * (not is_command) + [
-        (name, _summary(seen)) for name, seen in sides
-    ]
+    is_command = case.origin == COMMAND_ORIGIN
+    facts = [] if is_command else [("input", quoted(case.text))]
+    facts += [(name, _summary(seen)) for name, seen in sides]
     texts = {seen.decoded for _, seen in sides if seen.decoded is not None}
     if len(texts) > 1 and len({seen.ids for _, seen in sides if seen.decoded is not None}) == 1:
         facts += [
@@ -70,7 +70,7 @@ def observations(case: Case, sides: Sequence[tuple[str, Observation]]) -> Iterat
             if seen.decoded is not None
         ]
     yield Facts(facts)
-    if is_command:
+    if is_command and all(seen.ok for _, seen in sides):
         yield from _output_diff(sides)
     elif any(seen.pieces for _, seen in sides):
         working = [(name, seen) for name, seen in sides if seen.ok]
@@ -95,8 +95,10 @@ def _side_by_side(cases: Sequence[Case], columns: Sequence[Column]) -> Iterator[
         )
     if len(shown) < len(cases):
         yield Paragraph(f"{len(cases) - len(shown)} more cases are not shown; --json has them all.")
-    for log in dict.fromkeys(column.probe.log for column in columns if column.probe.log):
-        yield Code("\n".join(log.splitlines()[-15:]))
+    for column in columns:
+        if column.probe.log:
+            yield Paragraph(f"The end of the log of {column.name}:")
+            yield Code("\n".join(line[:300] for line in column.probe.log.splitlines()[-15:]))
 
 
 def commit_facts(revision: Revision) -> list[tuple[str, str]]:
@@ -190,7 +192,8 @@ def _bisection(result: Bisection, whole: bool) -> Iterator[Block]:
         yield from whereabouts(change, result.converted)
         if result.grid:
             yield Paragraph(
-                f"{len(change.changed_cases)} of {len(result.cases)} cases change. For example:"
+                f"{len(change.changed_cases)} of {len(result.cases)} cases change. One of them,"
+                " shrunk:"
             )
         sides = [("before", change.before), ("after", change.after)]
         if change.expected and change.expected.ids not in (change.before.ids, change.after.ids):
@@ -217,14 +220,14 @@ def _bisection(result: Bisection, whole: bool) -> Iterator[Block]:
 
 
 def _audit(result: Audit, whole: bool) -> Iterator[Block]:
-    yield Paragraph(
-        f"{result.subject} ({result.level} build) disagrees with {result.against} on"
-        f" {result.mismatches} of"
-        f" {result.cases} cases"
-        + f", in {len(result.findings)} groups, commonest first" * bool(result.findings)
-        + ".",
-        strong=True,
-    )
+    subject = f"{result.subject} ({result.level} build)"
+    if not result.findings:
+        yield Paragraph(
+            f"{subject} agrees with {result.against} on all {result.cases} cases.", strong=True
+        )
+        return
+    counts = f"{result.mismatches} of {result.cases} cases"
+    yield Paragraph(f"{subject} disagrees with {result.against} on {counts}.", strong=True)
     shown = result.findings if whole else result.findings[:_MOST_FINDINGS]
     for number, finding in enumerate(shown, 1):
         yield Heading(

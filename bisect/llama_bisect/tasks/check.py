@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from llama_bisect.lab import Cases, Lab
 from llama_bisect.probing.observation import Probe
-from llama_bisect.search.verdicts import Judge, is_right
+from llama_bisect.search.verdicts import Judge, forgotten_specials, is_right
 from llama_bisect.tasks.accounts import Account
 from llama_bisect.tasks.compare import expectation, settle_input
 from llama_bisect.tasks.results import Check, Column
@@ -21,7 +21,8 @@ def check(lab: Lab, cases: Cases, *, good: str | None = None) -> Check:
         raise InputError(
             "say what is right with one of --expect, --reference, --good or cases with ids"
         )
-    lab.source.work_tree()  # fails if there is none
+    if not lab.source.work_tree().is_llama_cpp:
+        raise InputError(f"{lab.source.name} is not a llama.cpp clone")
     good = good and lab.source.resolve(good)
     lab.prepare()
 
@@ -32,7 +33,9 @@ def check(lab: Lab, cases: Cases, *, good: str | None = None) -> Check:
         )
         return lab.probe(revision, settled, full=True) if doubtful else probe
 
-    right = Column("good", trusted_probe(good)) if good else expectation(lab, settled)
+    right = expectation(lab, settled)
+    if good:
+        right = Column("good", trusted_probe(good), lab.source.describe(good))
     assert right
     for number, answer in enumerate(right.probe.results, 1):
         if not answer.ok:
@@ -53,6 +56,8 @@ def check(lab: Lab, cases: Cases, *, good: str | None = None) -> Check:
         for column in (right, Column("work tree", probe))
     ]
     result = Check(verdict=verdict, cases=[settled[i] for i in shown], columns=columns)
+    if verdict == "bad":
+        result.notes += forgotten_specials(*pairs[wrong[0]])
     if verdict == "bad" and len(settled) > 1:
         result.notes.append(f"{len(wrong)} of {len(settled)} cases are wrong")
     return account.close(result, [probe])

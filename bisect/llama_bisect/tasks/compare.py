@@ -67,7 +67,8 @@ def compare(lab: Lab, revisions: Sequence[str], cases: Cases) -> Comparison:
     """One column for each revision, after one for the reference if there is one."""
     account = Account(lab)
     settled = settle_input(lab, cases)
-    subjects = [Subject.parse(lab, name) for name in revisions]
+    names = [revisions] if isinstance(revisions, str) else revisions
+    subjects = [Subject.parse(lab, name) for name in names]
     lab.prepare(subject.backend for subject in subjects)
     probes = lab.host.each(lambda subject: subject.probe(lab, settled), subjects)
     columns = [

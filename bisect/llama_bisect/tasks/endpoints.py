@@ -5,8 +5,16 @@ from dataclasses import dataclass, replace
 
 from llama_bisect.lab import Lab
 from llama_bisect.probing.observation import Observation, Outcome, Probe
-from llama_bisect.search.verdicts import Judge, behaviour, is_right, judge_by_text
+from llama_bisect.search.verdicts import (
+    Judge,
+    behaviour,
+    forgotten_specials,
+    is_right,
+    judge_by_text,
+)
 from llama_bisect.tasks.results import Column, Status
+
+_NOT_RUN = (126, 127)  # the shell could not find or start the command
 
 
 @dataclass(frozen=True)
@@ -22,6 +30,7 @@ class DeadEnd:
     status: Status
     message: str
     index: int = 0
+    advice: Sequence[str] = ()
 
 
 def one_case(probe: Probe, index: int) -> Probe:
@@ -38,20 +47,15 @@ def untestable(*ends: Column) -> DeadEnd | None:
 
 
 def _agreement(lab: Lab, good: Column) -> DeadEnd:
-    ideas = {
-        "--full, for a fault that needs the optimiser or code outside the"
-        " tokenizer": good.probe.level != "full",
-        "--convert with the Hugging Face model, for a fault in the converter": bool(lab.model),
-        "--reference with the Hugging Face model, for a fault that was always there": not (
-            lab.reference or lab.command
-        ),
-        "`timeline`, for a change that was undone": not lab.command,
-    }
-    advice = "; ".join(idea for idea, applies in ideas.items() if applies)
+    ideas = [
+        (good.probe.level != "full", "--full, for a fault that needs the optimiser"),
+        (lab.model, "--convert with the Hugging Face model, for a fault in the converter"),
+        (not (lab.reference or lab.command), "--reference, for a fault that was always there"),
+        (not lab.command, "the timeline command, for a change that was undone"),
+    ]
+    message = f"Both endpoints behave the same on {good.probe.level} builds."
     return DeadEnd(
-        Status.NO_CHANGE,
-        f"Both endpoints behave the same on {good.probe.level} builds."
-        + f" Try {advice}." * bool(advice),
+        Status.NO_CHANGE, message, advice=[f"try {idea}" for fits, idea in ideas if fits]
     )
 
 
@@ -65,8 +69,7 @@ def _good_fails(good: Column, bad: Column, index: int, good_is_older: bool) -> D
         return DeadEnd(
             Status.MODEL_TOO_NEW,
             f"The model is too new for {good.name} ({seen.detail}). Choose a later good revision,"
-            " a file"
-            " of that time, or --convert.",
+            " a file of that time, or --convert.",
             index,
         )
     swap = " The bad one does not: to find where that changed, swap them." * (
@@ -85,7 +88,7 @@ def examine(
     for index, (one, other, right) in enumerate(
         zip(good.probe.results, bad.probe.results, expected, strict=True)
     ):
-        if not one.ok or (exit_code and one.status):
+        if not one.ok or (one.status and (exit_code or one.status in _NOT_RUN)):
             failing.append(index)
         elif right and right.ok and not is_right(one, right):
             (swapped if is_right(other, right) else never).append(index)
@@ -111,7 +114,8 @@ def examine(
             message += (
                 " They do differ from each other: leave out the expectation to find that change."
             )
-        return DeadEnd(Status.NEVER_RIGHT, message, never[0])
+        advice = forgotten_specials(good.probe.results[never[0]], expected[never[0]])
+        return DeadEnd(Status.NEVER_RIGHT, message, never[0], advice)
     if failing:
         return _good_fails(good, bad, failing[0], good_is_older)
     return _agreement(lab, good)

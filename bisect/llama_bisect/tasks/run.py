@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from llama_bisect.inputs.cases import Case
 from llama_bisect.lab import Cases, Lab
+from llama_bisect.probing.command import COMMAND_ORIGIN
 from llama_bisect.probing.observation import Observation, Probe
 from llama_bisect.search.boundaries import Boundary
 from llama_bisect.search.verdicts import Judge
@@ -66,6 +67,7 @@ class _Question:
                 logger.info("An endpoint crashed or hung on a lean build; trying full builds")
                 return None
             result.status, result.message = lead.status, lead.message[0].upper() + lead.message[1:]
+            result.notes += lead.advice
             return result
         if len(self.cases) > 1:
             result.notes.append(
@@ -143,7 +145,7 @@ def run(
             if settled
             else "give an input: --text, --file, --cases or --chat"
         )
-    settled = settled or lab.settle(b"")
+    settled = settled or lab.settle(Case(b"", origin=COMMAND_ORIGIN))
     ends = [lab.source.resolve(good), lab.source.resolve(bad)]
     if ends[0] == ends[1]:
         raise InputError(f"--good and --bad are the same revision, {short(ends[0])}")

@@ -57,6 +57,8 @@ class Builder:
         """
         if level != Level.FULL and (programs or self.lowest_level == Level.FULL):
             raise LeftOut("only a full build can do this")
+        if not tree.is_llama_cpp:
+            raise Untestable("it is not a llama.cpp tree")
         cmake = self._cmake
         while True:
             try:
