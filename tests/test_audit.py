@@ -23,9 +23,9 @@ def test_the_corpus_is_seeded():
 
 def test_the_long_word_is_found_unprompted():
     done = cli("audit", "0.3.38", *BERT, "--json")
-    [long_word] = [f for f in done.json["findings"] if f["cause"] == "a long run of letters"]
+    [long_word] = [f for f in done.json["findings"] if f["cause"] == "a long run"]
     assert (done.status, len(long_word["text"]), long_word["reference_ids"]) == (1, 101, [100])
-    assert len(done.json["findings"]) < 30 < done.json["mismatches"]
+    assert len(done.json["findings"]) < 10 < 100 < done.json["mismatches"]
 
 
 def test_a_revision_agrees_with_itself():

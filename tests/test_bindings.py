@@ -102,6 +102,11 @@ def test_load_errors_name_the_cause_and_logs_reach_logging(newest, spm, caplog):
     assert {"INFO", "ERROR"} <= {record.levelname for record in caplog.records}
 
 
+def test_a_model_without_a_vocabulary_is_an_error_and_no_abort(newest, spm):
+    with pytest.raises(llama_bindings.LoadError, match="no vocabulary"):
+        Tokenizer(spm, newest, overrides={"tokenizer.ggml.model": "none"})
+
+
 def test_an_old_era_refuses_what_it_cannot_do(library, spm):
     old = library("0.2.11")
     with Tokenizer(spm, old) as tokenizer:

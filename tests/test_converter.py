@@ -194,3 +194,13 @@ def test_real_models_agree_with_their_reference(model, tmp_path):
     assert len(ours) > 5
     assert result["columns"][1]["build"] == "lean"
     assert "different vocabularies" not in " ".join(result["notes"])
+
+
+def test_a_reference_that_departs_from_its_own_file_says_so(llama3, tmp_path):
+    folder = shutil.copytree(llama3, tmp_path / "model")
+    write_json(
+        folder, tokenizer_config={"tokenizer_class": "GPT2Tokenizer"}
+    )  # splits numbers otherwise
+    with Lab(reference=folder) as lab:
+        digits, word = lab.expected(lab.settle(["1234567 I'M", "Hi"]))
+    assert ("tokenizer.json gives" in digits.detail, word.detail) == (True, "")

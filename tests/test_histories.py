@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from llama_bisect import BuildError, InputError, Lab, compare, run, timeline, tokenize
+from llama_bisect import BuildError, InputError, Interrupted, Lab, compare, run, timeline, tokenize
 from support.command import COMMAND, FOX, FOX_IDS, cli
 from support.repos import BOS_FAULT, BREAK, SPACE_FAULT, Repo, before_tokenizing, fingerprint, undo
 
@@ -279,3 +279,24 @@ def test_the_api_forgives_a_bare_string_and_names_other_mistakes(history):
             tokenize(lab, "b100", [{"text": "a"}])
     with pytest.raises(BuildError, match="closed"):
         tokenize(lab, "b100", TEXT)
+
+
+def test_an_interrupt_tells_the_range_so_far(repo, monkeypatch):
+    repo.notes(20)
+    fault = repo.commit("Fault", SPACE_FAULT)
+    last = repo.notes(20)
+    with Lab(repo=repo.path, model="vocab:llama-spm") as lab:
+        real, calls = lab.probe, []
+
+        def probe(*arguments, **options):
+            calls.append(arguments[0])
+            if len(calls) > 3:
+                raise KeyboardInterrupt
+            return real(*arguments, **options)
+
+        monkeypatch.setattr(lab, "probe", probe)
+        with pytest.raises(Interrupted) as caught:
+            run(lab, repo.base, last, TEXT)
+    [(old, new)] = caught.value.ranges
+    assert calls[2] in (old, new)
+    assert fault in repo.git("rev-list", f"{old}..{new}")

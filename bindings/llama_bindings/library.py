@@ -81,10 +81,10 @@ class Library:
         self.loading = threading.Lock()  # llama.cpp's logger is not thread-safe
         self.complaints: list[str] | None = None
         """While a model loads, the warnings and errors that llama.cpp logs."""
-        self._line = b""
+        self._line, self._severity = b"", logging.DEBUG
         if self.has("log"):
             callback_type = self.ffi.typeof(self._lib.llama_log_set).args[0]
-            self._level_type = callback_type.args[0]
+            self._level_names = enum_names(callback_type.args[0])
             self._callback = self.ffi.callback(callback_type, self._log)
             self.bind("log", "log_callback", "user_data")(self._callback, self.ffi.NULL)
         if self.has("init"):
@@ -126,12 +126,14 @@ class Library:
         return enum_names(self.ffi.typeof(getattr(self._lib, self._names[job])).result)
 
     def _log(self, level: int, text: Any, _user_data: Any) -> None:
-        severity = _LEVELS.get(enum_names(self._level_type).get(level, ""), logging.DEBUG)
+        name = self._level_names.get(level, "")
+        if name != "cont":  # which continues the previous message
+            self._severity = _LEVELS.get(name, logging.DEBUG)
         *lines, self._line = (self._line + self.ffi.string(text)).split(b"\n")
         for line in lines:
             message = line.decode(errors="backslashreplace")
-            logger.log(severity, "%s", message)
-            if severity >= logging.WARNING and self.complaints is not None:
+            logger.log(self._severity, "%s", message)
+            if self._severity >= logging.WARNING and self.complaints is not None:
                 self.complaints.append(message)
 
 

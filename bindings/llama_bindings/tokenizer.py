@@ -2,11 +2,18 @@
 
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Self
 
-from llama_bindings.errors import ClosedError, LlamaError, TokenRangeError, UnsupportedError
+from llama_bindings.errors import (
+    ClosedError,
+    LlamaError,
+    LoadError,
+    TokenRangeError,
+    UnsupportedError,
+)
 from llama_bindings.library import SPECIAL_TOKENS, open_library
 from llama_bindings.model import Overrides, free, load_vocabulary
 
@@ -71,7 +78,11 @@ class Tokenizer:
         self._gate = _Gate()
         self._allocate = lib.ffi.new_allocator(should_clear_after_alloc=False)
         self._handles = load_vocabulary(lib, Path(model), overrides or {})
+        self._free = weakref.finalize(self, free, lib, self._handles)
+        self._free.atexit = False  # another thread may still be in a call then
         try:
+            if self.vocab_type == "none":  # llama.cpp would abort on the first call
+                raise LoadError(f"{model} has no vocabulary")
             self._tokenize = self._bind(
                 "tokenize",
                 *("text", "text_len", "tokens", "n_tokens_max|n_max_tokens"),
@@ -201,7 +212,7 @@ class Tokenizer:
     def close(self) -> None:
         """Free the vocabulary, once calls on other threads have returned."""
         if self._gate.close():
-            free(self._library, self._handles)
+            self._free()
 
     def __enter__(self) -> Self:
         return self
@@ -212,9 +223,9 @@ class Tokenizer:
     def _bind(self, job: str, *offered: str) -> Callable[..., Any]:
         return self._library.bind(job, *offered, **self._handles)
 
-    def _ask(self, job: str, token: int = 0) -> Any:
+    def _ask(self, job: str, *token: int) -> Any:
         with self._gate:
-            return self._bind(job, "token")(self._checked(token))
+            return self._bind(job, *["token"] * len(token))(*map(self._checked, token))
 
     def _checked(self, token: int) -> int:
         if not 0 <= token < self.vocab_size:

@@ -80,7 +80,7 @@ class Reference:
             tuple(
                 Observation(Outcome.UNSUPPORTED, detail=answer)
                 if isinstance(answer, str)
-                else Observation(Outcome.OK, tuple(answer[0]), tuple(answer[1]), answer[2])
+                else Observation(Outcome.OK, tuple(answer[0]), tuple(answer[1]), *answer[2:])
                 for answer in answers
             )
         )

@@ -32,6 +32,23 @@ def main() -> None:
     byte_level = "ByteLevel" in decoder or hasattr(tokenizer, "byte_decoder")
     added = set(tokenizer.get_added_vocab().values())
 
+    # transformers rebuilds some tokenizers from parts of this file, and not always faithfully.
+    file = os.path.join(sys.argv[1], "tokenizer.json")
+    original = type(backend).from_file(file) if backend and os.path.exists(file) else None
+    if original:
+        original.no_truncation()
+        original.no_padding()
+
+    def doubt(text: str, parse_special: bool) -> str:
+        if not original:
+            return ""
+        original.encode_special_tokens = not parse_special
+        ids = original.encode(text, add_special_tokens=False).ids
+        same = ids == tokenizer.encode(
+            text, add_special_tokens=False, split_special_tokens=not parse_special
+        )
+        return "" if same else f"but the model's own tokenizer.json gives {str(ids)[:200]}"
+
     def text_of(token: int) -> str:
         text = tokenizer.convert_ids_to_tokens(token) or ""
         return text.decode(errors="replace") if isinstance(text, bytes) else str(text)
@@ -55,7 +72,12 @@ def main() -> None:
                 text, add_special_tokens=add_special, split_special_tokens=not parse_special
             )
             decoded = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-            return list(ids), list(map(piece, ids)), decoded.encode(errors="replace")
+            return (
+                list(ids),
+                list(map(piece, ids)),
+                decoded.encode(errors="replace"),
+                doubt(text, parse_special),
+            )
         except MemoryError:
             raise
         except Exception as error:  # the reference has no answer for this text

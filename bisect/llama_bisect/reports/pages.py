@@ -1,6 +1,7 @@
 """What each result says, as blocks that any format can show."""
 
 import difflib
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from llama_bisect.inputs.cases import Case
@@ -23,7 +24,7 @@ from llama_bisect.tasks.results import Audit, Bisection, Change, Check, Column, 
 from llama_bisect.tasks.walk import short
 from llama_build import Revision
 
-_MOST_IDS, _MOST_LINES, _MOST_CASES, _MOST_FINDINGS, _MOST_GRID_ROWS = 100, 40, 20, 8, 200
+_MOST_IDS, _MOST_LINES, _MOST_CASES, _MOST_FINDINGS, _CASES_PER_PATTERN = 100, 40, 20, 8, 6
 _SIDES = {
     "library": "the library; GGUF files need not be converted again",
     "converter": "the converter; affected GGUF files must be converted again",
@@ -54,7 +55,10 @@ def _summary(seen: Observation) -> str:
     if seen.status:
         return f"{seen.summary} {seen.detail}"
     ids = " ".join(map(str, seen.ids[:_MOST_IDS])) + " …" * (len(seen.ids) > _MOST_IDS)
-    return f"{seen.summary}: {ids}" if ids else seen.summary
+    summary = f"{seen.summary}: {ids}" if ids else seen.summary
+    return (
+        f"{summary} ({seen.detail})" if seen.ok and seen.detail and seen.status is None else summary
+    )
 
 
 def observations(case: Case, sides: Sequence[tuple[str, Observation]]) -> Iterator[Block]:
@@ -119,11 +123,12 @@ def whereabouts(change: Change, converting: bool) -> Iterator[Block]:
         : 2 if change.level else 1
     ]
     if change.revision and change.revision.upstream and change.previous.upstream:
+        span = f"{change.previous.upstream[:12]}...{change.revision.upstream[:12]}"
         project = change.revision.link.rpartition("/commit/")[0]
         facts.append(
             (
                 "commits between",
-                f"{project}/compare/{change.previous.upstream}...{change.revision.upstream}",
+                f"{project}/compare/{span}",
             )
         )
     if converting:
@@ -158,18 +163,17 @@ def explanation(change: Change) -> Iterator[Block]:
 
 
 def _grid(result: Bisection) -> Grid:
-    rows = []
-    for index in sorted({i for change in result.changes for i in change.changed_cases})[
-        :_MOST_GRID_ROWS
-    ]:
+    """A few cases for each pattern of change."""
+    patterns = defaultdict(list)
+    for index in sorted({i for change in result.changes for i in change.changed_cases}):
         numbers: dict[object, int] = {}
         keys = (behaviour(column.probe.results[index]) for column in result.grid)
-        rows.append(
-            (
-                quoted(result.cases[index].text, 60),
-                [numbers.setdefault(key, len(numbers)) for key in keys],
-            )
-        )
+        patterns[tuple(numbers.setdefault(key, len(numbers)) for key in keys)].append(index)
+    rows = []
+    for pattern, members in patterns.items():
+        labels = [quoted(result.cases[i].text, 60) for i in members[:_CASES_PER_PATTERN]]
+        labels += [f"and {len(members) - len(labels)} more"] * (len(members) > len(labels))
+        rows += [(label, list(pattern)) for label in labels]
     return Grid([column.name for column in result.grid], rows)
 
 
@@ -188,7 +192,8 @@ def _bisection(result: Bisection, whole: bool) -> Iterator[Block]:
             if change is result.culprit
             else "Change"
         )
-        yield Heading(f"{role}: {where}")
+        if len(result.changes) > 1 or change is not result.culprit:
+            yield Heading(f"{role}: {where}")
         yield from whereabouts(change, result.converted)
         if result.grid:
             yield Paragraph(

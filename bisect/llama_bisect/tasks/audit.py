@@ -1,7 +1,6 @@
 """Hunt for inputs on which a revision and a reference, or two revisions, disagree."""
 
 import logging
-import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,8 +10,9 @@ from pathlib import Path
 from llama_bisect.inputs.cases import Case, is_pair, write_cases
 from llama_bisect.lab import Cases, Lab
 from llama_bisect.probing.observation import Observation, Outcome, Probe
+from llama_bisect.search.causes import decoding_fault, disagreement, name_causes
 from llama_bisect.search.shrink import shrink_texts
-from llama_bisect.search.verdicts import Judge, behaviour
+from llama_bisect.search.verdicts import Judge
 from llama_bisect.tasks.accounts import Account
 from llama_bisect.tasks.compare import Subject
 from llama_bisect.tasks.corpus import EVERYDAY, corpus_for
@@ -23,52 +23,6 @@ logger = logging.getLogger(__name__)
 
 # How many mismatches are shrunk at a time. The first few usually account for most of the rest.
 _WAVES = (24, 96, 384)
-_LONG = 32  # characters from which the length itself is part of the cause
-_CLASSES = {
-    "L": "letters",
-    "M": "combining marks",
-    "N": "digits",
-    "P": "punctuation",
-    "S": "symbols",
-    "Z": "spaces",
-}
-_CONTROLS = {"Cc": "control characters", "Cf": "format characters", "Co": "private-use characters"}
-
-
-def disagreement(case: Case, seen: Observation, expected: Observation) -> str | None:
-    """The kind of mismatch, if there is one."""
-    if seen.outcome == Outcome.UNSUPPORTED:
-        return None
-    if not seen.ok:
-        return None if behaviour(seen) == behaviour(expected) else str(seen.outcome)
-    if not expected.ok:
-        return None
-    if seen.ids != expected.ids:
-        return "ids"
-    # Decoders differ by design where a tokenizer loses text, so only a lost round trip counts.
-    lost = expected.decoded == case.text and seen.decoded not in (None, case.text)
-    return "decode" if lost or (seen.decode_failure and not expected.decode_failure) else None
-
-
-def _class_of(character: str) -> str:
-    category = unicodedata.category(character)
-    if category == "Cs":
-        return "invalid UTF-8"
-    if character in " \t\r\n":
-        return "white space"
-    name = _CLASSES.get(category[0]) or _CONTROLS.get(category, "unassigned characters")
-    if category[0] in "CM" or character.isascii():
-        return name
-    return (
-        f"{'non-ASCII' if unicodedata.is_normalized('NFKD', character) else 'decomposable'} {name}"
-    )
-
-
-def _cause(case: Case) -> str:
-    text = case.text.decode(errors="surrogateescape")
-    if not text:
-        return "the special tokens that are added" if case.add_special else "the empty text"
-    return "a long run of " * (len(text) > _LONG) + " with ".join(sorted(set(map(_class_of, text))))
 
 
 @dataclass
@@ -115,7 +69,15 @@ class _Hunt:
     def unexplained(self, pending: list[_Mismatch]) -> list[_Mismatch]:
         """Credit each mismatch to a smallest input in it, and keep what is wrong besides."""
         rest = []
+        faults = {
+            fault: weights
+            for key, weights in self.minimal.items()
+            if (fault := self._decoding_fault(*key))
+        }
         for mismatch in pending:
+            if known := faults.get(self._decoding_fault(mismatch.kind, mismatch.case)):
+                known.append(mismatch.weight)
+                continue
             case, credited = mismatch.case, False
             for (kind, small), weights in self.minimal.items():
                 if (
@@ -134,18 +96,21 @@ class _Hunt:
                 rest.append((case, 0 if credited else mismatch.weight))
         return self.mismatches(rest)
 
+    def _decoding_fault(self, kind: str, case: Case) -> str:
+        return decoding_fault(case, self.seen[case][0]) if kind == "decode" else ""
+
     def findings(self) -> list[Finding]:
         groups = defaultdict(list)
-        for (kind, case), weights in self.minimal.items():
-            groups[kind, _cause(case)].append((case, weights))
+        causes = name_causes([(kind, case, *self.seen[case]) for kind, case in self.minimal])
+        for ((kind, case), weights), cause in zip(self.minimal.items(), causes, strict=True):
+            groups[kind, cause].append((case, weights))
         ranked = []
         for (kind, cause), members in groups.items():
-            case, _ = max(members, key=lambda member: (sum(member[1]), -len(member[0].text)))
+            case, _ = max(members, key=lambda m: (sum(m[1]), -len(m[0].text)))
             weights = [weight for _, some in members for weight in some]
-            ranked.append(
-                (sum(weights), Finding(kind, cause, case, *self.seen[case], len(weights)))
-            )
-        return [finding for _, finding in sorted(ranked, key=lambda item: -item[0])]
+            finding = Finding(kind, cause, case, *self.seen[case], len(weights))
+            ranked.append(((kind == "decode", -sum(weights)), finding))  # ids harm the model
+        return [finding for _, finding in sorted(ranked, key=lambda item: item[0])]
 
 
 def _save(hunt: _Hunt, findings: list[Finding], path: Path) -> None:
