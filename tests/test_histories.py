@@ -1,5 +1,6 @@
 """Planted faults in git histories of real trees."""
 
+import re
 import subprocess
 
 import pytest
@@ -53,6 +54,15 @@ def test_check_judges_uncommitted_work_and_never_gives_a_verdict_for_wrong_use(r
     assert check("--good", "HEAD") == 125
     for wrong in ((), ("--no-such-option",), ("--good", "nowhere"), ("--expect", "one")):
         assert check(*wrong) >= 128
+
+
+def test_many_jobs_probe_several_revisions_at_once(repo):
+    repo.notes(20)
+    fault = repo.commit("Fault", BOS_FAULT)
+    repo.notes(20)
+    done = bisect(repo, "--jobs", 32)
+    assert done.named == [fault]
+    assert re.search(r"Testing \w+, \w+", done.err)
 
 
 def test_skipped_revisions_make_the_answer_a_range(repo):

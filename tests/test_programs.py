@@ -134,11 +134,19 @@ def test_clang(version, level):
     assert "clang" in result["versions"]["compiler"]
 
 
-def test_a_workaround_is_applied_when_its_error_shows(repo):
-    repo.commit("Ask for an old CMake", ("CMakeLists.txt", "VERSION 3.12", "VERSION 3.1"))
+@pytest.mark.parametrize(
+    ("edit", "cure"),
+    [
+        (("CMakeLists.txt", "VERSION 3.12", "VERSION 3.1"), "CMake 4 refuses"),
+        (("llama.cpp", "#include", "uint32_t early;\n#include"), "<cstdint>"),
+        (("llama.cpp", "#include", "auto early = std::chrono::seconds(1);\n#include"), "<chrono>"),
+    ],
+)
+def test_a_workaround_is_applied_when_its_error_shows(repo, edit, cure):
+    repo.commit("Rely on an old tool", edit)
     done = cli("tokenize", "master", "--repo", repo, *FOX, "--json")
     assert done.json["results"][0]["ids"] == FOX_IDS
-    assert "CMake 4 refuses" in done.err
+    assert cure in done.err
 
 
 @slow

@@ -13,13 +13,13 @@ from typing import Any
 from llama_bisect.inputs.cases import Case, cases_key
 from llama_bisect.inputs.model import ModelFile
 from llama_bisect.inputs.settings import Value
+from llama_bisect.probing import child
 from llama_bisect.probing.observation import Observation, Outcome, Probe, ending
 from llama_build import Build, Host, HostError, LeftOut, Level
 from llama_build.cache import digest
 from llama_build.errors import first_error
 from llama_build.native.link import LEFT_OUT_MARK
 
-_OUR_FAULT = 113  # as in child.py, which is not imported here because it loads cffi
 # Unoptimised code takes up to 20 s a megabyte, and a slow machine must not pass for a hang.
 _SECONDS, _SECONDS_PER_MB = 60, 120
 # Regular expressions take a few hundred bytes for each byte of text. A revision that wants
@@ -145,13 +145,13 @@ class LibraryProber:
             command: list[str | Path] = [
                 sys.executable,
                 "-P",
-                Path(__file__).with_name("child.py"),
+                child.__file__,
                 "request",
                 path,
             ]
             done = self.host.runner.run(command, cwd=scratch, env=env)
         self.host.counts["probes"] += 1
-        if done.status == _OUR_FAULT or not path.exists():
+        if done.status == child.OUR_FAULT or not path.exists():
             raise HostError(f"the probe itself failed: {first_error(done.log)}")
         records = list(_read_records(path))
         if not records:

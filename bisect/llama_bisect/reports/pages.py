@@ -197,8 +197,7 @@ def _bisection(result: Bisection, whole: bool) -> Iterator[Block]:
         yield from whereabouts(change, result.converted)
         if result.grid:
             yield Paragraph(
-                f"{len(change.changed_cases)} of {len(result.cases)} cases change. One of them,"
-                " shrunk:"
+                f"{len(change.changed_cases)} of {len(result.cases)} cases change. One, shrunk:"
             )
         sides = [("before", change.before), ("after", change.after)]
         if change.expected and change.expected.ids not in (change.before.ids, change.after.ids):

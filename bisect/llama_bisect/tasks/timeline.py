@@ -98,8 +98,9 @@ def _attempt(
     if unseen := sum(walk.verdicts.get(revision) is None for revision in line):
         result.notes.append(
             f"{unseen} of {len(line)} revisions were not observed, so a change that is made and"
-            " undone among"
-            " them is missed" + "; --exhaustive tries them all" * (len(required) < len(line))
+            " undone among them is missed"
+            + "; --exhaustive tries them all"
+            * (len(required) < len(line))
         )
     return result
 

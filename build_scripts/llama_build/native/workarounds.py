@@ -25,16 +25,9 @@ WORKAROUNDS = (
     ),
     Workaround(
         "newer standard libraries no longer include <chrono> by the way",
-        r"'std::chrono' has not been declared|no member named '\w+_clock' in namespace",
+        r"'std(::chrono)?' has not been declared|no member named '\w+_clock' in namespace",
         "CXXFLAGS",
         "-include chrono",
-    ),
-    Workaround(
-        "strict C hides the POSIX declarations that early ggml.c uses",
-        r"'CLOCK_MONOTONIC' undeclared|undeclared identifier 'CLOCK_MONOTONIC'"
-        r"|(implicit declaration of|call to undeclared) function '(clock_gettime|posix_memalign)'",
-        "CFLAGS",
-        "-D_GNU_SOURCE",
     ),
     Workaround(
         "CMake 4 refuses projects that ask for less than 3.5",
