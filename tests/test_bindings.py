@@ -57,6 +57,9 @@ def test_a_batch_equals_single_calls(bpe):
     texts = [f"Line {n}: " + "é" * (n % 9) for n in range(200)]
     assert bpe.encode_batch(texts, threads=3) == list(map(bpe.encode, texts))
     assert bpe.encode_batch([]) == []
+    first, second = bpe.encode_batch(["same", "same"])
+    assert first == second
+    assert first is not second
 
 
 @pytest.mark.parametrize("token", [-1, 128256, 2**40])

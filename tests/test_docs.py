@@ -37,7 +37,7 @@ def folder(tmp_path_factory):
     return examples.write_all(tmp_path_factory.mktemp("recipes"))
 
 
-@pytest.mark.parametrize("steps", transcripts())
+@pytest.mark.parametrize("steps", list(transcripts()))
 def test_commands_print_what_the_manual_shows(steps, folder):
     for command, shown in steps:
         done = subprocess.run(["bash", "-c", command], cwd=folder, capture_output=True, text=True)

@@ -98,6 +98,7 @@ def test_lean_and_full_builds_pass_all_of_upstreams_vectors(vocabularies):
     for vectors in sorted(vocabularies("0.3.38").glob("*.inp")):
         cases = read_cases(vectors)
         total += len(cases)
+        assert len(cases) == vectors.with_suffix(".out").read_text().count("\n")
         for level in ("lean", "full"):
             with Lab(repo="pypi", model=vectors.with_suffix(""), full=level == "full") as lab:
                 result = tokenize(lab, "0.3.38", cases)
@@ -105,7 +106,7 @@ def test_lean_and_full_builds_pass_all_of_upstreams_vectors(vocabularies):
             assert [seen.ids for seen in result.results] == [case.ids for case in cases], (
                 vectors.name
             )
-    assert total == 693
+    assert total == 694
 
 
 @slow

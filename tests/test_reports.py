@@ -12,7 +12,7 @@ from markdown_it import MarkdownIt
 
 from llama_bisect import Observation, Outcome
 from llama_bisect.quoting import shell_word, visible
-from llama_bisect.reports.align import align
+from llama_bisect.reports.align import Alignment
 from llama_bisect.reports.document import Paragraph, Table
 from llama_bisect.reports.markdown import to_markdown
 from support.command import FOX, cli
@@ -31,24 +31,24 @@ def shape(rows):
 
 def test_rows_follow_the_text_past_bos_spaces_and_unknown_words():
     one, other = seen(b"<s>", b" hello", b"ooo", b" x"), seen(b"hell", b"oooo", b" x")
-    assert shape(align(b"Helloooo x", [one, other])) == [
+    assert shape(Alignment(b"Helloooo x", [one, other])) == [
         [b"<s>", b""],
         [b" hello|ooo", b"hell|oooo"],
         [b" x", b" x"],
     ]
-    spaces = align(b" ", [seen(b"", b"  "), seen(b"", b" ")])
+    spaces = Alignment(b" ", [seen(b"", b"  "), seen(b"", b" ")])
     assert shape(spaces) == [[b"", b""], [b"  ", b" "]]
-    rows = align(
+    rows = Alignment(
         b"a qqq b c", [seen(b"a", b"[UNK]", b" b", b" c"), seen(b"a", b" qqq", b" b", b" c")]
     )
-    assert (shape(rows)[-1], rows[-1].differs) == ([b" c", b" c"], False)
+    assert (shape(rows)[-1], list(rows)[-1].differs) == ([b" c", b" c"], False)
 
 
 @given(st.binary(max_size=20), st.lists(st.lists(st.binary(max_size=3)), min_size=1, max_size=3))
 def test_alignment_keeps_every_token_in_order(text, columns):
-    spaces = align(b" ", [seen(b"", b"  "), seen(b"", b" ")])
+    spaces = Alignment(b" ", [seen(b"", b"  "), seen(b"", b" ")])
     assert shape(spaces) == [[b"", b""], [b"  ", b" "]]
-    rows = align(text, [seen(*pieces) for pieces in columns])
+    rows = Alignment(text, [seen(*pieces) for pieces in columns])
     assert [
         [piece for row in rows for _, piece in row.cells[i]] for i in range(len(columns))
     ] == columns

@@ -4,6 +4,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,6 +20,7 @@ from llama_bindings.model import Overrides, free, load_vocabulary
 
 _MAX_LENGTH = 2**31 - 32  # the C API counts in int32_t
 _SLACK = 8  # tokens beyond one a byte: BOS, EOS, a prefixed space
+_SHORT_PIECE = 64  # bytes; a longer piece takes a second call
 _BATCH_CHUNKS = 8  # per thread, so that uneven texts still keep every thread busy
 
 
@@ -94,6 +96,8 @@ class Tokenizer:
             self.close()
             raise
         self._pieces = _Pieces(self._read_piece)
+        self._short_piece = lib.ffi.typeof(f"char[{_SHORT_PIECE}]")
+        self._takes_buffer = lib.takes("piece", "buf")
         self._takes_length = lib.takes("tokenize", "text_len")
         self._may_add = lib.takes("tokenize", "add_special") or self.adds_bos
         self.can_parse_special = any(lib.takes("tokenize", p) for p in ("parse_special", "special"))
@@ -125,7 +129,8 @@ class Tokenizer:
 
         if isinstance(texts, str | bytes):
             raise TypeError("encode_batch takes several texts; use encode for one")
-        items = list(texts)
+        given = list(texts)
+        items = list(dict.fromkeys(given))  # lines repeat, blank ones most of all
         threads = threads or os.cpu_count() or 1
         size = len(items) // (threads * _BATCH_CHUNKS) + 1
         with self._gate, ThreadPoolExecutor(threads) as pool:
@@ -133,7 +138,8 @@ class Tokenizer:
                 lambda i: self._encode_all(items[i : i + size], add_special, parse_special),
                 range(0, len(items), size),
             )
-            return [ids for chunk in chunks for ids in chunk]
+            encoded = dict(zip(items, chain.from_iterable(chunks), strict=True))
+        return [encoded[text].copy() for text in given]
 
     def piece(self, token: int) -> bytes:
         """The bytes that one token stands for. They need not be whole UTF-8 characters."""
@@ -271,8 +277,11 @@ class Tokenizer:
 
     def _read_piece(self, token: int) -> bytes:
         self._checked(token)
-        if self._library.takes("piece", "buf"):
-            return self._fill(lambda buffer, size: self._piece(token, buffer, size, 0, True), 64)
+        if self._takes_buffer:
+            buffer = self._library.ffi.new(self._short_piece)
+            if (length := self._piece(token, buffer, _SHORT_PIECE, 0, True)) >= 0:
+                return bytes(self._library.ffi.unpack(buffer, length))
+            return self._fill(lambda room, size: self._piece(token, room, size, 0, True), -length)
         # Before GGUF a piece was a C string, in which the NUL byte's token (3) reads as empty.
         piece = bytes(self._library.ffi.string(self._piece(token, None, 0, 0, True)))
         return b"\0" if token == 3 and not piece else piece

@@ -1,6 +1,8 @@
 """Line up several tokenizations of one text, in time linear in its length."""
 
-from collections.abc import Sequence
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from llama_bisect.probing.observation import Observation
@@ -22,9 +24,9 @@ class Row:
         return any(cell != self.cells[0] for cell in self.cells)
 
 
-def _ends(text: bytes, pieces: Sequence[bytes]) -> list[int]:
+def _ends(text: bytes, pieces: Sequence[bytes]) -> Sequence[int]:
     """Where in the text each token ends. One that is not there, such as BOS, has no width."""
-    folded, at, lost, ends = text.lower(), 0, False, []
+    folded, at, lost, ends = text.lower(), 0, False, array("q")
     for index, piece in enumerate(pieces):
         if text.startswith(piece, at):
             at, lost = at + len(piece), lost and not piece
@@ -40,30 +42,47 @@ def _ends(text: bytes, pieces: Sequence[bytes]) -> list[int]:
     return ends
 
 
-def align(text: bytes, columns: Sequence[Observation]) -> list[Row]:
-    """Cut wherever every column has a boundary at the same place in the text."""
-    tokens = [
-        list(zip(seen.ids, seen.pieces or [b""] * len(seen.ids), strict=True)) for seen in columns
-    ]
-    known = dict(
-        token
-        for seen, column in zip(columns, tokens, strict=True)
-        if seen.pieces
-        for token in column
-    )
-    for i, seen in enumerate(columns):
-        if not seen.pieces:  # expected ids come without text: borrow it
-            tokens[i] = [(token, known.get(token, b"")) for token in seen.ids]
-    ends = [_ends(text, [piece for _, piece in column]) for column in tokens]
-    cuts = sorted(set.intersection(*map(set, ends)) | {0, len(text)}) if ends else []
-    rows, done = [], [0] * len(columns)
-    for cut in cuts:
-        cells = []
-        for i, column in enumerate(tokens):
-            start = done[i]
-            while done[i] < len(column) and ends[i][done[i]] <= cut:
-                done[i] += 1
-            cells.append(tuple(column[start : done[i]]))
-        if any(cells):
-            rows.append(Row(tuple(cells)))
-    return rows
+class Alignment:
+    """Rows, cut wherever every column has a boundary at the same place in the text.
+
+    Only the cuts are kept, since a report shows few of a long text's millions of rows.
+    """
+
+    def __init__(self, text: bytes, columns: Sequence[Observation]) -> None:
+        self._ids = [seen.ids for seen in columns]
+        self._pieces: list[Sequence[bytes]] = [seen.pieces for seen in columns]
+        for i, seen in enumerate(columns):
+            if not seen.pieces:  # expected ids come without text: borrow it
+                known = {
+                    t: p for other in columns for t, p in zip(other.ids, other.pieces, strict=False)
+                }
+                self._pieces[i] = [known.get(token, b"") for token in seen.ids]
+        ends = [_ends(text, pieces) for pieces in self._pieces]
+        shared = bytearray(len(text) + 1)  # how many columns have a boundary at each offset
+        for count, column in enumerate(ends):
+            for end in column:
+                shared[end] += shared[end] == count
+        shared[0] = shared[-1] = len(columns)
+        self._cuts = [array("q", [0]) for _ in columns]
+        offset = -1
+        while (offset := shared.find(len(columns), offset + 1)) >= 0:
+            stops = [
+                bisect_right(column, offset, cuts[-1])
+                for column, cuts in zip(ends, self._cuts, strict=True)
+            ]
+            if any(stop > cuts[-1] for stop, cuts in zip(stops, self._cuts, strict=True)):
+                for stop, cuts in zip(stops, self._cuts, strict=True):
+                    cuts.append(stop)
+
+    def __len__(self) -> int:
+        return len(self._cuts[0]) - 1
+
+    def __getitem__(self, index: int) -> Row:
+        parts = (slice(cuts[index], cuts[index + 1]) for cuts in self._cuts)
+        columns = zip(self._ids, self._pieces, parts, strict=True)
+        return Row(
+            tuple(tuple(zip(ids[part], pieces[part], strict=True)) for ids, pieces, part in columns)
+        )
+
+    def __iter__(self) -> Iterator[Row]:
+        return map(self.__getitem__, range(len(self)))

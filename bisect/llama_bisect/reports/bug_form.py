@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from llama_bisect.probing.observation import Observation
 from llama_bisect.quoting import quoted, visible
-from llama_bisect.reports.align import align
+from llama_bisect.reports.align import Alignment
 from llama_bisect.reports.document import Block, Code, Facts, Heading, Paragraph, Table
 from llama_bisect.reports.pages import explanation, observations, whereabouts
 from llama_bisect.tasks.results import Bisection, Change
@@ -31,7 +31,7 @@ def _first_difference(change: Change) -> int:
     if max(len(change.before.ids), len(change.after.ids)) <= _MOST_ROWS:
         return 0
     same = 0
-    for row in align(change.case.text, [change.before, change.after]):
+    for row in Alignment(change.case.text, [change.before, change.after]):
         if row.differs:
             return max(0, same - 5)
         same += len(row.cells[0])

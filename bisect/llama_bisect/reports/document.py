@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from llama_bisect.reports.align import Row
+from llama_bisect.reports.align import Alignment, Row
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Table:
 @dataclass(frozen=True)
 class Tokens:
     names: list[str]
-    rows: list[Row]
+    rows: Alignment
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Grid:
 Block = Heading | Paragraph | Facts | Code | Table | Tokens | Grid
 
 
-def excerpt(rows: list[Row], most: int, context: int = 2) -> list[Row | int]:
+def excerpt(rows: Alignment, most: int, context: int = 2) -> list[Row | int]:
     """Up to about `most` rows, favouring differences. A number stands for rows left out."""
     keep: set[int] = set()
     if len(rows) > most:

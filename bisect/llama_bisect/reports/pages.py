@@ -8,7 +8,7 @@ from llama_bisect.inputs.cases import Case
 from llama_bisect.probing.command import COMMAND_ORIGIN
 from llama_bisect.probing.observation import Observation
 from llama_bisect.quoting import quoted, visible
-from llama_bisect.reports.align import align
+from llama_bisect.reports.align import Alignment
 from llama_bisect.reports.document import (
     Block,
     Code,
@@ -78,7 +78,9 @@ def observations(case: Case, sides: Sequence[tuple[str, Observation]]) -> Iterat
         yield from _output_diff(sides)
     elif any(seen.pieces for _, seen in sides):
         working = [(name, seen) for name, seen in sides if seen.ok]
-        yield Tokens([name for name, _ in working], align(case.text, [seen for _, seen in working]))
+        yield Tokens(
+            [name for name, _ in working], Alignment(case.text, [seen for _, seen in working])
+        )
 
 
 def _side_by_side(cases: Sequence[Case], columns: Sequence[Column]) -> Iterator[Block]:
