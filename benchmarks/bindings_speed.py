@@ -14,7 +14,7 @@ from llama_bisect import Lab, build
 from support.models import llama3_folder
 from support.repos import write_llama_cpp_python
 
-VERSION, SIZE = "0.3.38", 600_000
+VERSION, SIZE, ROUNDS = "0.3.38", 600_000, 11
 
 # Everything that opening costs besides llama.cpp's own load, in a new process.
 OPEN = """
@@ -32,8 +32,12 @@ print(time.perf_counter() - start - spent[0])
 """
 
 
-def best(call: Callable[[], object]) -> float:
-    return min(timeit.repeat(call, number=1, repeat=7))
+def best(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
+    """The least milliseconds of each. They take turns, so that a slow spell hits all alike."""
+    rounds = [
+        {name: timeit.timeit(call, number=1) for name, call in calls.items()} for _ in range(ROUNDS)
+    ]
+    return {name: 1000 * min(times[name] for times in rounds) for name in calls}
 
 
 def markdown(lab: Lab, size: int) -> bytes:
@@ -66,45 +70,36 @@ def measure(work: Path) -> dict[str, float]:
     ids, string, buffer = ours.encode(text), text.decode(), (ctypes.c_int32 * len(text))()
     assert ids == theirs.tokenize(text, special=True)
 
-    bare = best(
-        lambda: llama_cpp.llama_tokenize(
-            theirs._model.vocab, text, len(text), buffer, len(text), True, True
-        )
-    )
-    encode, batch, decode = (
-        best(lambda: ours.encode(text)),
-        best(lambda: ours.encode_batch(lines)),
-        best(lambda: ours.decode(ids)),
-    )
-    with Tokenizer(model, library) as fresh:
-        first_decode = timeit.timeit(lambda: fresh.decode(ids), number=1)
-    their_decode = best(lambda: theirs.detokenize(ids, special=True))
-    opening = [
-        float(subprocess.check_output([sys.executable, "-c", OPEN, model, library]))
-        for _ in range(5)
-    ]
+    unused = [Tokenizer(model, library) for _ in range(ROUNDS)]
+    waiting, vocab, size = iter(unused), theirs._model.vocab, len(text)
     command = [Path(sys.executable).with_name("llama-bisect"), "--help"]
-    return {
-        "encode, ms": encode * 1000,
-        "encode: times faster than llama-cpp-python": best(
-            lambda: theirs.tokenize(text, special=True)
+    ms = best(
+        {
+            "bare C call": lambda: llama_cpp.llama_tokenize(
+                vocab, text, size, buffer, size, True, True
+            ),
+            "encode": lambda: ours.encode(text),
+            "lines": lambda: ours.encode_batch(lines),
+            "decode": lambda: ours.decode(ids),
+            "first decode": lambda: next(waiting).decode(ids),
+            "llama-cpp-python encode": lambda: theirs.tokenize(text, special=True),
+            "llama-cpp-python lines": lambda: [
+                theirs.tokenize(line, special=True) for line in lines
+            ],
+            "llama-cpp-python decode": lambda: theirs.detokenize(ids, special=True),
+            "tokenizers encode": lambda: reference.encode(string),
+            "tokenizers lines": lambda: reference.encode_batch(string.splitlines()),
+            "tokenizers decode": lambda: reference.decode(ids),
+            "llama-bisect --help": lambda: subprocess.check_output(command),
+        }
+    )
+    opening = [sys.executable, "-c", OPEN, model, library]
+    ms["a second open beyond the C load"] = 1000 * min(
+        float(subprocess.check_output(opening)) for _ in range(5)
+    )
+    figures = {f"{name}, ms": value for name, value in ms.items()}
+    for name in ("encode", "lines", "decode", "first decode"):
+        figures[f"{name}: times faster than llama-cpp-python"] = (
+            ms[f"llama-cpp-python {name.split()[-1]}"] / ms[name]
         )
-        / encode,
-        "encode: time relative to a bare C call": encode / bare,
-        "encode_batch over lines, ms": batch * 1000,
-        "encode_batch: times faster than llama-cpp-python": best(
-            lambda: [theirs.tokenize(line, special=True) for line in lines]
-        )
-        / batch,
-        "decode, ms": decode * 1000,
-        "decode: times faster than llama-cpp-python": their_decode / decode,
-        "decode: the same on a tokenizer's first call": their_decode / first_decode,
-        "a second open beyond the C load, ms": min(opening) * 1000,
-        "tokenizers: encode, ms": best(lambda: reference.encode(string)) * 1000,
-        "tokenizers: encode_batch over lines, ms": best(
-            lambda: reference.encode_batch(string.splitlines())
-        )
-        * 1000,
-        "tokenizers: decode, ms": best(lambda: reference.decode(ids)) * 1000,
-        "llama-bisect --help, ms": best(lambda: subprocess.check_output(command)) * 1000,
-    }
+    return figures | {"encode: time relative to a bare C call": ms["encode"] / ms["bare C call"]}

@@ -50,7 +50,7 @@ FAULTS = {
         "PRE_TYPE_LLAMA3;\n                ignore_merges = true;",
         "PRE_TYPE_LLAMA3;\n                ignore_merges = false;",
     ),
-    "outside": Fault("src/llama-arch.cpp", '"tokenizer.ggml.scores"', '"tokenizer.ggml.score"'),
+    "outside": Fault("src/llama-arch.cpp", "ggml.bos_token_id", "ggml.eos_token_id"),
     "converter": Fault(
         "conversion/base.py",
         "tokenizer.encode(token, add_special_tokens=False)",

@@ -20,7 +20,7 @@ from llama_build.cache import digest
 from llama_build.errors import first_error
 from llama_build.native.link import LEFT_OUT_MARK
 
-# Unoptimised code takes up to 20 s a megabyte, and a slow machine must not pass for a hang.
+# Unoptimised code takes about 5 s a megabyte, and a slow machine must not pass for a hang.
 _SECONDS, _SECONDS_PER_MB = 60, 120
 # Regular expressions take a few hundred bytes for each byte of text. A revision that wants
 # more than this gets `bad_alloc`, which is its own crash, before the kernel kills at random.
