@@ -291,7 +291,8 @@ def test_the_api_forgives_a_bare_string_and_names_other_mistakes(history):
         tokenize(lab, "b100", TEXT)
 
 
-def test_an_interrupt_tells_the_range_so_far(repo, monkeypatch):
+@pytest.mark.parametrize("late", [False, True])
+def test_an_interrupt_tells_the_range_so_far(repo, monkeypatch, late):
     repo.notes(20)
     fault = repo.commit("Fault", SPACE_FAULT)
     last = repo.notes(20)
@@ -300,7 +301,7 @@ def test_an_interrupt_tells_the_range_so_far(repo, monkeypatch):
 
         def probe(*arguments, **options):
             calls.append(arguments[0])
-            if len(calls) > 3:
+            if options.get("attempt") if late else len(calls) > 3:
                 raise KeyboardInterrupt
             return real(*arguments, **options)
 
@@ -308,5 +309,5 @@ def test_an_interrupt_tells_the_range_so_far(repo, monkeypatch):
         with pytest.raises(Interrupted) as caught:
             run(lab, repo.base, last, TEXT)
     [(old, new)] = caught.value.ranges
-    assert calls[2] in (old, new)
+    assert (fault if late else calls[2]) in (old, new)
     assert fault in repo.git("rev-list", f"{old}..{new}")

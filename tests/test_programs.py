@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -68,6 +69,7 @@ def test_exec_compares_output_or_exit_status_and_refuses_what_varies(repo, spm):
     assert "+seed" in refused.out
     assert bisect(noisy, "--match", r"\[.*\]", "--json").named == [fault]
     assert bisect(f"{noisy} >&2; {line} | grep -q 450", "--exit-code", "--json").named == [fault]
+    assert "finds nothing" in bisect(line, "--match", "zzz").out
     assert bisect("./no-such-script", "--json").json["status"] == "good-fails"
     assert bisect("exit 200", "--exit-code").refused(3, "stops a bisect")
 
@@ -143,10 +145,11 @@ def test_clang(version, level):
     ],
 )
 def test_a_workaround_is_applied_when_its_error_shows(repo, edit, cure):
-    repo.commit("Rely on an old tool", edit)
+    repo.commit("Rely on an old tool", edit, ("unique.md", None, str(time.time())))
     done = cli("tokenize", "master", "--repo", repo, *FOX, "--json")
     assert done.json["results"][0]["ids"] == FOX_IDS
     assert cure in done.err
+    assert cure not in cli("tokenize", "master", "--repo", repo, *FOX).err
 
 
 @slow

@@ -44,6 +44,18 @@ def test_rows_follow_the_text_past_bos_spaces_and_unknown_words():
     assert (shape(rows)[-1], list(rows)[-1].differs) == ([b" c", b" c"], False)
 
 
+def test_normalised_and_dropped_characters_mark_only_their_own_row():
+    def differing(text, *columns):
+        rows = Alignment(text.encode(), [seen(*map(str.encode, column)) for column in columns])
+        return shape(row for row in rows if row.differs)
+
+    start, end = ["[CLS]", " hello"], [" b", "[SEP]"]
+    assert differing("hello 을 b", [*start, "x", *end], [*start, "x", "y", *end]) == [
+        [b"x", b"x|y"]
+    ]
+    assert differing("helloা b", [*start, *end], [*start, "া", *end]) == [[b" b", "া| b".encode()]]
+
+
 @given(st.binary(max_size=20), st.lists(st.lists(st.binary(max_size=3)), min_size=1, max_size=3))
 def test_alignment_keeps_every_token_in_order(text, columns):
     spaces = Alignment(b" ", [seen(b"", b"  "), seen(b"", b" ")])

@@ -79,7 +79,7 @@ def load_vocabulary(library: Library, path: Path, overrides: Overrides) -> dict[
     # llama.cpp only warns, and goes on with the file's value.
     if ignored := [line for line in complaints if "metadata override type" in line]:
         free(library, handles)
-        raise UnsupportedError(ignored[0].strip())
+        raise UnsupportedError(f"an override has the wrong type ({ignored[0].strip()})")
     return handles
 
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -76,7 +77,8 @@ def _expected_ids(argument: str) -> tuple[int, ...]:
     try:
         return parse_ids(argument)
     except InputError as error:
-        raise InputError(f"--expect: {error}") from error
+        missing = re.fullmatch(r"\S+\.[A-Za-z]+", argument)
+        raise InputError(f"--expect: {error}" + ", nor a file" * bool(missing)) from error
 
 
 @dataclass

@@ -101,6 +101,10 @@ class ChatTemplate:
                 messages=messages, add_generation_prompt=True, **self.tokens
             ).encode()
         except Exception as error:  # a template is a program, and can fail in any way
-            raise InputError(f"the model's chat template failed: {error}") from error
+            odd = [n for n, m in enumerate(messages, 1) if not isinstance(m.get("content"), str)]
+            hint = "".join(
+                f"; it may need the content of message {n} as one string" for n in odd[:1]
+            )
+            raise InputError(f"the model's chat template failed: {error}{hint}") from error
         bos = self.tokens.get("bos_token", "").encode()
         return Case(text, add_special=False if bos and text.startswith(bos) else None)

@@ -1,5 +1,6 @@
 """Line up several tokenizations of one text, in time linear in its length."""
 
+import re
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,7 @@ Token = tuple[int, bytes]
 
 # After a token that is not in the text (unknown, or normalised), how far to look for the next.
 _LOOKAHEAD = 256
+_KEPT = re.compile(rb"[!-~]")  # tokenizers drop white space, controls and marks, but not these
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,20 +27,22 @@ class Row:
 
 
 def _ends(text: bytes, pieces: Sequence[bytes]) -> Sequence[int]:
-    """Where in the text each token ends. One that is not there, such as BOS, has no width."""
+    """Twice the offset at which each token ends; one more for a token that is not in the text."""
     folded, at, lost, ends = text.lower(), 0, False, array("q")
     for index, piece in enumerate(pieces):
+        start = at
         if text.startswith(piece, at):
-            at, lost = at + len(piece), lost and not piece
+            at += len(piece)
         elif core := piece.strip().lower():
             window = folded[at : at + _LOOKAHEAD + len(core)]
             offset = window.find(core)
-            found = offset >= 0 and (lost or not window[:offset].strip())
-            at, lost = (at + offset + len(core), False) if found else (at, index > 0)
+            if offset >= 0 and (lost or not _KEPT.search(window, 0, offset)):
+                at += offset + len(core)
         else:  # white space, part of which the tokenizer put there itself
             stretch = text[at : at + len(piece)]
             at += len(stretch) - len(stretch.lstrip())
-        ends.append(at)
+        lost = at == start and index > 0  # the first token is usually BOS
+        ends.append(2 * at + lost)
     return ends
 
 
@@ -58,7 +62,7 @@ class Alignment:
                 }
                 self._pieces[i] = [known.get(token, b"") for token in seen.ids]
         ends = [_ends(text, pieces) for pieces in self._pieces]
-        shared = bytearray(len(text) + 1)  # how many columns have a boundary at each offset
+        shared = bytearray(2 * len(text) + 2)  # how many columns have a boundary at each place
         for count, column in enumerate(ends):
             for end in column:
                 shared[end] += shared[end] == count

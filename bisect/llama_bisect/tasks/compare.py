@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from llama_bisect.inputs.cases import Case
 from llama_bisect.lab import Cases, Lab
@@ -75,7 +75,7 @@ def compare(lab: Lab, revisions: Sequence[str], cases: Cases) -> Comparison:
         Column(s.name, p, lab.source.describe(s.revision))
         for s, p in zip(subjects, probes, strict=True)
     ]
-    right = expectation(lab, settled) if lab.reference or len(subjects) > 1 else None
+    right = expectation(lab, settled)
     return account.close(
         Comparison(cases=settled, columns=[right, *columns] if right else columns), probes
     )
@@ -83,7 +83,8 @@ def compare(lab: Lab, revisions: Sequence[str], cases: Cases) -> Comparison:
 
 def tokenize(lab: Lab, revision: str, cases: Cases) -> Tokenization:
     """One revision's tokens. A request that its era cannot meet is an error."""
-    result = Tokenization(**vars(compare(lab, [revision], cases)))
+    unjudged = [replace(case, ids=None) for case in lab.settle(cases)]
+    result = Tokenization(**vars(compare(lab, [revision], unjudged)))
     if all(seen.outcome == Outcome.UNSUPPORTED for seen in result.results):
         raise InputError(f"{revision}: {result.results[0].detail}")
     return result

@@ -54,6 +54,8 @@ def _agreement(lab: Lab, good: Column) -> DeadEnd:
         (not lab.command, "the timeline command, for a change that was undone"),
     ]
     message = f"Both endpoints behave the same on {good.probe.level} builds."
+    if lab.command and lab.command.match and not good.probe.results[0].output:
+        message = "--match finds nothing in the standard output of either endpoint."
     return DeadEnd(
         Status.NO_CHANGE, message, advice=[f"try {idea}" for fits, idea in ideas if fits]
     )
@@ -114,8 +116,9 @@ def examine(
             message += (
                 " They do differ from each other: leave out the expectation to find that change."
             )
-        advice = forgotten_specials(good.probe.results[never[0]], expected[never[0]])
-        return DeadEnd(Status.NEVER_RIGHT, message, never[0], advice)
+        for hint in forgotten_specials(good.probe.results[never[0]], expected[never[0]]):
+            message = f"Neither endpoint gives the expected ids, but for the good one {hint}."
+        return DeadEnd(Status.NEVER_RIGHT, message, never[0])
     if failing:
         return _good_fails(good, bad, failing[0], good_is_older)
     return _agreement(lab, good)

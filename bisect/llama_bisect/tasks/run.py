@@ -29,6 +29,8 @@ class _Question:
     base: str
     cases: list[Case]
     expected: list[Observation | None]
+    ranges: list[tuple[str, str]]
+    """Where the change is known to lie, should Ctrl-C come outside a search."""
 
     def answer(self, full: bool) -> Bisection | None:
         """None means that lean builds met a crash or a time-out that full ones must settle."""
@@ -91,6 +93,7 @@ class _Question:
             if verdicts[tip] != verdicts[self.base]
         }
         boundaries = [boundary for some in found.values() for boundary in some]
+        self.ranges = [(boundary.before[0], boundary.after) for boundary in boundaries]
         if not all(map(walk.holds_on_full_builds, boundaries)):
             return None
         for boundary in boundaries:
@@ -151,16 +154,18 @@ def run(
         raise InputError(f"--good and --bad are the same revision, {short(ends[0])}")
     base = lab.source.merge_base(*ends)
     lab.prepare()
-    question = _Question(lab, ends[0], ends[1], base, settled, lab.expected(settled))
+    question = _Question(
+        lab, ends[0], ends[1], base, settled, lab.expected(settled), [(ends[0], ends[1])]
+    )
     try:
         result = question.answer(lab.full) or question.answer(full=True)
-    except KeyboardInterrupt as interrupt:
-        raise (
-            interrupt if isinstance(interrupt, Interrupted) else Interrupted([(ends[0], ends[1])])
-        ) from None
-    assert result  # full builds settle everything
-    if explain and result.culprit and result.culprit.revision:
-        result.culprit.explanation = explain_change(lab, result.culprit, budget)
+        assert result  # full builds settle everything
+        if explain and result.culprit and result.culprit.revision:
+            result.culprit.explanation = explain_change(lab, result.culprit, budget)
+    except Interrupted:
+        raise
+    except KeyboardInterrupt:
+        raise Interrupted(question.ranges) from None
     result.model, result.backend = str(lab.model or lab.convert or ""), lab.backend
     result.converted = bool(lab.convert)
     result.command = command_line(

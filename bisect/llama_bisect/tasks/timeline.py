@@ -95,6 +95,16 @@ def _attempt(
     if boundaries:
         result.status = Status.FOUND if all(b.proven for b in boundaries) else Status.RANGE
         result.message = f"{len(boundaries)} change{'s' * (len(boundaries) > 1)} of behaviour."
+    known = [
+        (seen, right)
+        for seen, right in zip(probes[1].results, expected, strict=True)
+        if right and right.ok
+    ]
+    if known:
+        agreeing = sum(is_right(*pair) for pair in known)
+        result.notes.append(
+            f"{short(new)} gives the expected ids for {agreeing} of {len(known)} cases"
+        )
     if unseen := sum(walk.verdicts.get(revision) is None for revision in line):
         result.notes.append(
             f"{unseen} of {len(line)} revisions were not observed, so a change that is made and"

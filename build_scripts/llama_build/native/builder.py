@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
+from llama_build.cache import digest
 from llama_build.errors import InputError, LeftOut, Untestable
 from llama_build.host import Host
 from llama_build.native import cuda
@@ -13,7 +14,7 @@ from llama_build.native.full import build_full
 from llama_build.native.lean import build_lean
 from llama_build.native.options import Build, BuildOptions, Level
 from llama_build.native.toolchain import Toolchain
-from llama_build.native.workarounds import cure
+from llama_build.native.workarounds import WORKAROUNDS, cure
 from llama_build.tree import Tree
 
 logger = logging.getLogger(__name__)
@@ -59,14 +60,26 @@ class Builder:
             raise LeftOut("only a full build can do this")
         if not tree.is_llama_cpp:
             raise Untestable("it is not a llama.cpp tree")
-        cmake = self._cmake
+        # Remember what cured this tree, or each reuse would first fail again.
+        cache, key = (
+            self._cmake.host.cache,
+            digest(self._cmake.key, tree.key, level, sorted(programs)),
+        )
+        known = cache.peek("cures", key) or ()
+        cmake = replace(self._cmake, workarounds=tuple(w for w in WORKAROUNDS if w.name in known))
         while True:
             try:
                 if level == Level.FULL:
-                    return build_full(cmake, tree, programs, self._toolkit)
-                return build_lean(cmake, tree, level, architecture, optimise)
+                    built = build_full(cmake, tree, programs, self._toolkit)
+                else:
+                    built = build_lean(cmake, tree, level, architecture, optimise)
+                break
             except Untestable as failure:
                 if not (workaround := cure(failure.log, cmake.workarounds)):
                     raise
                 logger.info("Trying again, since %s", workaround.name)
-                cmake = replace(cmake, workarounds=(*cmake.workarounds, workaround))
+                used = tuple(w for w in WORKAROUNDS if w in (workaround, *cmake.workarounds))
+                cmake = replace(cmake, workarounds=used)
+        if cmake.workarounds:
+            cache.ensure("cures", key, lambda _: [w.name for w in cmake.workarounds])
+        return built
