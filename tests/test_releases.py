@@ -22,7 +22,7 @@ def test_the_readme_regression_and_its_repeat():
     assert (change["before"]["ids"], change["after"]["ids"]) == (FOX_IDS, FOX_WRONG_IDS)
     assert len(change["commit"]["upstream"]) == 40
 
-    # An index that is not there stands in for having no network.
+    # A proxy that is not there stands in for having no network.
     again = cli(*HEADLINE, "--json", HTTPS_PROXY="http://127.0.0.1:9")
     assert again.named == ["0.2.12"]
     assert [again.json["stats"][work] for work in ("builds", "probes", "downloads")] == [0, 0, 0]
@@ -111,7 +111,8 @@ def test_lean_and_full_builds_pass_all_of_upstreams_vectors(vocabularies):
 
 @slow
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_installed_outside_the_checkout(origin, tmp_path):
+def test_installed_outside_the_checkout(origin, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     project = Path(__file__).parent.parent
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
     pip, requirement = tmp_path / "venv/bin/pip", f"git+{project.as_uri()}"
