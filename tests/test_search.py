@@ -87,9 +87,8 @@ def test_with_any_verdicts_a_named_commit_differs_from_each_observed_parent(scen
     for boundary in boundaries:
         assert boundary.after not in ancestors(graph, old)
         if boundary.proven:
-            assert all(
-                seen[parent] not in (None, seen[boundary.after]) for parent in graph[boundary.after]
-            )
+            [old_behaviour] = {seen[parent] for parent in graph[boundary.after]}
+            assert old_behaviour not in (None, seen[boundary.after])
 
 
 @given(st.lists(st.sampled_from(["A", "B", "C", "D", None]), max_size=30))

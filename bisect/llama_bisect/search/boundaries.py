@@ -22,7 +22,7 @@ class Boundary:
     """The first revision that was seen with the new behaviour."""
     candidates: tuple[str, ...]
     proven: bool
-    """`after` is the only candidate: each of its parents was seen to behave otherwise."""
+    """`after` is the only candidate: each of its parents was seen with the old behaviour."""
 
 
 @dataclass
@@ -110,7 +110,7 @@ class _Analysis:
             if origin and origin not in line:
                 return
         hidden = sorted(self._order.keys() & skipped, key=self._order.__getitem__)
-        proven = not skipped and not carriers
+        proven = not skipped and all(self._verdicts[r] == self._verdicts[old] for r in before)
         self.state.boundaries.append(
             Boundary(tuple(others or [old]), after, (*hidden, after), proven)
         )

@@ -128,8 +128,8 @@ def _verdict(culprit: Boundary, role: str) -> str:
     if (count := len(culprit.candidates)) > 1:
         return f"The {role} is one of {count}: revisions that cannot be tested hide which."
     return (
-        f"The change arrives with {short(culprit.after)}, but one of its parents already had it"
-        " or cannot be tested."
+        f"The change arrives with {short(culprit.after)}, but not all of its parents were seen"
+        " with the old behaviour, so it may not be to blame."
     )
 
 

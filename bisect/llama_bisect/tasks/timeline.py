@@ -106,11 +106,10 @@ def _attempt(
             f"{short(new)} gives the expected ids for {agreeing} of {len(known)} cases"
         )
     if unseen := sum(walk.verdicts.get(revision) is None for revision in line):
+        advice = "; --exhaustive tries them all" if len(required) < len(line) else ""
         result.notes.append(
             f"{unseen} of {len(line)} revisions were not observed, so a change that is made and"
-            " undone among them is missed"
-            + "; --exhaustive tries them all"
-            * (len(required) < len(line))
+            f" undone among them is missed{advice}"
         )
     return result
 
