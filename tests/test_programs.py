@@ -10,7 +10,7 @@ import time
 import pytest
 
 from llama_bindings import Tokenizer
-from llama_bisect import Command, Lab, build
+from llama_bisect import Command, Lab, build, tokenize
 from llama_build.native.cuda import find_switch, holds_cuda_code
 from support.command import FOX, FOX_IDS, cli
 from support.repos import SPACE_FAULT, Repo, write_llama_cpp_python, write_release
@@ -221,3 +221,10 @@ def test_a_build_serves_llama_cpp_python(tmp_path, spm):
     env = {"LLAMA_CPP_LIB_PATH": str(built.library.parent), "PYTHONPATH": str(tmp_path / "more")}
     output = subprocess.check_output([sys.executable, "-c", code], env=env, text=True)
     assert output.strip() == str(FOX_IDS)
+
+
+def test_without_glibcs_linker_the_full_build_is_used(monkeypatch):
+    monkeypatch.setattr(os, "confstr_names", {})  # as on macOS
+    with Lab(repo="pypi", model="vocab:llama-spm") as lab:
+        probe = tokenize(lab, "0.2.11", FOX[-1]).columns[0].probe
+    assert (probe.level, list(probe.results[0].ids)) == ("full", FOX_IDS)
