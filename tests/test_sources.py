@@ -166,3 +166,12 @@ def test_gits_variables_do_not_redirect_us(host, small, tmp_path, monkeypatch):
     other = Repo(tmp_path / "other")
     monkeypatch.setenv("GIT_DIR", str(other.path / ".git"))
     assert open_source(host, small.path).resolve("master") == small.ids[-1]
+
+
+def test_a_clone_that_vanishes_is_not_replaced_by_the_current_one(
+    host, small, tmp_path, monkeypatch
+):
+    source = open_source(host, small.path)
+    monkeypatch.chdir(small.path.rename(tmp_path / "moved"))
+    with pytest.raises(HostError):
+        source.tree(small.ids[0])

@@ -31,13 +31,13 @@ class GitSource(Source):
         self._promisor = self._config(r"^remote\..*\.promisor$").partition(".promisor")[0][7:]
 
     def _bytes(self, *arguments: str, stdin: bytes = b"", check: bool = True) -> bytes:
-        # GitPython can add variables, but not remove them.
+        # GitPython cannot remove variables, and runs in our own folder if it cannot enter another.
         unset = [f"-u{name}" for name in GIT_LOCATIONS if name not in self._env]
         with tempfile.TemporaryFile() as source:
             source.write(stdin)
             source.seek(0)
-            status, output, errors = git.Git(self._folder).execute(
-                ["env", *unset, "git", *_SETTINGS, *arguments],
+            status, output, errors = git.Git().execute(
+                ["env", *unset, "git", "-C", str(self._folder), *_SETTINGS, *arguments],
                 istream=source,
                 env=self._env,
                 with_exceptions=False,
