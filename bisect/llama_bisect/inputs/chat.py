@@ -102,9 +102,7 @@ class ChatTemplate:
             ).encode()
         except Exception as error:  # a template is a program, and can fail in any way
             odd = [n for n, m in enumerate(messages, 1) if not isinstance(m.get("content"), str)]
-            hint = "".join(
-                f"; it may need the content of message {n} as one string" for n in odd[:1]
-            )
+            hint = f"; it may need the content of message {odd[0]} as one string" if odd else ""
             raise InputError(f"the model's chat template failed: {error}{hint}") from error
         bos = self.tokens.get("bos_token", "").encode()
         return Case(text, add_special=False if bos and text.startswith(bos) else None)

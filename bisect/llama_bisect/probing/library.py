@@ -52,10 +52,10 @@ def _death(status: int, output: str) -> Observation:
 def _interpret(records: Records, count: int, build: Build, model: ModelFile) -> Probe:
     results: dict[int | None, Observation] = {}
     parses = renders = True
+    lean = build.level == Level.LEAN
     for kind, index, *values in records:
         if kind == "unusable":
             raise LeftOut(values[0])
-        lean = build.level == Level.LEAN
         if kind == "load-error" and lean and re.search("backend|device", values[0], re.IGNORECASE):
             raise LeftOut("it wants a backend, and a lean build has none")
         if kind == "loaded":

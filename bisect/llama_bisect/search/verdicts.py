@@ -28,19 +28,15 @@ def is_right(seen: Observation, expected: Observation) -> bool:
     return seen.ok and seen.ids == expected.ids
 
 
-def forgotten_specials(seen: Observation, expected: Observation | None) -> list[str]:
+def forgotten_specials(seen: Observation, expected: Observation | None) -> str | None:
     """A note for ids that a user gave, if they seem to have been copied without BOS or EOS."""
-    if (
-        expected
-        and expected.ids
-        and not expected.pieces
-        and expected.ids in (seen.ids[1:], seen.ids[1:-1])
-    ):
-        return [
+    given = expected.ids if expected and not expected.pieces else ()
+    if given and given in (seen.ids[1:], seen.ids[1:-1]):
+        return (
             "the expected ids lack only the first token; if that is BOS, add it or use"
             " --no-add-special"
-        ]
-    return []
+        )
+    return None
 
 
 @dataclass(frozen=True)

@@ -33,9 +33,11 @@ def check(lab: Lab, cases: Cases, *, good: str | None = None) -> Check:
         )
         return lab.probe(revision, settled, full=True) if doubtful else probe
 
-    right = expectation(lab, settled)
-    if good:
-        right = Column("good", trusted_probe(good), lab.source.describe(good))
+    right = (
+        Column("good", trusted_probe(good), lab.source.describe(good))
+        if good
+        else expectation(lab, settled)
+    )
     assert right
     for number, answer in enumerate(right.probe.results, 1):
         if not answer.ok:
@@ -56,8 +58,8 @@ def check(lab: Lab, cases: Cases, *, good: str | None = None) -> Check:
         for column in (right, Column("work tree", probe))
     ]
     result = Check(verdict=verdict, cases=[settled[i] for i in shown], columns=columns)
-    if verdict == "bad":
-        result.notes += forgotten_specials(*pairs[wrong[0]])
+    if verdict == "bad" and (hint := forgotten_specials(*pairs[wrong[0]])):
+        result.notes.append(hint)
     if verdict == "bad" and len(settled) > 1:
         result.notes.append(f"{len(wrong)} of {len(settled)} cases are wrong")
     return account.close(result, [probe])

@@ -116,7 +116,7 @@ def examine(
             message += (
                 " They do differ from each other: leave out the expectation to find that change."
             )
-        for hint in forgotten_specials(good.probe.results[never[0]], expected[never[0]]):
+        if hint := forgotten_specials(good.probe.results[never[0]], expected[never[0]]):
             message = f"Neither endpoint gives the expected ids, but for the good one {hint}."
         return DeadEnd(Status.NEVER_RIGHT, message, never[0])
     if failing:

@@ -1,7 +1,7 @@
 """Make the build that is asked for."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -60,26 +60,30 @@ class Builder:
             raise LeftOut("only a full build can do this")
         if not tree.is_llama_cpp:
             raise Untestable("it is not a llama.cpp tree")
-        # Remember what cured this tree, or each reuse would first fail again.
-        cache, key = (
-            self._cmake.host.cache,
-            digest(self._cmake.key, tree.key, level, sorted(programs)),
+
+        def make(cmake: CMake) -> Build:
+            if level == Level.FULL:
+                return build_full(cmake, tree, programs, self._toolkit)
+            return build_lean(cmake, tree, level, architecture, optimise)
+
+        return self._with_workarounds(
+            make, digest(self._cmake.key, tree.key, level, sorted(programs))
         )
-        known = cache.peek("cures", key) or ()
-        cmake = replace(self._cmake, workarounds=tuple(w for w in WORKAROUNDS if w.name in known))
+
+    def _with_workarounds(self, make: Callable[[CMake], Build], key: str) -> Build:
+        """Retry with each error's cure. Cures are kept, or every reuse would first fail again."""
+        cache = self._cmake.host.cache
+        names = list(cache.peek("cures", key) or ())
         while True:
+            used = tuple(workaround for workaround in WORKAROUNDS if workaround.name in names)
             try:
-                if level == Level.FULL:
-                    built = build_full(cmake, tree, programs, self._toolkit)
-                else:
-                    built = build_lean(cmake, tree, level, architecture, optimise)
+                built = make(replace(self._cmake, workarounds=used))
                 break
             except Untestable as failure:
-                if not (workaround := cure(failure.log, cmake.workarounds)):
+                if not (workaround := cure(failure.log, used)):
                     raise
                 logger.info("Trying again, since %s", workaround.name)
-                used = tuple(w for w in WORKAROUNDS if w in (workaround, *cmake.workarounds))
-                cmake = replace(cmake, workarounds=used)
-        if cmake.workarounds:
-            cache.ensure("cures", key, lambda _: [w.name for w in cmake.workarounds])
+                names.append(workaround.name)
+        if used:
+            cache.ensure("cures", key, lambda _: names)
         return built
