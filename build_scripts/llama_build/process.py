@@ -81,22 +81,27 @@ class Runner:
     ) -> "subprocess.Popen[bytes]":
         """Start a child, with `env` on top of our environment. Hand it back to `reap`."""
         ours = {k: v for k, v in os.environ.items() if k not in GIT_LOCATIONS}
+        whole = {**ours, **(env or {})}
+        try:
+            return self.adopt(
+                lambda: subprocess.Popen(command, env=whole, start_new_session=True, **popen)
+            )
+        except OSError as error:
+            raise HostError(f"cannot start {command[0]}: {error.strerror}") from error
+
+    def adopt(self, launch: "Callable[[], subprocess.Popen[bytes]]") -> "subprocess.Popen[bytes]":
+        """Look after a child that `launch` starts in a new session. Hand it back to `reap`."""
         with self._lock:
             self.check()
-            try:
-                self._guardian = self._guardian or subprocess.Popen(
-                    ["/bin/sh", "-c", _GUARDIAN],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.DEVNULL,
-                    stderr=subprocess.DEVNULL,
-                    bufsize=0,
-                    start_new_session=True,
-                )
-                child: subprocess.Popen[bytes] = subprocess.Popen(
-                    command, env={**ours, **(env or {})}, start_new_session=True, **popen
-                )
-            except OSError as error:
-                raise HostError(f"cannot start {command[0]}: {error.strerror}") from error
+            self._guardian = self._guardian or subprocess.Popen(
+                ["/bin/sh", "-c", _GUARDIAN],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                bufsize=0,
+                start_new_session=True,
+            )
+            child = launch()
             self._groups.add(child.pid)
             self._tell_guardian()
         return child
