@@ -1,0 +1,74 @@
+"""Git histories of a stand-in for llama.cpp, which builds in a fraction of a second."""
+
+import shutil
+import struct
+from pathlib import Path
+
+from support.command import cli
+from support.repos import Repo
+
+FOLDER = Path(__file__).with_name("standin")
+VOCAB = "src/llama-vocab.cpp"
+TEXT, IDS = "ab", [97, 98]
+BREAK = (VOCAB, "extern int base;", "extern broken int base;")
+
+
+def tokenizing(code):
+    """An edit that runs `code` before each text. It sees `text`, and can change `shift`."""
+    return VOCAB, "    // tokenizing\n", f"    // tokenizing\n    {code}\n"
+
+
+def loading(code):
+    """An edit, outside the tokenizer's files, that runs `code` when a model has been read."""
+    return "src/llama.cpp", "    // loaded\n", f"    // loaded\n    {code}\n"
+
+
+def cmake(code):
+    """An edit that runs `code` before the library is declared."""
+    return "CMakeLists.txt", "add_library(llama ", f"{code}\nadd_library(llama "
+
+
+FAULT = tokenizing("shift += 1;")
+CRASH = tokenizing("abort();")
+
+
+def files():
+    paths = sorted(path for path in FOLDER.rglob("*") if path.is_file())
+    return {str(path.relative_to(FOLDER)): path.read_bytes() for path in paths}
+
+
+def write_model(path, base=0):
+    """A GGUF whose ids start from `base`."""
+
+    def string(text):
+        return struct.pack("<Q", len(text)) + text
+
+    value = string(b"general.name") + struct.pack("<I", 8) + string(b"base=%d" % base)
+    path.write_bytes(struct.pack("<4sIQQ", b"GGUF", 3, 0, 1) + value)
+    return path
+
+
+class StandIn(Repo):
+    """A repository in `folder`, with a model beside it."""
+
+    def __init__(self, folder):
+        shutil.copytree(FOLDER, folder / "llama.cpp")
+        super().__init__(folder / "llama.cpp")
+        self.model = write_model(folder / "model.gguf")
+        self.input = ("--model", self.model, "--text", TEXT)
+
+    def undo(self, commit):
+        self.git("revert", "--no-edit", commit)
+        return self.git("rev-parse", "HEAD")
+
+    def ends(self, good=None, bad="master"):
+        return "--repo", self, "--good", good or self.base, "--bad", bad
+
+    def bisect(self, *more, good=None, bad="master", **env):
+        return cli("run", *self.ends(good, bad), *self.input, "--json", *more, **env)
+
+    def bisect_command(self, line, *more, good=None, bad="master", **env):
+        return cli("run", *self.ends(good, bad), "--exec", line, "--json", *more, **env)
+
+    def tokenize(self, *more, revision="master", **env):
+        return cli("tokenize", revision, "--repo", self, *self.input, "--json", *more, **env)
