@@ -3,7 +3,7 @@
 import pytest
 
 from llama_bisect import read_cases
-from llama_bisect.tasks.corpus import make_corpus
+from llama_bisect.auditing.corpus import make_corpus
 from support.command import cli
 
 BERT = (

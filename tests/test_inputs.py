@@ -13,7 +13,7 @@ from llama_bisect import Case, InputError, parse_ids, read_cases, read_prompt, w
 from llama_bisect.inputs.chat import ChatTemplate, read_messages
 from llama_bisect.inputs.gguf_metadata import read_metadata
 from llama_bisect.inputs.settings import parse_value
-from llama_bisect.tasks.vocabulary_diff import summarise
+from llama_bisect.oracles.tokens.vocabulary_diff import summarise
 from support.command import FOX, cli
 from support.models import write_gguf
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llama_bisect.search.boundaries import analyse, main_line
-from llama_bisect.search.choice import choose, suspects, weigh
+from llama_bisect.search.priors import choose, suspects, weigh
 from llama_bisect.search.shrink import shrink_set, shrink_texts
 
 

@@ -1,17 +1,20 @@
 """The public names of `llama_bisect`."""
 
+from llama_bisect.commands.audit import audit
+from llama_bisect.commands.build import build
+from llama_bisect.commands.check import check
+from llama_bisect.commands.compare import compare, tokenize
+from llama_bisect.commands.run import run
+from llama_bisect.commands.timeline import timeline
+from llama_bisect.engine.search import Interrupted
 from llama_bisect.inputs.cases import Case, read_cases, read_prompt, write_cases
 from llama_bisect.inputs.ids import parse_ids
 from llama_bisect.lab import Lab
-from llama_bisect.probing.command import Command
-from llama_bisect.probing.observation import Observation, Outcome, Probe
+from llama_bisect.observations import Observation, Outcome, Probe
+from llama_bisect.oracles.command import Command
 from llama_bisect.reports.data import to_json
 from llama_bisect.reports.formats import render
-from llama_bisect.tasks.audit import audit
-from llama_bisect.tasks.build import build
-from llama_bisect.tasks.check import check
-from llama_bisect.tasks.compare import compare, tokenize
-from llama_bisect.tasks.results import (
+from llama_bisect.results import (
     Audit,
     Bisection,
     Change,
@@ -22,9 +25,6 @@ from llama_bisect.tasks.results import (
     Status,
     Tokenization,
 )
-from llama_bisect.tasks.run import run
-from llama_bisect.tasks.timeline import timeline
-from llama_bisect.tasks.walk import Interrupted
 from llama_build import BuildError, HostError, InputError, Untestable
 
 __all__ = [

@@ -11,11 +11,11 @@ from llama_bisect.inputs.cases import Case
 from llama_bisect.inputs.chat import ChatTemplate, Messages
 from llama_bisect.inputs.model import ModelFile, open_model
 from llama_bisect.inputs.settings import Value
-from llama_bisect.probing.command import Command, CommandProber
-from llama_bisect.probing.library import LibraryProber
-from llama_bisect.probing.observation import Observation, Outcome, Probe
-from llama_bisect.probing.reference import Reference
-from llama_bisect.probing.tokens import TokenProber
+from llama_bisect.observations import Observation, Outcome, Probe
+from llama_bisect.oracles.command import Command, CommandProber
+from llama_bisect.oracles.tokens.library import LibraryProber
+from llama_bisect.oracles.tokens.oracle import TokenProber
+from llama_bisect.reference.client import Reference
 from llama_build import (
     Builder,
     BuildOptions,

@@ -25,7 +25,7 @@ from llama_bisect.reports.data import to_json
 from llama_bisect.reports.formats import render
 from llama_bisect.reports.pages import page
 from llama_bisect.reports.terminal import show
-from llama_bisect.tasks.results import Result
+from llama_bisect.results import Result
 from llama_build import Build, InputError
 
 

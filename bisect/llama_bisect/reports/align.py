@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from llama_bisect.probing.observation import Observation
+from llama_bisect.observations import Observation
 
 Token = tuple[int, bytes]
 

@@ -4,13 +4,13 @@ import os
 import platform
 from collections.abc import Iterator
 
-from llama_bisect.probing.observation import Observation
+from llama_bisect.engine.search import short
+from llama_bisect.observations import Observation
 from llama_bisect.quoting import quoted, visible
 from llama_bisect.reports.align import Alignment
 from llama_bisect.reports.document import Block, Code, Facts, Heading, Paragraph, Table
 from llama_bisect.reports.pages import explanation, observations, whereabouts
-from llama_bisect.tasks.results import Bisection, Change
-from llama_bisect.tasks.walk import short
+from llama_bisect.results import Bisection, Change
 
 _MOST_ROWS = 200  # a GitHub issue holds 65,536 characters
 

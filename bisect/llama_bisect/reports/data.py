@@ -4,8 +4,8 @@ from dataclasses import asdict
 from typing import Any
 
 from llama_bisect.inputs.cases import Case, text_fields
-from llama_bisect.probing.observation import Observation
-from llama_bisect.tasks.results import (
+from llama_bisect.observations import Observation
+from llama_bisect.results import (
     Audit,
     Bisection,
     Change,

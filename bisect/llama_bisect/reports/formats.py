@@ -5,7 +5,7 @@ import io
 from llama_bisect.reports.bug_form import bug_form
 from llama_bisect.reports.markdown import to_markdown
 from llama_bisect.reports.pages import page
-from llama_bisect.tasks.results import Bisection, Result
+from llama_bisect.results import Bisection, Result
 from llama_build import InputError
 
 

@@ -4,9 +4,11 @@ import difflib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from llama_bisect.engine.search import short
+from llama_bisect.engine.verdicts import behaviour
 from llama_bisect.inputs.cases import Case
-from llama_bisect.probing.command import COMMAND_ORIGIN
-from llama_bisect.probing.observation import Observation
+from llama_bisect.observations import Observation
+from llama_bisect.oracles.command import COMMAND_ORIGIN
 from llama_bisect.quoting import quoted, visible
 from llama_bisect.reports.align import Alignment
 from llama_bisect.reports.document import (
@@ -19,9 +21,7 @@ from llama_bisect.reports.document import (
     Table,
     Tokens,
 )
-from llama_bisect.search.verdicts import behaviour
-from llama_bisect.tasks.results import Audit, Bisection, Change, Check, Column, Comparison, Result
-from llama_bisect.tasks.walk import short
+from llama_bisect.results import Audit, Bisection, Change, Check, Column, Comparison, Result
 from llama_build import Revision
 
 _MOST_IDS, _MOST_LINES, _MOST_CASES, _MOST_FINDINGS, _CASES_PER_PATTERN = 100, 40, 20, 8, 6

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from llama_bisect.lab import Lab
-from llama_bisect.probing.observation import Observation, Outcome, Probe
-from llama_bisect.search.verdicts import (
+from llama_bisect.engine.verdicts import (
     Judge,
     behaviour,
     forgotten_specials,
     is_right,
     judge_by_text,
 )
-from llama_bisect.tasks.results import Column, Status
+from llama_bisect.lab import Lab
+from llama_bisect.observations import Observation, Outcome, Probe
+from llama_bisect.results import Column, Status
 
 _NOT_RUN = (126, 127)  # the shell could not find or start the command
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from llama_bisect.inputs.cases import Case
 from llama_bisect.inputs.gguf_metadata import architecture, read_metadata
 from llama_bisect.inputs.model import ModelFile
-from llama_bisect.probing.library import LibraryProber
-from llama_bisect.probing.observation import Outcome, Probe
+from llama_bisect.observations import Outcome, Probe
+from llama_bisect.oracles.tokens.library import LibraryProber
 from llama_build import Builder, HostError, LeftOut, Level, Tree, Untestable
 from llama_build.convert.converter import Conversion, Converter
 

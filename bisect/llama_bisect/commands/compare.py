@@ -5,11 +5,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from llama_bisect.costs import Account
 from llama_bisect.inputs.cases import Case
 from llama_bisect.lab import Cases, Lab
-from llama_bisect.probing.observation import Observation, Outcome, Probe
-from llama_bisect.tasks.accounts import Account
-from llama_bisect.tasks.results import Column, Comparison, Tokenization
+from llama_bisect.observations import Observation, Outcome, Probe
+from llama_bisect.results import Column, Comparison, Tokenization
 from llama_build import InputError, Patch, Tree, Untestable
 
 

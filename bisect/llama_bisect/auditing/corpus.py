@@ -6,11 +6,11 @@ import unicodedata
 from collections.abc import Iterator
 from dataclasses import replace
 
+from llama_bisect.auditing import samples
 from llama_bisect.inputs.cases import Case
 from llama_bisect.inputs.gguf_metadata import Metadata
 from llama_bisect.inputs.model import ModelFile
 from llama_bisect.lab import Lab
-from llama_bisect.tasks import samples
 
 # Rough chances of meeting such a text, relative to each other. They only order the findings.
 EVERYDAY, COMMON, OCCASIONAL, RARE = 1000.0, 100.0, 10.0, 1.0

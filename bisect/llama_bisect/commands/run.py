@@ -3,19 +3,19 @@
 import logging
 from dataclasses import dataclass, replace
 
+from llama_bisect.command_line import command_line
+from llama_bisect.costs import Account
+from llama_bisect.engine.changes import describe, instability
+from llama_bisect.engine.endpoints import DeadEnd, Lead, examine, one_case
+from llama_bisect.engine.explain import explain_change
+from llama_bisect.engine.search import Interrupted, Walk, short
+from llama_bisect.engine.verdicts import Judge
 from llama_bisect.inputs.cases import Case
 from llama_bisect.lab import Cases, Lab
-from llama_bisect.probing.command import COMMAND_ORIGIN
-from llama_bisect.probing.observation import Observation, Probe
+from llama_bisect.observations import Observation, Probe
+from llama_bisect.oracles.command import COMMAND_ORIGIN
+from llama_bisect.results import Bisection, Column, Status
 from llama_bisect.search.boundaries import Boundary
-from llama_bisect.search.verdicts import Judge
-from llama_bisect.tasks.accounts import Account
-from llama_bisect.tasks.changes import describe, instability
-from llama_bisect.tasks.command_line import command_line
-from llama_bisect.tasks.endpoints import DeadEnd, Lead, examine, one_case
-from llama_bisect.tasks.explain import explain_change
-from llama_bisect.tasks.results import Bisection, Column, Status
-from llama_bisect.tasks.walk import Interrupted, Walk, short
 from llama_build import InputError, Level
 
 logger = logging.getLogger(__name__)

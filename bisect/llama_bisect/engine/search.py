@@ -3,13 +3,13 @@
 import logging
 from collections.abc import Hashable, Sequence
 
+from llama_bisect.engine.guide import Guide
+from llama_bisect.engine.verdicts import Judge
 from llama_bisect.inputs.cases import Case
 from llama_bisect.lab import Lab
-from llama_bisect.probing.observation import Probe
+from llama_bisect.observations import Probe
+from llama_bisect.results import Step
 from llama_bisect.search.boundaries import Boundary, State, analyse, main_line
-from llama_bisect.search.verdicts import Judge
-from llama_bisect.tasks.guide import Guide
-from llama_bisect.tasks.results import Step
 from llama_build import Level, Tree
 from llama_build.cache import digest
 from llama_build.sources import History

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
+from llama_bisect.commands.compare import expectation, settle_input
+from llama_bisect.costs import Account
+from llama_bisect.engine.verdicts import Judge, forgotten_specials, is_right
 from llama_bisect.lab import Cases, Lab
-from llama_bisect.probing.observation import Probe
-from llama_bisect.search.verdicts import Judge, forgotten_specials, is_right
-from llama_bisect.tasks.accounts import Account
-from llama_bisect.tasks.compare import expectation, settle_input
-from llama_bisect.tasks.results import Check, Column
+from llama_bisect.observations import Probe
+from llama_bisect.results import Check, Column
 from llama_build import InputError, Level
 
 _MOST_SHOWN = 20

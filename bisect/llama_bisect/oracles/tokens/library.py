@@ -13,8 +13,8 @@ from typing import Any
 from llama_bisect.inputs.cases import Case, cases_key
 from llama_bisect.inputs.model import ModelFile
 from llama_bisect.inputs.settings import Value
-from llama_bisect.probing import child
-from llama_bisect.probing.observation import Observation, Outcome, Probe, ending
+from llama_bisect.observations import Observation, Outcome, Probe, ending
+from llama_bisect.oracles.tokens import child
 from llama_build import Build, Host, HostError, LeftOut, Level
 from llama_build.cache import digest
 from llama_build.errors import first_error

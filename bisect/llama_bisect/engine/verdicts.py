@@ -4,7 +4,7 @@ import re
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
-from llama_bisect.probing.observation import Observation, Outcome, Probe
+from llama_bisect.observations import Observation, Outcome, Probe
 
 _SETUP_FAILURES = (Outcome.LOAD_ERROR, Outcome.CONVERSION_ERROR)
 

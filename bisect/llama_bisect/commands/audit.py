@@ -7,16 +7,16 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+from llama_bisect.auditing.causes import decoding_fault, disagreement, name_causes
+from llama_bisect.auditing.corpus import EVERYDAY, corpus_for
+from llama_bisect.commands.compare import Subject
+from llama_bisect.costs import Account
+from llama_bisect.engine.verdicts import Judge
 from llama_bisect.inputs.cases import Case, is_pair, write_cases
 from llama_bisect.lab import Cases, Lab
-from llama_bisect.probing.observation import Observation, Outcome, Probe
-from llama_bisect.search.causes import decoding_fault, disagreement, name_causes
+from llama_bisect.observations import Observation, Outcome, Probe
+from llama_bisect.results import Audit, Finding
 from llama_bisect.search.shrink import shrink_texts
-from llama_bisect.search.verdicts import Judge
-from llama_bisect.tasks.accounts import Account
-from llama_bisect.tasks.compare import Subject
-from llama_bisect.tasks.corpus import EVERYDAY, corpus_for
-from llama_bisect.tasks.results import Audit, Finding
 from llama_build import InputError, Untestable
 
 logger = logging.getLogger(__name__)

@@ -4,12 +4,12 @@ import logging
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 
+from llama_bisect.engine.verdicts import Judge, behaviour
 from llama_bisect.inputs.cases import Case
 from llama_bisect.lab import Lab
-from llama_bisect.probing.observation import Observation, Outcome
+from llama_bisect.observations import Observation, Outcome
+from llama_bisect.results import Change, Explanation
 from llama_bisect.search.shrink import shrink_set, shrink_texts
-from llama_bisect.search.verdicts import Judge, behaviour
-from llama_bisect.tasks.results import Change, Explanation
 from llama_build import Level
 from llama_build.hunks import Difference, Hunk
 

@@ -1,10 +1,10 @@
 """Describe a boundary: its commits, which side changed, and how the vocabularies differ."""
 
-from llama_bisect.probing.observation import Probe
+from llama_bisect.engine.search import Walk, short
+from llama_bisect.observations import Probe
+from llama_bisect.oracles.tokens.vocabulary_diff import summarise
+from llama_bisect.results import Change, Column, Status
 from llama_bisect.search.boundaries import Boundary
-from llama_bisect.tasks.results import Change, Column, Status
-from llama_bisect.tasks.vocabulary_diff import summarise
-from llama_bisect.tasks.walk import Walk, short
 from llama_build import Level
 
 

@@ -1,18 +1,18 @@
 """List every change of behaviour in a range, including those that are later undone."""
 
+from llama_bisect.auditing.corpus import corpus_for
+from llama_bisect.costs import Account
+from llama_bisect.engine.changes import describe, instability
+from llama_bisect.engine.endpoints import untestable
+from llama_bisect.engine.explain import smallest_input
+from llama_bisect.engine.search import Walk, short
+from llama_bisect.engine.verdicts import Judge, is_right
 from llama_bisect.inputs.cases import Case
 from llama_bisect.lab import Cases, Lab
-from llama_bisect.probing.observation import Observation
+from llama_bisect.observations import Observation
+from llama_bisect.results import Bisection, Change, Column, Status
 from llama_bisect.search.boundaries import Boundary, main_line
-from llama_bisect.search.choice import suspects
-from llama_bisect.search.verdicts import Judge, is_right
-from llama_bisect.tasks.accounts import Account
-from llama_bisect.tasks.changes import describe, instability
-from llama_bisect.tasks.corpus import corpus_for
-from llama_bisect.tasks.endpoints import untestable
-from llama_bisect.tasks.explain import smallest_input
-from llama_bisect.tasks.results import Bisection, Change, Column, Status
-from llama_bisect.tasks.walk import Walk, short
+from llama_bisect.search.priors import suspects
 from llama_build import InputError
 
 _TRENDS = {

@@ -4,7 +4,7 @@ import enum
 from dataclasses import dataclass, field
 
 from llama_bisect.inputs.cases import Case
-from llama_bisect.probing.observation import Observation, Probe
+from llama_bisect.observations import Observation, Probe
 from llama_build import Level, Revision
 from llama_build.hunks import Hunk
 

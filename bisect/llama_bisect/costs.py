@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from typing import TypeVar
 
 from llama_bisect.lab import Lab
-from llama_bisect.probing.observation import Probe
-from llama_bisect.tasks.results import Result
+from llama_bisect.observations import Probe
+from llama_bisect.results import Result
 
 R = TypeVar("R", bound=Result)
 

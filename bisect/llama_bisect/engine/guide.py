@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Hashable, Sequence
 
+from llama_bisect.engine import grafts
 from llama_bisect.lab import Lab
 from llama_bisect.search.boundaries import Verdicts
-from llama_bisect.search.choice import choose, steps_left, suspects, weigh
-from llama_bisect.tasks import grafts
+from llama_bisect.search.priors import choose, steps_left, suspects, weigh
 from llama_build import Tree
 from llama_build.sources import History
 

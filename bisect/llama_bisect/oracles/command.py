@@ -6,7 +6,7 @@ import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from llama_bisect.probing.observation import Observation, Outcome, Probe, ending
+from llama_bisect.observations import Observation, Outcome, Probe, ending
 from llama_build import Build, Builder, Host, HostError, InputError, Level, Tree
 
 COMMAND_ORIGIN = ("--exec",)  # of the one, empty case that a command is probed with

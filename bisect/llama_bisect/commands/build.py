@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from llama_bisect.commands.compare import Subject
 from llama_bisect.lab import Lab
-from llama_bisect.tasks.compare import Subject
 from llama_build import Build, InputError
 
 

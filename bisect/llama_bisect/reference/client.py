@@ -11,7 +11,7 @@ from typing import Any
 
 from llama_bisect.inputs.cases import Case
 from llama_bisect.inputs.gguf_metadata import Metadata
-from llama_bisect.probing.observation import Observation, Outcome, Probe
+from llama_bisect.observations import Observation, Outcome, Probe
 from llama_build import Host, HostError, InputError
 from llama_build.convert import launcher
 from llama_build.convert.converter import launch
@@ -39,7 +39,7 @@ class Reference:
         with self._log.open("wb") as log:
             self._worker = host.runner.start(
                 [
-                    *launch(environment, folder, Path(__file__).with_name("reference_worker.py")),
+                    *launch(environment, folder, Path(__file__).with_name("worker.py")),
                     folder.path,
                 ],
                 environment.variables(scratch),

@@ -1,0 +1,1 @@
+"""The one pipeline under `run` and `timeline`: endpoints, search, confirm, explain."""

@@ -1,0 +1,1 @@
+"""Watching the tokens that a revision makes of a text."""

@@ -1,1 +1,0 @@
-"""Finding out what one revision, or the reference, does with some cases."""

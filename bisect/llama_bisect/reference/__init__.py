@@ -1,0 +1,1 @@
+"""A Hugging Face tokenizer that says what is right."""
