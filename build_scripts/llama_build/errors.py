@@ -2,6 +2,8 @@
 
 import re
 
+from llama_build.system import limits, signals
+
 
 class BuildError(Exception):
     """Base of all errors in `llama_build` and `llama_bisect`."""
@@ -27,22 +29,56 @@ class LeftOut(BuildError):
     """A shortcut of the lean or wide build does not work here; a higher level may."""
 
 
-_HOST_TROUBLE = re.compile(
+DISK_TROUBLE = re.compile(
     r"No space left on device|Disk quota exceeded|File size limit exceeded|File too large"
-    r"|Killed signal terminated|unable to execute command: Killed|terminated with signal 9"
-    r"|^Killed$|\[code=137\]|cc1\w*: out of memory|virtual memory exhausted"
-    r"|Cannot allocate memory|^MemoryError|Too many open files|Input/output error"
-    r"|Resource temporarily unavailable|cannot execute .(cc1|as|ld)",
-    re.MULTILINE,
+    r"|Too many open files|Input/output error"
 )
+_MEMORY_TROUBLE = (
+    r"cc1\w*: out of memory|virtual memory exhausted|Cannot allocate memory|^MemoryError"
+    r"|failed to map segment|Resource temporarily unavailable|cannot execute .(cc1|as|ld)"
+)
+# How compilers, linkers, shells, CMake and Ninja say that a signal from outside ended their child.
+_OUTSIDE = (
+    r"(Killed|Terminated|Hangup|Interrupt|Quit|CPU time limit exceeded|User defined signal \d)"
+)
+_SIGNAL_TROUBLE = (
+    rf"{_OUTSIDE} signal terminated|unable to execute command: {_OUTSIDE}|^{_OUTSIDE}$"
+    r"|terminated with signal (1|2|3|9|10|12|15|24)\b|\[code=(129|130|131|137|138|140|143|152)\]"
+    r"|interrupted by user|Subprocess (killed|terminated)"
+)
+_HOST_TROUBLE = re.compile(
+    "|".join([DISK_TROUBLE.pattern, _MEMORY_TROUBLE, _SIGNAL_TROUBLE]), re.MULTILINE
+)
+
+
+def blame_signal(what: str, status: int) -> None:
+    """Raise `HostError` if a process was ended from outside."""
+    if signals.was_killed(status):
+        raise HostError(f"{what} was killed, probably for lack of memory; try a lower --jobs")
+    if signals.came_from_outside(status):
+        raise HostError(f"{what} was ended by {signals.ending(status)} from outside")
+
+
+def blame_limits(what: str, wanted: float) -> None:
+    """Raise `HostError` if a process that failed was allowed less than `wanted` bytes.
+
+    Nothing else tells: one that is refused memory may abort, fault or report any error.
+    """
+    if limit := limits.tight_limit(wanted):
+        raise HostError(f"{what} failed under `{limit}`, which may be the cause: lift that limit")
+
+
+def blame_log(what: str, log: str) -> None:
+    """Raise `HostError` if a tool's output tells of trouble with this machine."""
+    if trouble := _HOST_TROUBLE.search(log):
+        raise HostError(f"{what} failed on this machine: {trouble[0]}")
 
 
 def blame_host(what: str, status: int, log: str) -> None:
     """Raise `HostError` if a tool failed because of this machine and not of its input."""
-    if status in (-9, 137):
-        raise HostError(f"{what} was killed, probably for lack of memory; try a lower --jobs")
-    if status and (trouble := _HOST_TROUBLE.search(log)):
-        raise HostError(f"{what} failed on this machine: {trouble[0]}")
+    blame_signal(what, signals.from_shell(status))
+    if status:
+        blame_log(what, log)
 
 
 def first_error(log: str) -> str:

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import selectors
-import signal
 import subprocess
 import tempfile
 import threading
@@ -15,16 +14,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from llama_build.errors import HostError
+from llama_build.system import reaper
 
 T = TypeVar("T")
 
 OUTPUT_LIMIT = 16 << 20
 # These point at some other repository when we run under a git alias or hook.
 GIT_LOCATIONS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
-
-# Reads the current list of process groups, and kills them when our end of the pipe
-# closes. That also happens if we are killed and can clean up nothing ourselves.
-_GUARDIAN = 'while read -r line; do live=$line; done; [ -z "$live" ] || kill -s KILL -- $live'
+_PATIENCE = 60  # seconds for which a child may stay stopped, unless its caller knows better
 
 
 @dataclass(frozen=True)
@@ -42,9 +39,11 @@ class Finished:
         return (self.output + self.errors).decode(errors="backslashreplace")
 
 
-def _kill_group(leader: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(leader, signal.SIGKILL)
+def _end(child: "subprocess.Popen[bytes]") -> None:
+    if child.poll() is None:
+        reaper.end_tree(child.pid)
+    else:
+        reaper.end_group(child.pid)
 
 
 class Runner:
@@ -52,7 +51,7 @@ class Runner:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._groups: set[int] = set()
+        self._children: set[subprocess.Popen[bytes]] = set()
         self._guardian: subprocess.Popen[bytes] | None = None
         self._stopped = False
 
@@ -94,7 +93,7 @@ class Runner:
         with self._lock:
             self.check()
             self._guardian = self._guardian or subprocess.Popen(
-                ["/bin/sh", "-c", _GUARDIAN],
+                reaper.command("guard"),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -102,15 +101,15 @@ class Runner:
                 start_new_session=True,
             )
             child = launch()
-            self._groups.add(child.pid)
+            self._children.add(child)
             self._tell_guardian()
         return child
 
     def reap(self, child: "subprocess.Popen[bytes]") -> int:
         """End a child and whatever it started, and return its status."""
-        _kill_group(child.pid)
+        _end(child)
         with contextlib.suppress(BrokenPipeError), child, self._lock:
-            self._groups.discard(child.pid)
+            self._children.discard(child)
             self._tell_guardian()
         return child.wait()
 
@@ -122,14 +121,16 @@ class Runner:
         env: Mapping[str, str] | None = None,
         stdin: bytes = b"",
         timeout: float | None = None,
+        patience: float = _PATIENCE,
     ) -> Finished:
+        """A child that stays stopped for `patience` seconds, or at the time-out, is an error."""
         with tempfile.TemporaryFile() as source:
             source.write(stdin)
             source.seek(0)
             pipe = subprocess.PIPE
             child = self.start(command, env, cwd=cwd, stdin=source, stdout=pipe, stderr=pipe)
         try:
-            output, errors, timed_out = _drain(child, timeout)
+            output, errors, timed_out = _drain(child, timeout, patience)
         finally:
             status = self.reap(child)
         self.check()  # a child that we killed has not crashed
@@ -138,9 +139,9 @@ class Runner:
     def stop(self) -> None:
         with self._lock:
             self._stopped = True
-            for leader in self._groups:
-                _kill_group(leader)
-            self._groups.clear()
+            for child in self._children:
+                _end(child)
+            self._children.clear()
             self._tell_guardian()
             if self._guardian:
                 self._guardian.communicate()
@@ -148,25 +149,57 @@ class Runner:
 
     def _tell_guardian(self) -> None:
         if self._guardian and self._guardian.stdin:
-            self._guardian.stdin.write(b" ".join(b"-%d" % pid for pid in self._groups) + b"\n")
+            pids = b" ".join(b"%d" % child.pid for child in self._children)
+            self._guardian.stdin.write(pids + b"\n")
 
 
-def _drain(child: "subprocess.Popen[bytes]", timeout: float | None) -> tuple[bytes, bytes, bool]:
+_STOPPED = "a child process was stopped from outside (SIGSTOP), and timed out"
+
+
+class _StopWatch:
+    """Notices a process that a signal has stopped: its own timer cannot end it then."""
+
+    def __init__(self, leader: int, patience: float) -> None:
+        self._leader, self._interval = leader, patience / 2
+        self._next_look = time.monotonic() + self._interval
+        self._stopped: set[tuple[int, float]] = set()
+
+    def look(self) -> None:
+        if time.monotonic() < self._next_look:
+            return
+        before, self._stopped = self._stopped, reaper.stopped_members(self._leader)
+        if before & self._stopped:
+            raise HostError(_STOPPED)
+        self._next_look = time.monotonic() + self._interval
+
+
+def _drain(
+    child: "subprocess.Popen[bytes]", timeout: float | None, patience: float
+) -> tuple[bytes, bytes, bool]:
+    """Read a child's output and errors until it ends. The third value says that it timed out."""
     deadline = time.monotonic() + (timeout or float("inf"))
+    watch = _StopWatch(child.pid, patience)
     output, errors = bytearray(), bytearray()
     assert child.stdout and child.stderr
     with selectors.DefaultSelector() as selector:
         selector.register(child.stdout, selectors.EVENT_READ, output)
         selector.register(child.stderr, selectors.EVENT_READ, errors)
-        while time.monotonic() < deadline:
-            ended = child.poll() is not None
-            ready = selector.select(0 if ended else 0.1 if selector.get_map() else 0.001)
-            if ended and not ready:  # a grandchild may hold the pipes open for ever
-                return bytes(output), bytes(errors), False
+        while True:
+            if child.poll() is not None:
+                reaper.end_group(child.pid)
+                ready = selector.select(0)
+                if not ready:  # a grandchild may hold the pipes open for ever
+                    return bytes(output), bytes(errors), False
+            elif time.monotonic() > deadline:
+                if reaper.stopped_members(child.pid):
+                    raise HostError(_STOPPED)
+                return bytes(output), bytes(errors), True
+            else:
+                watch.look()
+                ready = selector.select(0.1 if selector.get_map() else 0.001)
             for key, _ in ready:
                 if chunk := os.read(key.fd, 1 << 16):
                     key.data.extend(chunk)
                     del key.data[: -OUTPUT_LIMIT - 1]
                 else:
                     selector.unregister(key.fileobj)
-    return bytes(output), bytes(errors), True
