@@ -13,6 +13,7 @@ from llama_build import Host, Level
 from llama_build.sources.releases import Releases
 from support import examples, models
 from support.repos import Repo
+from support.standins import StandIn
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -63,6 +64,19 @@ def library():
 @pytest.fixture
 def repo(tmp_path):
     return Repo(tmp_path / "llama.cpp", "0.2.11")
+
+
+@pytest.fixture
+def standin(tmp_path, cache, monkeypatch):
+    """A stand-in's repository, and an empty cache but for the bindings' parsed headers."""
+    own = tmp_path / "the caché"
+    own.mkdir()
+    (cache / "declarations").mkdir(exist_ok=True)
+    shutil.copytree(cache / "declarations", own / "declarations")
+    monkeypatch.setenv("LLAMA_BISECT_CACHE", str(own))
+    yield StandIn(tmp_path)
+    if (own / "declarations").is_dir():
+        shutil.copytree(own / "declarations", cache / "declarations", dirs_exist_ok=True)
 
 
 @pytest.fixture(scope="session")

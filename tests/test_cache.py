@@ -1,10 +1,12 @@
 import os
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
 from llama_build import Cache
 from support.command import cli
+from support.standins import FAULT
 
 
 def fill(cache, key):
@@ -38,8 +40,10 @@ def test_an_unfinished_entry_does_not_count(tmp_path):
 
 
 def test_the_command_shows_limits_and_clears_only_what_is_ours(tmp_path):
-    (tmp_path / "runs/mine").mkdir(parents=True)
-    (tmp_path / "runs/mine/notes.txt").write_text("keep")
+    mine = ["runs/mine/notes.txt", "entries/2026/may/diary.txt", "declarations/tax.txt", "lock"]
+    for name in mine:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("keep")
     with closing(Cache(tmp_path)) as cache:
         fill(cache, "a")
 
@@ -50,4 +54,19 @@ def test_the_command_shows_limits_and_clears_only_what_is_ours(tmp_path):
     assert command("limit", "1.5GB").json["limit"] == 1_500_000_000
     assert command("limit", "lots").status == 2
     assert command("clear").json["bytes"] == 0
-    assert (tmp_path / "runs/mine/notes.txt").exists()
+    assert [(tmp_path / name).read_text() for name in mine] == ["keep"] * len(mine)
+
+    (tmp_path / "limit").write_text("the speed limit")
+    assert command("limit", "2GB").refused(2, "not ours")
+
+
+def test_a_file_managers_droppings_do_no_harm(standin):
+    standin.tokenize()
+    cache = Path(os.environ["LLAMA_BISECT_CACHE"])
+    for folder in (cache, *filter(Path.is_dir, cache.rglob("*"))):
+        (folder / ".DS_Store").touch()
+    fault = standin.commit("Fault", FAULT)
+    done = standin.bisect()
+    assert (done.status, done.named) == (0, [fault])
+    assert cli("cache", "clear", "--json").json["bytes"] == 0
+    assert [path.name for path in cache.glob("declarations/*")] == [".DS_Store"]

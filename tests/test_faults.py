@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from llama_bisect import Lab
-from support.command import COMMAND, FOX, cli
+from support.command import COMMAND, FOX, cli, wrapper
 from support.repos import SPACE_FAULT, Repo
 from support.servers import Index, serve
 
@@ -45,15 +45,6 @@ def index(short_history, monkeypatch):
         monkeypatch.setenv("PIP_INDEX_URL", f"{server.url}/simple")
         index.server = server
         yield index
-
-
-def wrapper(folder, program, script):
-    """Put a `program` first on PATH that runs `script`, then the real one."""
-    path = folder / "bin" / program
-    path.parent.mkdir(exist_ok=True)
-    path.write_text(f'#!/bin/sh\n{script}\nexec {shutil.which(program)} "$@"\n')
-    path.chmod(0o755)
-    return {"PATH": f"{path.parent}{os.pathsep}{os.environ['PATH']}"}
 
 
 def interrupt(arguments, how, when, **env):

@@ -5,12 +5,11 @@ import os
 import shutil
 import subprocess
 import sys
-import time
 
 import pytest
 
 from llama_bindings import Tokenizer
-from llama_bisect import Command, Lab, build, tokenize
+from llama_bisect import Command, Lab, build
 from llama_build.native.cuda import find_switch, holds_cuda_code
 from support.command import FOX, FOX_IDS, cli
 from support.repos import SPACE_FAULT, Repo, write_llama_cpp_python, write_release
@@ -136,22 +135,6 @@ def test_clang(version, level):
     assert "clang" in result["versions"]["compiler"]
 
 
-@pytest.mark.parametrize(
-    ("edit", "cure"),
-    [
-        (("CMakeLists.txt", "VERSION 3.12", "VERSION 3.1"), "CMake 4 refuses"),
-        (("llama.cpp", "#include", "uint32_t early;\n#include"), "<cstdint>"),
-        (("llama.cpp", "#include", "auto early = std::chrono::seconds(1);\n#include"), "<chrono>"),
-    ],
-)
-def test_a_workaround_is_applied_when_its_error_shows(repo, edit, cure):
-    repo.commit("Rely on an old tool", edit, ("unique.md", None, str(time.time())))
-    done = cli("tokenize", "master", "--repo", repo, *FOX, "--json")
-    assert done.json["results"][0]["ids"] == FOX_IDS
-    assert cure in done.err
-    assert cure not in cli("tokenize", "master", "--repo", repo, *FOX).err
-
-
 @slow
 def test_exec_does_not_blame_the_rename_of_the_programs(tmp_path, spm):
     repo = Repo(tmp_path / "llama.cpp", "0.2.78")
@@ -221,10 +204,3 @@ def test_a_build_serves_llama_cpp_python(tmp_path, spm):
     env = {"LLAMA_CPP_LIB_PATH": str(built.library.parent), "PYTHONPATH": str(tmp_path / "more")}
     output = subprocess.check_output([sys.executable, "-c", code], env=env, text=True)
     assert output.strip() == str(FOX_IDS)
-
-
-def test_without_glibcs_linker_the_full_build_is_used(monkeypatch):
-    monkeypatch.setattr(os, "confstr_names", {})  # as on macOS
-    with Lab(repo="pypi", model="vocab:llama-spm") as lab:
-        probe = tokenize(lab, "0.2.11", FOX[-1]).columns[0].probe
-    assert (probe.level, list(probe.results[0].ids)) == ("full", FOX_IDS)

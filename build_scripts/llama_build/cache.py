@@ -3,12 +3,16 @@
 An entry is `entries/KIND/KEY/`. It is made in the run's scratch folder and renamed into place.
 Each run holds a lock on `runs/ID/` and lists there the entries that it has touched: no run
 evicts those while the lock is held, and the folder of a run that died is swept away.
+
+The cache may be put in a folder that holds a user's own files, so only what can be recognised as
+ours is ever counted or removed.
 """
 
 import contextlib
 import hashlib
 import json
 import os
+import re
 import shutil
 import tempfile
 import threading
@@ -22,10 +26,13 @@ from typing import Any
 import filelock
 import platformdirs
 
+from llama_build.errors import InputError
+
 DEFAULT_LIMIT = 10 * 10**9
 _MANIFEST = ".entry.json"
-_RUN = "llama-bisect-"  # a cache may be put in a folder that has its own runs/
-_LAYOUT = 1  # part of every key: raise it when an entry's meaning changes
+_RUN = "llama-bisect-"
+_DECLARATIONS = re.compile(rb"[0-9a-f]{64}\n\[")  # how a file of the bindings' own cache starts
+_LAYOUT = 2  # part of every key: raise it when an entry's meaning changes
 
 
 def digest(*parts: object) -> str:
@@ -71,7 +78,7 @@ class Cache:
         self.root = Path(root or default).expanduser().resolve()
         self._entries = self.root / "entries"
         (self.root / "runs").mkdir(parents=True, exist_ok=True)
-        self._lock = filelock.FileLock(self.root / "lock")
+        self._lock = filelock.FileLock(self.root / ".llama-bisect.lock")
         self._making: dict[Path, threading.Lock] = defaultdict(threading.Lock)
         self._held: dict[Path, Entry] = {}
         self._grew = False
@@ -91,6 +98,10 @@ class Cache:
             yield folder
         finally:
             shutil.rmtree(folder, ignore_errors=True)
+
+    def folder_of(self, kind: str) -> Path:
+        """Where a child process can look for entries. It has to check their files itself."""
+        return self._entries / kind
 
     def keys(self, kind: str, prefix: str = "") -> list[str]:
         folder = self._entries / kind
@@ -165,12 +176,15 @@ class Cache:
 
     @limit.setter
     def limit(self, size: int) -> None:
-        (self.root / "limit").write_text(str(size))
+        path = self.root / "limit"
+        if path.exists() and not path.read_bytes().strip().isdigit():
+            raise InputError(f"{path} is not ours, so the limit cannot be kept there: move it")
+        path.write_text(str(size))
 
     def usage(self) -> dict[str, tuple[int, int]]:
         """The number of entries and their bytes, by kind."""
         sizes = defaultdict(list)
-        for path in sorted(self._entries.glob("*/*")):
+        for path in sorted(self._all_entries()):
             sizes[path.parent.name].append(_size(path))
         return {kind: (len(each), sum(each)) for kind, each in sizes.items()}
 
@@ -178,7 +192,7 @@ class Cache:
         """Evict the least recently used entries that no run holds. Return the bytes freed."""
         with self._lock:
             held = self._sweep_runs()
-            paths = sorted(self._entries.glob("*/*"), key=lambda path: path.stat().st_mtime_ns)
+            paths = sorted(self._all_entries(), key=lambda path: path.stat().st_mtime_ns)
             sizes = {path: _size(path) for path in paths}
             total = start = sum(sizes.values())
             for path in paths:
@@ -186,7 +200,7 @@ class Cache:
                     self._remove(path)
                     total -= sizes[path]
             if not limit:
-                shutil.rmtree(self.root / "declarations", ignore_errors=True)
+                self._remove_declarations()
         return start - total
 
     def close(self) -> None:
@@ -204,17 +218,29 @@ class Cache:
             file.write(f"{path.parent.name}/{path.name}\n")
         os.utime(path)
 
+    def _all_entries(self) -> list[Path]:
+        return [manifest.parent for manifest in self._entries.glob(f"*/*/{_MANIFEST}")]
+
     def _remove(self, path: Path) -> None:
         self._held.pop(path, None)
+        trash = self._run / "trash"
         with contextlib.suppress(FileNotFoundError):
-            (path / _MANIFEST).unlink()  # from here on it no longer counts
-        shutil.rmtree(path, ignore_errors=True)
+            path.rename(trash)  # in one step, so that no half of an entry is ever left
+        shutil.rmtree(trash, ignore_errors=True)
+
+    def _remove_declarations(self) -> None:
+        for path in self.root.glob("declarations/*"):
+            with contextlib.suppress(FileNotFoundError, IsADirectoryError):
+                with path.open("rb") as file:
+                    start = file.read(100)
+                if _DECLARATIONS.match(start):
+                    path.unlink()
 
     def _sweep_runs(self) -> set[str]:
         """Remove what dead runs left, and return the entries that live ones hold."""
         held: set[str] = set()
         for run in (self.root / "runs").glob(f"{_RUN}*"):
-            with contextlib.suppress(FileNotFoundError):
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                 try:
                     with filelock.FileLock(run / "alive", timeout=0):
                         shutil.rmtree(run, ignore_errors=True)
@@ -226,6 +252,6 @@ class Cache:
     def _manifest(path: Path) -> Any:
         try:
             checksum, _, body = (path / _MANIFEST).read_bytes().partition(b"\n")
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return None
         return json.loads(body) if checksum == b"%d" % zlib.crc32(body) else None

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from llama_build.cache import Cache
+from llama_build.errors import BuildError
 from llama_build.process import Runner
 from llama_build.tree import Tree
 from llama_build.workspace import Workspace
@@ -49,22 +50,26 @@ class Host:
 
     @contextlib.contextmanager
     def checkout(self, tree: Tree, purpose: str) -> Iterator[Workspace]:
-        """Lend a scratch folder that holds `tree`. It is reused for the same purpose."""
+        """Lend a scratch folder that holds `tree` and nothing else."""
         idle = self._idle.setdefault(purpose, [])
         try:
             workspace = idle.pop()
         except IndexError:
             workspace = Workspace(self.cache.scratch())
+        self.runner.check()
         workspace.sync(tree)
         try:
             yield workspace
-        finally:
+        except BuildError:
             idle.append(workspace)
+            raise
+        idle.append(workspace)  # but not after Ctrl-C, when other threads may still work in it
 
     def close(self) -> None:
         self.runner.stop()
         for pool in self._pools[:]:
-            pool.shutdown(cancel_futures=True)
+            # Queued tasks fail at once by now. To cancel them would hang those who wait for them.
+            pool.shutdown()
         self.cache.close()
 
     def __enter__(self) -> Self:

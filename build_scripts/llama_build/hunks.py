@@ -12,7 +12,7 @@ from llama_build.tree import File, Tree
 class Hunk:
     path: str
     start: int | None
-    """The index of the first old line. None if the file is added, removed or binary."""
+    """The index of the first old line. None if the file is taken whole, as a binary one is."""
     old: tuple[bytes, ...] = ()
     new: tuple[bytes, ...] = ()
 
@@ -26,7 +26,13 @@ class Difference:
     def __init__(self, old: Tree, new: Tree) -> None:
         self._old, self._new = old, new
         paths = old.differences(new)
-        both = [path for path in paths if path in old.files and path in new.files]
+        both = [
+            path
+            for path in paths
+            if path in old.files
+            and path in new.files
+            and old.files[path].mode == new.files[path].mode
+        ]
         self._lines = {path: data.splitlines(keepends=True) for path, data in old.read(both)}
         after = dict(new.read(both))
         self.hunks: list[Hunk] = []

@@ -1,6 +1,8 @@
 """A source tree as a table of paths and git blob ids, whose contents are read on demand."""
 
 import hashlib
+import os
+import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -54,6 +56,20 @@ class Tree:
             paths[path.rpartition("/")[2]].append(path)
         return dict(paths)
 
+    @cached_property
+    def links(self) -> dict[str, str]:
+        """The blob ids of the symbolic links, by path."""
+        return {path: file.id for path, file in sorted(self.files.items()) if file.mode == LINK}
+
+    def follow(self, path: str) -> str | None:
+        """The path of the file that `path` is or leads to, if that is in the tree."""
+        met = set()
+        while path in self.links and path not in met:
+            met.add(path)
+            [(_, target)] = self.read([path])
+            path = posixpath.normpath(posixpath.join(posixpath.dirname(path), os.fsdecode(target)))
+        return path if path in self.files and path not in met else None
+
     @property
     def is_llama_cpp(self) -> bool:
         return "llama.h" in self.by_name or "ggml.c" in self.by_name
@@ -79,5 +95,9 @@ class Tree:
         return Tree({path: file for path, file in {**self.files, **changes}.items() if file})
 
     def differences(self, other: "Tree") -> list[str]:
-        paths = self.files.keys() | other.files.keys()
-        return sorted(path for path in paths if self.id_of(path) != other.id_of(path))
+        """The paths whose contents or modes differ."""
+        ours, theirs = (
+            {(path, file.id, file.mode) for path, file in tree.files.items()}
+            for tree in (self, other)
+        )
+        return sorted({path for path, _, _ in ours ^ theirs})

@@ -1,20 +1,63 @@
 """A scratch folder that follows one tree after another, rewriting only what differs."""
 
+import contextlib
+import itertools
 import os
 import shutil
 from pathlib import Path, PurePosixPath
 
 from llama_build.errors import Untestable
-from llama_build.tree import EXECUTABLE, LINK, File, Tree
+from llama_build.tree import EXECUTABLE, LINK, REGULAR, File, Tree
+
+Stamp = tuple[int, int, int, int]
+"""Changes when a file does."""
+
+# Files are dated back, so that a later write shows however coarse the clock is. Each gets a second
+# of its own, because gcc's `#pragma once` takes equal files of one date for the same file.
+_LONG_AGO = 1_000_000_000
+
+
+def mode_of(path: Path) -> str | None:
+    """The mode that git would give a file on disk; None if there is no such file."""
+    if path.is_symlink():
+        return LINK
+    if not path.is_file():
+        return None
+    return EXECUTABLE if os.access(path, os.X_OK) else REGULAR
 
 
 def read_file(path: Path) -> File | None:
     """A file on disk as a tree would hold it; None if there is none."""
-    if path.is_symlink():
-        return File.of(os.fsencode(path.readlink()), LINK)
-    if path.is_file():
-        return File.of(path.read_bytes(), f"100{0o755 if os.access(path, os.X_OK) else 0o644:o}")
-    return None
+    if not (mode := mode_of(path)):
+        return None
+    return File.of(os.fsencode(path.readlink()) if mode == LINK else path.read_bytes(), mode)
+
+
+def write_file(path: Path, data: bytes, mode: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if mode == LINK:
+        path.symlink_to(os.fsdecode(data))
+        return
+    path.write_bytes(data)
+    if mode == EXECUTABLE:
+        path.chmod(0o755)
+
+
+def _stamp(status: os.stat_result) -> Stamp:
+    return status.st_mode, status.st_size, status.st_mtime_ns, status.st_ino
+
+
+def list_files(folder: Path) -> dict[str, Stamp]:
+    """The files and links below a folder, by their paths from it."""
+    found, pending = {}, [""]
+    while pending:
+        prefix = pending.pop()
+        for item in os.scandir(folder / prefix):
+            if item.is_dir(follow_symlinks=False):
+                pending.append(f"{prefix}{item.name}/")
+            else:
+                found[prefix + item.name] = _stamp(item.stat(follow_symlinks=False))
+    return found
 
 
 class Workspace:
@@ -23,28 +66,60 @@ class Workspace:
         self.source = root / "source"
         self.build = root / "build"
         self._written: dict[str, tuple[str, str]] = {}
+        self._stamps: dict[str, Stamp] = {}
+        self._dates = itertools.count(_LONG_AGO)
+
+    def tampered(self) -> set[str]:
+        """The paths that something else has added, changed or removed since `sync`."""
+        return {path for path, _ in list_files(self.source).items() ^ self._stamps.items()}
 
     def sync(self, tree: Tree) -> None:
-        wanted = {path: (file.id, file.mode) for path, file in tree.files.items()}
-        links = {path for path, (_, mode) in wanted.items() if mode == LINK}
-        for path, state in list(self._written.items()):
-            if wanted.get(path) != state:
-                del self._written[path]
-                (self.source / path).unlink(missing_ok=True)
+        """Make the source folder hold `tree` and nothing else, and remove the build folder."""
+        shutil.rmtree(self.build, ignore_errors=True)
         self.source.mkdir(exist_ok=True)
-        for path, data in tree.read(wanted.keys() - self._written.keys()):
-            name = PurePosixPath(path)
-            if name.is_absolute() or ".." in name.parts or links & set(map(str, name.parents)):
+        wanted = {path: (file.id, file.mode) for path, file in tree.files.items()}
+        outdated = {path for path, state in self._written.items() if wanted.get(path) != state}
+        for path in outdated | self.tampered():  # old builds write into their own source folder
+            self._remove(path)
+        missing = wanted.keys() - self._written.keys()
+        for path in missing:
+            if _leads_outside(path, tree):
                 raise Untestable(f"its tree has a path that leads outside it: {path}")
-            target = self.source / path
-            if target.is_dir():
-                shutil.rmtree(target)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            target.unlink(missing_ok=True)  # old builds write into their own source folder
-            if path in links:
-                target.symlink_to(os.fsdecode(data))
-            else:
-                target.write_bytes(data)
-                if wanted[path][1] == EXECUTABLE:
-                    target.chmod(0o755)
-            self._written[path] = wanted[path]
+        # Links come last, so that no file is written through one whatever the file system takes
+        # for the same name.
+        for group in (missing - tree.links.keys(), missing & tree.links.keys()):
+            for path, data in tree.read(group):
+                self._write(path, data, tree.files[path])
+
+    def _write(self, path: str, data: bytes, file: File) -> None:
+        target = self.source / path
+        if file.mode == LINK and not target.parent.resolve().is_relative_to(self.source.resolve()):
+            raise Untestable(f"its tree has a path that leads outside it: {path}")
+        if target.is_dir() and not target.is_symlink():
+            shutil.rmtree(target)
+        write_file(target, data, file.mode)
+        if file.mode != LINK:
+            os.utime(target, (_LONG_AGO, next(self._dates)))
+        self._written[path] = (file.id, file.mode)
+        self._stamps[path] = _stamp(target.lstat())
+
+    def _remove(self, path: str) -> None:
+        self._written.pop(path, None)
+        self._stamps.pop(path, None)
+        target = self.source / path
+        if target.parent.resolve() != self.source.resolve() / PurePosixPath(path).parent:
+            return  # its folder has become a link, which is removed on its own
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            target.unlink()
+        for folder in PurePosixPath(path).parents[:-1]:  # CMake can test that a folder exists
+            try:
+                (self.source / folder).rmdir()
+            except OSError:
+                break
+
+
+def _leads_outside(path: str, tree: Tree) -> bool:
+    parts = path.split("/")
+    if {"", ".", ".."}.intersection(parts):
+        return True
+    return any("/".join(parts[:depth]) in tree.links for depth in range(1, len(parts)))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -45,3 +46,12 @@ def cli(*arguments, cwd=None, **env):
     )
     print(done.stderr, done.stdout[:3000], file=sys.stderr)
     return Done(done.returncode, done.stdout, done.stderr)
+
+
+def wrapper(folder, program, script):
+    """Put a `program` first on PATH that runs `script`, then the real one."""
+    path = folder / "bin" / program
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(f'#!/bin/sh\n{script}\nexec {shutil.which(program)} "$@"\n')
+    path.chmod(0o755)
+    return {"PATH": f"{path.parent}{os.pathsep}{os.environ['PATH']}"}

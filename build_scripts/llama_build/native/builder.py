@@ -1,6 +1,7 @@
 """Make the build that is asked for."""
 
 import logging
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -13,11 +14,15 @@ from llama_build.native.cmake import CMake
 from llama_build.native.full import build_full
 from llama_build.native.lean import build_lean
 from llama_build.native.options import Build, BuildOptions, Level
+from llama_build.native.plan import make_plan
 from llama_build.native.toolchain import Toolchain
 from llama_build.native.workarounds import WORKAROUNDS, cure
 from llama_build.tree import Tree
 
 logger = logging.getLogger(__name__)
+
+# Backends, sanitizers, toolchains and link settings mean nothing without the real link.
+_NEEDS_THE_REAL_BUILD = re.compile("CUDA|CUBLAS|SANITIZE|LINKER|BUILD_TYPE|TOOLCHAIN")
 
 
 class Builder:
@@ -33,14 +38,11 @@ class Builder:
 
     @cached_property
     def lowest_level(self) -> Level:
-        """Backends, sanitizers and link settings mean nothing without the real link."""
-        words = ("CUDA", "CUBLAS", "SANITIZE", "LINKER", "BUILD_TYPE")
-        special = any(word in name for name in self.options.defines for word in words)
-        return (
-            Level.LEAN
-            if self.toolchain.can_lean and not self._toolkit and not special
-            else Level.FULL
-        )
+        if self._toolkit or not self.toolchain.can_lean or self._cmake.outside_files:
+            return Level.FULL
+        if any(map(_NEEDS_THE_REAL_BUILD.search, self.options.defines)):
+            return Level.FULL
+        return Level.LEAN
 
     def build(
         self,
@@ -50,11 +52,13 @@ class Builder:
         programs: Sequence[str] = (),
         architecture: str = "llama",
         optimise: bool = False,
+        configured_as: Tree | None = None,
     ) -> Build:
         """Return a cached or new build, or raise `Untestable` or (below `FULL`) `LeftOut`.
 
         `programs` are today's names, such as `llama-cli`. A lean build can load models of one
         `architecture`; `optimise` trades compile time for a faster tokenizer in it.
+        `configured_as` lends a lean build another tree's flags, which makes it only a guess.
         """
         if level != Level.FULL and (programs or self.lowest_level == Level.FULL):
             raise LeftOut("only a full build can do this")
@@ -64,7 +68,8 @@ class Builder:
         def make(cmake: CMake) -> Build:
             if level == Level.FULL:
                 return build_full(cmake, tree, programs, self._toolkit)
-            return build_lean(cmake, tree, level, architecture, optimise)
+            plan = make_plan(cmake, configured_as or tree)
+            return build_lean(cmake, plan, tree, level, architecture, optimise)
 
         return self._with_workarounds(
             make, digest(self._cmake.key, tree.key, level, sorted(programs))

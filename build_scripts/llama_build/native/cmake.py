@@ -2,15 +2,18 @@
 
 import json
 import os
+import re
+import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from llama_build import upstream
 from llama_build.cache import digest
-from llama_build.errors import Untestable, blame_host, first_error
+from llama_build.errors import Untestable, blame_host, blame_log, first_error
 from llama_build.host import Host
-from llama_build.native.toolchain import Toolchain
+from llama_build.native.toolchain import VARIABLES, Toolchain
 from llama_build.native.workarounds import Workaround
 from llama_build.workspace import Workspace
 
@@ -18,13 +21,10 @@ _ALWAYS = {
     "CMAKE_BUILD_TYPE": "Release",
     "BUILD_SHARED_LIBS": "ON",
     "CMAKE_EXPORT_COMPILE_COMMANDS": "ON",
-    "GGML_CCACHE": "OFF",  # the full build sets ccache up itself, alike for every era
+    "GGML_CCACHE": "OFF",  # objects are reused by `launcher`, alike for every era
     "LLAMA_CCACHE": "OFF",
 }
-LIBRARY_ONLY = {
-    f"LLAMA_BUILD_{part}": "OFF"
-    for part in ("COMMON", "TESTS", "EXAMPLES", "TOOLS", "SERVER", "APP")
-}
+_NAMES_A_TOOL = re.compile(r"COMPILER|EXECUTABLE|PROGRAM|^(CC|CXX|CUDAHOSTCXX)$")
 
 
 @dataclass(frozen=True)
@@ -35,28 +35,46 @@ class CMake:
     toolchain: Toolchain
     defines: Mapping[str, str]
     workarounds: Sequence[Workaround] = ()
+    _this_run: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    @property
+    def outside_files(self) -> list[str]:
+        """The user's own files that the settings name. What those read in turn cannot be known."""
+        settings = {name: os.environ.get(name, "") for name in VARIABLES} | dict(self.defines)
+        words = [*self.toolchain.cc[1:], *self.toolchain.cxx[1:]]
+        for name, value in settings.items():
+            if not _NAMES_A_TOOL.search(name):
+                words += [value, *re.split(r"[\s;,=@\"']|-include", value)]
+        return sorted({word for word in words if os.path.isabs(word) and os.path.isfile(word)})
 
     @property
     def key(self) -> str:
-        return digest(self.toolchain.key, sorted(self.defines.items()), self.workarounds)
+        """With outside files, nothing is taken for the same as in an earlier run."""
+        outside = [(self._this_run, os.stat(path).st_mtime_ns) for path in self.outside_files]
+        return digest(self.toolchain.key, sorted(self.defines.items()), self.workarounds, outside)
 
-    def configure(self, workspace: Workspace, defaults: Mapping[str, str], *extra: str) -> str:
-        """Configure from nothing, so that no setting of another revision lingers."""
+    def configure(self, workspace: Workspace, defaults: Mapping[str, str]) -> str:
         cures = {w.variable: w.value for w in self.workarounds if not w.variable.endswith("FLAGS")}
+        wants_web_ui = any(name in self.defines for name in upstream.WEB_UI_DOWNLOADS)
         defines = {
             "CMAKE_MAKE_PROGRAM": self.toolchain.ninja,
-            "CMAKE_C_COMPILER": self.toolchain.cc,
-            "CMAKE_CXX_COMPILER": self.toolchain.cxx,
             **_ALWAYS,
+            **({} if wants_web_ui else dict.fromkeys(upstream.WEB_UI_DOWNLOADS, "OFF")),
             **defaults,
             **cures,
             **self.defines,
+            "CMAKE_C_COMPILER": ";".join(self.toolchain.cc),
+            "CMAKE_CXX_COMPILER": ";".join(self.toolchain.cxx),
         }
         query = workspace.build / ".cmake/api/v1/query/codemodel-v2"
         query.parent.mkdir(parents=True, exist_ok=True)
         query.touch()
         settings = [f"-D{name}={value}" for name, value in defines.items()]
-        return self._run(workspace, "--fresh", "-GNinja", "-Ssource", "-Bbuild", *settings, *extra)
+        log = self._run(workspace, "-GNinja", "-Ssource", "-Bbuild", *settings)
+        # A trial build that this machine spoils only turns a feature off, without a word.
+        for trials in workspace.build.glob("CMakeFiles/CMakeConfigureLog.yaml"):
+            blame_log("CMake", trials.read_text(errors="replace"))
+        return log
 
     def build(self, workspace: Workspace, targets: Sequence[str]) -> str:
         return self._run(workspace, "--build", "build", f"-j{self.host.jobs}", "--target", *targets)
@@ -66,8 +84,8 @@ class CMake:
             "LC_ALL": "C",
             # No enclosing repository may lend the build its commit id.
             "GIT_CEILING_DIRECTORIES": str(workspace.root),
-            "CCACHE_BASEDIR": str(workspace.root),
-            "CCACHE_NOHASHDIR": "1",
+            # If the user's compiler is ccache: its direct mode misses a header that hides another.
+            "CCACHE_NODIRECT": "1",
         }
         for cure in self.workarounds:
             if cure.variable.endswith("FLAGS"):

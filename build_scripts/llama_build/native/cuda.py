@@ -12,10 +12,10 @@ from llama_build.errors import HostError, Untestable, first_error
 from llama_build.host import Host
 from llama_build.native.options import BuildOptions
 from llama_build.tree import Tree
+from llama_build.upstream import CUDA_SWITCHES
 
 logger = logging.getLogger(__name__)
 
-_SWITCHES = ("GGML_CUDA", "LLAMA_CUDA", "LLAMA_CUBLAS")  # newest first: old ones linger
 _NO_GPU_ARCH = "75"  # every toolkit from 10 to 13 knows it, and newer GPUs run its PTX
 _HOW = (
     "install NVIDIA's CUDA toolkit, or conda-forge's cuda-nvcc, cuda-cudart-dev, cuda-driver-dev,"
@@ -26,7 +26,7 @@ _HOW = (
 def find_switch(tree: Tree) -> str:
     lists = [path for path in ("CMakeLists.txt", "ggml/CMakeLists.txt") if path in tree.files]
     text = b"\n".join(data for _, data in tree.read(lists))
-    for switch in _SWITCHES:
+    for switch in CUDA_SWITCHES:
         if re.search(rb"^\s*option\s*\(\s*%s\s" % switch.encode(), text, re.MULTILINE):
             return switch
     raise Untestable("it has no CUDA backend")

@@ -1,19 +1,23 @@
 """The ordinary Release build, gathered into a folder that works from anywhere."""
 
+import contextlib
 import logging
 import shutil
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from llama_build import upstream
 from llama_build.cache import digest
 from llama_build.errors import Untestable
-from llama_build.native import cuda
-from llama_build.native.cmake import LIBRARY_ONLY, CMake, read_targets
+from llama_build.host import Host
+from llama_build.native import cuda, launcher
+from llama_build.native.cmake import CMake, read_targets
 from llama_build.native.headers import write_headers
 from llama_build.native.options import Build, Level
 from llama_build.tree import Tree
+from llama_build.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 
@@ -23,19 +27,19 @@ _RELOCATABLE = {
     "CMAKE_INSTALL_RPATH": f"{_ORIGIN};{_ORIGIN}/../lib",
     "CMAKE_INSTALL_RPATH_USE_LINK_PATH": "ON",
 }
-# Programs that did more than gain the `llama-` prefix.
-_EARLIER_NAMES = {"llama-cli": ["main"], "llama-completion": ["llama-cli", "main"]}
+
+Targets = Mapping[str, Any]
 
 
-def _program(name: str, targets: Mapping[str, Any]) -> str:
+def _program(name: str, targets: Targets) -> str:
     """This tree's target for a program's current name."""
-    for candidate in (name, *_EARLIER_NAMES.get(name, ()), name.removeprefix("llama-")):
+    for candidate in upstream.targets_of(name):
         if targets.get(candidate, {}).get("type") == "EXECUTABLE":
             return candidate
     raise Untestable(f"it has no program named {name}")
 
 
-def _needed(roots: Collection[str], targets: Mapping[str, Any]) -> list[Any]:
+def _needed(roots: Collection[str], targets: Targets) -> list[Any]:
     by_id = {target["id"]: target for target in targets.values()}
     needed = [targets[name] for name in roots]
     for target in needed:
@@ -44,36 +48,62 @@ def _needed(roots: Collection[str], targets: Mapping[str, Any]) -> list[Any]:
     return needed
 
 
+@contextlib.contextmanager
+def _reusing_objects(host: Host, workspace: Workspace, compilers: str) -> Iterator[dict[str, str]]:
+    """CMake's settings for `launcher`. Its objects are cached even if the build is cut short."""
+    with host.cache.temporary() as fresh:
+        folders = (workspace.root, host.cache.folder_of("units"), fresh)
+        words = [sys.executable, "-I", "-S", launcher.__file__, *map(str, folders), compilers]
+        try:
+            yield {
+                f"CMAKE_{name}_COMPILER_LAUNCHER": ";".join(words) for name in ("C", "CXX", "CUDA")
+            }
+        finally:
+            for folder in fresh.glob("[0-9a-f]*"):
+                host.cache.put("units", folder.name, folder, None)
+                host.counts["objects"] += 1
+
+
+def _gather_libraries(workspace: Workspace, targets: Sequence[Any], folder: Path) -> None:
+    folder.mkdir()
+    for target in targets:
+        if target["type"] in ("SHARED_LIBRARY", "MODULE_LIBRARY"):
+            built = workspace.build / target["artifacts"][0]["path"]
+            for path in built.parent.glob(built.name.partition(".")[0] + ".*"):
+                if path.resolve() == built.resolve():  # the file and its version links
+                    shutil.copy2(path, folder, follow_symlinks=False)
+
+
+def _gather_programs(workspace: Workspace, programs: Targets, folder: Path) -> None:
+    for name, target in programs.items():
+        folder.mkdir(exist_ok=True)
+        shutil.copy2(workspace.build / target["artifacts"][0]["path"], folder / name)
+
+
 def build_full(
     cmake: CMake, tree: Tree, programs: Sequence[str], toolkit: cuda.Toolkit | None
 ) -> Build:
     host = cmake.host
+    compilers = digest(cmake.toolchain.key, toolkit and toolkit.key)
 
     def make(folder: Path) -> None:
-        defaults = {**_RELOCATABLE, **({"LLAMA_BUILD_TESTS": "OFF"} if programs else LIBRARY_ONLY)}
+        parts = {"LLAMA_BUILD_TESTS": "OFF"} if programs else upstream.LIBRARY_ONLY
+        defaults = _RELOCATABLE | parts
         if toolkit:
             toolkit.check()
             defaults |= toolkit.defines(tree)
-        if ccache := shutil.which("ccache"):
-            defaults |= {f"CMAKE_{name}_COMPILER_LAUNCHER": ccache for name in ("C", "CXX", "CUDA")}
         logger.info("Making a full %s build; this takes minutes", "CUDA" if toolkit else "CPU")
-        with host.checkout(tree, f"full {cmake.key} {bool(toolkit)}") as workspace:
-            log = cmake.configure(workspace, defaults)
+        with (
+            host.checkout(tree, "full") as workspace,
+            _reusing_objects(host, workspace, compilers) as launchers,
+        ):
+            log = cmake.configure(workspace, defaults | launchers)
             targets = read_targets(workspace)
             named = {name: _program(name, targets) for name in programs}
             roots = ["llama", *named.values()]
             (folder / "build.log").write_text(log + cmake.build(workspace, roots))
-            (folder / "lib").mkdir()
-            for target in _needed(roots, targets):
-                if target["type"] in ("SHARED_LIBRARY", "MODULE_LIBRARY"):
-                    built = workspace.build / target["artifacts"][0]["path"]
-                    for path in built.parent.glob(built.name.partition(".")[0] + ".*"):
-                        if path.resolve() == built.resolve():  # the file and its version links
-                            shutil.copy2(path, folder / "lib", follow_symlinks=False)
-            for name, target in named.items():
-                (folder / "bin").mkdir(exist_ok=True)
-                built = workspace.build / targets[target]["artifacts"][0]["path"]
-                shutil.copy2(built, folder / "bin" / name)
+            _gather_libraries(workspace, _needed(roots, targets), folder / "lib")
+            _gather_programs(workspace, {n: targets[t] for n, t in named.items()}, folder / "bin")
         write_headers(tree, folder / "include")
         if not Build(folder, Level.FULL).library.exists():
             raise Untestable("it built no shared libllama")
@@ -81,5 +111,5 @@ def build_full(
             raise Untestable("its build holds no CUDA code, although CUDA was asked for", log)
         host.counts["builds"] += 1
 
-    key = digest(cmake.key, tree.key, sorted(programs), toolkit and toolkit.key)
+    key = digest(cmake.key, compilers, tree.key, sorted(programs))
     return Build(host.cache.ensure("builds", key, make).path, Level.FULL)

@@ -1,18 +1,20 @@
 """The headers that belong beside a built library."""
 
-import re
 from pathlib import Path
 
 from llama_build.tree import Tree
+from llama_build.upstream import PUBLIC_HEADER
 
-_PUBLIC = re.compile(r"((ggml/)?include/[\w-]+|llama|ggml(-alloc|-backend)?)\.h")
 
-
-def public_headers(tree: Tree) -> list[str]:
-    return sorted(filter(_PUBLIC.fullmatch, tree.files))
+def public_headers(tree: Tree) -> dict[str, str]:
+    """The path of each header's text, by the header's name."""
+    found = {Path(p).name: tree.follow(p) for p in sorted(filter(PUBLIC_HEADER.match, tree.files))}
+    return {name: path for name, path in found.items() if path}
 
 
 def write_headers(tree: Tree, folder: Path) -> None:
     folder.mkdir()
-    for path, data in tree.read(public_headers(tree)):
-        (folder / Path(path).name).write_bytes(data)
+    paths = public_headers(tree)
+    texts = dict(tree.read(set(paths.values())))
+    for name, path in paths.items():
+        (folder / name).write_bytes(texts[path])

@@ -11,9 +11,10 @@ from llama_build.native.headers import public_headers, write_headers
 from llama_build.native.link import link
 from llama_build.native.objects import Compiler, quick_flags
 from llama_build.native.options import Build, Level
-from llama_build.native.plan import GENERATED_AT, Unit, make_plan
+from llama_build.native.plan import GENERATED_AT, Plan, Unit
 from llama_build.native.prelude import make_prelude
 from llama_build.tree import Tree
+from llama_build.workspace import write_file
 
 logger = logging.getLogger(__name__)
 
@@ -21,16 +22,14 @@ logger = logging.getLogger(__name__)
 _UNITS_FOR_PRELUDE = 6
 
 
-def _compile_missing(
-    compiler: Compiler, tree: Tree, units: list[Unit], standard: Entry | None
-) -> list[Entry]:
-    host = compiler.host
-    with host.checkout(tree, "lean") as workspace:
-        generated = [path for path in compiler.tree.files if path.startswith(GENERATED_AT)]
-        for path, data in compiler.tree.read(generated):
-            target = workspace.build / path.removeprefix(GENERATED_AT)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            target.write_bytes(data)
+def _compile_missing(compiler: Compiler, units: list[Unit], standard: Entry | None) -> list[Entry]:
+    host, tree = compiler.host, compiler.tree
+    generated = {path for path in tree.files if path.startswith(GENERATED_AT)}
+    with host.checkout(tree.only(lambda path: path not in generated), "lean") as workspace:
+        for path, data in tree.read(generated):
+            write_file(
+                workspace.build / path.removeprefix(GENERATED_AT), data, tree.files[path].mode
+            )
 
         def cost(unit: Unit) -> int:  # dearest first, so that no core is left to finish alone
             return (workspace.source / unit.path).stat().st_size // (1 if unit.is_cxx else 10)
@@ -53,13 +52,14 @@ def _is_main(unit: Unit) -> bool:
     return unit.target == "llama" and unit.is_cxx
 
 
-def build_lean(cmake: CMake, tree: Tree, level: Level, architecture: str, optimise: bool) -> Build:
+def build_lean(
+    cmake: CMake, plan: Plan, tree: Tree, level: Level, architecture: str, optimise: bool
+) -> Build:
     host, toolchain = cmake.host, cmake.toolchain
-    plan = make_plan(cmake, tree)
     units = plan.select(level, architecture)
     main = list(filter(_is_main, units))
-    compiler = Compiler(host, toolchain, plan, plan.overlay(tree), optimise)
-    if not main or any(unit.path not in compiler.tree.files for unit in units):
+    compiler = Compiler(host, toolchain, plan.overlay(tree), optimise)
+    if not main or not all(compiler.tree.follow(unit.path) for unit in units):
         raise LeftOut("the library's sources are not where they used to be")
 
     def standard() -> Entry | None:
@@ -70,9 +70,7 @@ def build_lean(cmake: CMake, tree: Tree, level: Level, architecture: str, optimi
     found = {unit: entry for unit in units if (entry := compiler.find(unit))}
     if missing := [unit for unit in units if unit not in found]:
         logger.info("Compiling %d of %d units (%s build)", len(missing), len(units), level)
-        found.update(
-            zip(missing, _compile_missing(compiler, tree, missing, standard()), strict=True)
-        )
+        found.update(zip(missing, _compile_missing(compiler, missing, standard()), strict=True))
 
     def make(folder: Path) -> None:
         objects = [found[unit].path / "unit.o" for unit in units]
@@ -81,11 +79,11 @@ def build_lean(cmake: CMake, tree: Tree, level: Level, architecture: str, optimi
         (folder / "lib").mkdir()
         openmp = any(flag.startswith("-fopenmp") for unit in units for flag in unit.flags)
         link(host, toolchain, objects, openmp, folder / "lib")
-        write_headers(tree, folder / "include")
+        write_headers(compiler.tree, folder / "include")
         commands = (" ".join([unit.path, *quick_flags(unit, optimise)]) for unit in units)
         (folder / "build.log").write_text("\n".join(commands) + "\n")
         host.counts["builds"] += 1
 
     # llama.h and the headers that it includes are inputs of the objects, so the key covers them.
-    key = digest(level, [found[unit].path.name for unit in units], public_headers(tree))
+    key = digest(level, [found[unit].path.name for unit in units], public_headers(compiler.tree))
     return Build(host.cache.ensure("builds", key, make).path, level)

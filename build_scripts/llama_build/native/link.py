@@ -71,11 +71,13 @@ def link(
         return done.log
 
     def write_stubs(symbols: Sequence[str]) -> None:
-        run(toolchain.cc, "-shared", "-fPIC", "-xc", "-", f"-olib{name}.so", stdin=_stubs(symbols))
+        run(*toolchain.cc, "-shared", "-fPIC", "-xc", "-", f"-olib{name}.so", stdin=_stubs(symbols))
 
     write_stubs([])
-    system = ["-pthread", "-ldl", *["-fopenmp"] * openmp]
+    system = ["-pthread", "-ldl"]
+    if openmp:
+        system.append("-fopenmp")
     stubs = ["-L.", "-Wl,--no-as-needed,-Bsymbolic,-rpath,$ORIGIN", f"-l{name}"]
-    run(toolchain.cxx, "-shared", "-s", "-olibllama.so", *objects, *system, *stubs)
+    run(*toolchain.cxx, "-shared", "-s", "-olibllama.so", *objects, *system, *stubs)
     # Whatever the system's libraries provide has a version after an "@".
     write_stubs(re.findall(r" U ([^@\s]+)$", run("nm", "-Du", "libllama.so"), re.MULTILINE))

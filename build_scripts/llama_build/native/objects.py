@@ -10,20 +10,23 @@ from typing import Any
 from llama_build.cache import Entry, digest
 from llama_build.errors import LeftOut, Untestable, blame_host, first_error
 from llama_build.host import Host
-from llama_build.native import inputs, prelude
-from llama_build.native.plan import Plan, Unit
+from llama_build.native import inputs, launcher, prelude
+from llama_build.native.plan import Unit
 from llama_build.native.toolchain import Toolchain
 from llama_build.process import Finished
 from llama_build.tree import Tree
 from llama_build.workspace import Workspace
 
-_MISSING_HEADER = re.compile(r"fatal error: '?([^:' ]+)(?:: No such file|' file not found)")
-_HAS_INCLUDE = re.compile(rb'__has_include\s*\(\s*[<"]([^>"]+)')
-_TOKENIZER_UNIT = re.compile(r"(llama-vocab|unicode)\.cpp$")
+# A missing header is in no list of inputs, and a compiler's own crash may be this machine's doing.
+_UNSURE_FAILURE = re.compile(r"fatal error: |internal compiler error: ")
+# The name is empty where a macro gives it.
+_HAS_INCLUDE = re.compile(rb'__has_(?:include|include_next|embed)\s*\(\s*(?:[<"]([^>"]+))?')
+_HOT_UNIT = re.compile(r"(llama-vocab|unicode)\.cpp$")
+_ENVIRONMENT = {"LC_ALL": "C", "CCACHE_NODIRECT": "1"}
 
 
 def quick_flags(unit: Unit, optimise: bool) -> list[str]:
-    level = "-O1" if optimise and _TOKENIZER_UNIT.search(unit.path) else "-O0"
+    level = "-O1" if optimise and _HOT_UNIT.search(unit.path) else "-O0"
     return [*unit.flags, level, "-g0", "-w", "-fPIC", "-pipe"]
 
 
@@ -33,12 +36,11 @@ class Compiler:
 
     host: Host
     toolchain: Toolchain
-    plan: Plan
     tree: Tree
     optimise: bool
 
     def find(self, unit: Unit) -> Entry | None:
-        entry = inputs.find(self.host.cache, "objects", self._step(unit), self.tree)
+        entry = inputs.find(self.host.cache, self._step(unit), self.tree)
         return entry and _checked(entry)
 
     def compile(self, unit: Unit, workspace: Workspace, standard: Entry | None) -> Entry:
@@ -47,7 +49,7 @@ class Compiler:
 
         cache, step = self.host.cache, self._step(unit)
         with cache.making("objects", f"{step} {self.tree.id_of(unit.path)}"):
-            return _checked(inputs.ensure(cache, "objects", step, self.tree, make))
+            return _checked(inputs.ensure(cache, step, self.tree, make))
 
     def _step(self, unit: Unit) -> str:
         return digest(self.toolchain.key, unit.path, quick_flags(unit, self.optimise))
@@ -55,10 +57,10 @@ class Compiler:
     def _run(
         self, unit: Unit, workspace: Workspace, folder: Path, flags: Sequence[str]
     ) -> Finished:
-        tool = self.toolchain.cxx if unit.is_cxx else self.toolchain.cc
+        tool, *_ = self.toolchain.cxx if unit.is_cxx else self.toolchain.cc  # the rest is in flags
         output = ["-MD", "-MT", "unit", "-MF", str(folder / "unit.d"), "-o", str(folder / "unit.o")]
         command = [tool, *flags, *output, "-c", unit.path]
-        done = self.host.runner.run(command, cwd=workspace.source, env={"LC_ALL": "C"})
+        done = self.host.runner.run(command, cwd=workspace.source, env=_ENVIRONMENT)
         blame_host("the compiler", done.status, done.log)
         return done
 
@@ -77,10 +79,18 @@ class Compiler:
         texts = [(workspace.source / path).read_bytes() for path in paths]
         if standard and any(map(prelude.CONFLICT.search, texts)):
             return self._make(unit, workspace, None, folder)
-        names += [os.path.basename(os.fsdecode(n)) for t in texts for n in _HAS_INCLUDE.findall(t)]
-        names += standard.facts if standard else []
+        tested = [os.fsdecode(name) for text in texts for name in _HAS_INCLUDE.findall(text)]
+        links = [os.readlink(workspace.source / path) for path in self.tree.links]
+        names += map(os.path.basename, (*tested, *links))
+        if standard:
+            names += standard.facts
+        unseen = (
+            "" in tested
+            or any(map(launcher.UNSEEN_IN_SOURCE.search, texts))
+            or any(map(launcher.UNSEEN_BY_FLAG.match, flags))
+        )
         return {
-            "inputs": inputs.record_inputs(self.tree, paths, names),
+            "inputs": inputs.record_inputs(self.tree, paths, names, complete=not unseen),
             "failure": failure,
             "prelude": bool(standard),
         }
@@ -88,18 +98,17 @@ class Compiler:
     def _failure(self, unit: Unit, workspace: Workspace, folder: Path) -> str:
         """The log of a unit that fails with the tree's own flags too. Raises if not for keeps."""
         done = self._run(unit, workspace, folder, [*unit.flags, "-fsyntax-only"])
-        missing = _MISSING_HEADER.search(done.log)
-        if not done.status or (missing and os.path.basename(missing[1]) in self.plan.made_later):
+        if not done.status:
             raise LeftOut(f"{unit.path} compiles only in the real build")
         self.toolchain.check()
-        if missing or " error: " not in done.log or not (folder / "unit.d").exists():
+        is_sure = " error: " in done.log and not _UNSURE_FAILURE.search(done.log)
+        if not is_sure or not (folder / "unit.d").exists():
             raise _untestable(done.log)
         return done.log[:100_000]
 
     def _read(self, workspace: Workspace, depfile: Path) -> tuple[set[str], list[str]]:
         """The tree's files that a compilation read, and the names of all that it read."""
-        words = re.findall(r"(?:\\.|[^\s\\])+", os.fsdecode(depfile.read_bytes()))[1:]
-        files = [re.sub(r"\\(.)", r"\1", word) for word in words]
+        files = launcher.dependencies(depfile)
         paths = set()
         for file in files:
             if not os.path.isabs(file) or file.startswith(str(workspace.root)):

@@ -7,26 +7,27 @@ import json
 import os
 import re
 import shlex
-import shutil
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from llama_build import upstream
 from llama_build.cache import digest
-from llama_build.native import inputs
-from llama_build.native.cmake import LIBRARY_ONLY, CMake
+from llama_build.errors import LeftOut, blame_host
+from llama_build.native.cmake import CMake
 from llama_build.native.options import Level
-from llama_build.tree import File, Tree
-from llama_build.workspace import Workspace
+from llama_build.tree import LINK, File, Tree
+from llama_build.workspace import Workspace, list_files, mode_of
 
-# What a `vocab_only` load reaches. A miss costs time only: the probe moves up a level.
-_LEAN = re.compile(
-    r"llama(-(vocab|model|model-loader|arch|hparams|impl|mmap))?|unicode.*|gguf"
-    r"|ggml(-(threading|backend|backend-reg|backend-dl))?"
+_TARGET = re.compile(rf"CMakeFiles/({upstream.LIBRARY_TARGET.pattern})\.dir/")
+# CMake's own notes, which no unit includes. It puts unity sources in a target's `.dir` folder.
+_BOOKKEEPING = re.compile(
+    r"\.cmake/|CMakeFiles/(?![^/]*\.dir/)|CMakeCache\.txt$|compile_commands\.json$|.*\.(ninja|cmake)$"
 )
-_TARGET = re.compile(r"CMakeFiles/(llama|ggml[\w-]*)\.dir/")
-_GENERATED = (".h", ".hpp", ".inc", ".c", ".cpp", ".cxx")
-GENERATED_AT = "../build/"  # generated files, as seen from the tree's root
+GENERATED_AT = "../build/"  # the build folder, as seen from the tree's root
+
+Generated = dict[str, tuple[str, str] | None]
+"""The text and the mode of each file that configuring wrote; None for one that it removed."""
 
 
 @dataclass(frozen=True)
@@ -43,36 +44,38 @@ class Unit:
 @dataclass(frozen=True)
 class Plan:
     units: list[Unit]
-    generated: dict[str, str]
-    """What configuring wrote, by its path from the tree's root."""
-    made_later: list[str]
-    """The names of headers that only the real build would generate."""
+    generated: Generated
+    """By their paths from the tree's root."""
 
     def overlay(self, tree: Tree) -> Tree:
-        return tree.changed({p: File.of(os.fsencode(text)) for p, text in self.generated.items()})
+        """The tree as the compiler sees it."""
+        return tree.changed(
+            {
+                path: File.of(os.fsencode(file[0]), file[1]) if file else None
+                for path, file in self.generated.items()
+            }
+        )
 
     def select(self, level: Level, architecture: str) -> list[Unit]:
+        """A miss costs time only: the probe moves up a level."""
         if level == Level.WIDE:
             return self.units
-        wanted = re.sub(r"[-_.]", "", architecture)
-        return [
-            unit
-            for unit in self._without_unity()
-            if (
-                re.sub(r"[-_.]", "", PurePosixPath(unit.path).stem) == wanted
-                if "/models/" in unit.path
-                else _LEAN.fullmatch(PurePosixPath(unit.path).stem)
-            )
-        ]
+        return [unit for unit in self._without_unity() if _is_lean(unit, architecture)]
 
     def _without_unity(self) -> list[Unit]:
         units = []
         for unit in self.units:
-            members = re.findall(
-                r'#include "(?:\.\./)+source/(.+)"', self.generated.get(unit.path, "")
-            )
+            text, _ = self.generated.get(unit.path) or ("", "")
+            members = re.findall(r'#include "(?:\.\./)+source/(.+)"', text)
             units += [Unit(path, unit.flags, unit.target) for path in members] or [unit]
         return units
+
+
+def _is_lean(unit: Unit, architecture: str) -> bool:
+    stem = PurePosixPath(unit.path).stem
+    if "/models/" in unit.path:
+        return re.sub(r"[-_.]", "", stem) == re.sub(r"[-_.]", "", architecture)
+    return bool(upstream.LEAN_UNIT.fullmatch(stem))
 
 
 def _units(workspace: Workspace) -> list[tuple[str, list[str], str]]:
@@ -89,45 +92,43 @@ def _units(workspace: Workspace) -> list[tuple[str, list[str], str]]:
     return units
 
 
-def _generated(workspace: Workspace) -> dict[str, str]:
-    files = {}
-    for path in workspace.build.rglob("*"):
-        name = str(path.relative_to(workspace.build))
-        if path.suffix in _GENERATED and path.is_file() and not re.match(r"CMakeFiles/\d", name):
-            up = os.path.relpath(workspace.root, path.parent)
-            files[GENERATED_AT + name] = os.fsdecode(path.read_bytes()).replace(
-                str(workspace.root), up
-            )
+def _generated(workspace: Workspace) -> Generated:
+    built = [name for name in list_files(workspace.build) if not _BOOKKEEPING.match(name)]
+    files: Generated = {}
+    for name in (*workspace.tampered(), *(GENERATED_AT + name for name in built)):
+        path = Path(os.path.normpath(workspace.source / name))
+        if not (mode := mode_of(path)):
+            files[name] = None
+            continue
+        text = os.readlink(path) if mode == LINK else os.fsdecode(path.read_bytes())
+        up = os.path.relpath(workspace.root, path.parent)
+        files[name] = text.replace(str(workspace.root), up), mode
     return files
 
 
-def _files_read(tree: Tree, trace: Path) -> set[str]:
-    """Every CMake file, and each file whose name a command that can read files was given."""
-    names = {name for name in tree.by_name if name.endswith((".cmake", "CMakeLists.txt"))}
-    commands = re.compile(rb'"cmd":"(file|configure_file|execute_process|include|try_\w+)"', re.I)
-    for line in filter(commands.search, trace.read_bytes().splitlines()):
-        names.update(os.fsdecode(word) for word in re.findall(rb'([^/"; ]+)[;" ]', line))
-    return {path for name in names for path in tree.by_name.get(name, ())}
+def _runs_own_commands(cmake: CMake, workspace: Workspace) -> bool:
+    """Whether building the library does more than compile and link."""
+    done = cmake.host.runner.run(
+        [cmake.toolchain.ninja, "-t", "graph", "llama"], cwd=workspace.build
+    )
+    blame_host("Ninja", done.status, done.log)
+    return "CUSTOM_COMMAND" in done.log
 
 
 def make_plan(cmake: CMake, tree: Tree) -> Plan:
+    """CMake can run any script, and that can read any file: a plan serves one tree only."""
+
     def configure(folder: Path) -> dict[str, Any]:
         with cmake.host.checkout(tree, "lean") as workspace:
-            shutil.rmtree(workspace.build, ignore_errors=True)
-            trace = workspace.root / "trace.json"
-            tracing = ("--trace-expand", "--trace-format=json-v1", f"--trace-redirect={trace}")
-            (folder / "configure.log").write_text(
-                cmake.configure(workspace, LIBRARY_ONLY, *tracing)
-            )
-            rules = os.fsdecode((workspace.build / "build.ninja").read_bytes())
+            (folder / "configure.log").write_text(cmake.configure(workspace, upstream.LIBRARY_ONLY))
             return {
-                "inputs": inputs.record_inputs(tree, _files_read(tree, trace)),
                 "units": _units(workspace),
                 "generated": _generated(workspace),
-                "made_later": sorted(set(re.findall(r"[\w.-]+\.(?:h|hpp|inc)\b", rules))),
+                "own_commands": _runs_own_commands(cmake, workspace),
             }
 
-    step = digest(cmake.key, sorted(tree.files))  # CMake files glob, and test what exists
-    facts = inputs.ensure(cmake.host.cache, "plans", step, tree, configure).facts
+    facts = cmake.host.cache.ensure("plans", digest(cmake.key, tree.key), configure).facts
+    if facts["own_commands"]:
+        raise LeftOut("its build runs commands of its own")
     units = [Unit(path, tuple(flags), target) for path, flags, target in facts["units"]]
-    return Plan(units, facts["generated"], facts["made_later"])
+    return Plan(units, facts["generated"])

@@ -42,7 +42,7 @@ def make_prelude(host: Host, toolchain: Toolchain, flags: Sequence[str]) -> Entr
         (folder / "prelude.h").write_text(_source("extern "))
         (folder / "prelude.cpp").write_text(_source(""))
         runs = host.cores.map(
-            lambda arguments: host.runner.run([toolchain.cxx, *flags, *arguments], cwd=folder),
+            lambda arguments: host.runner.run([toolchain.cxx[0], *flags, *arguments], cwd=folder),
             (["-xc++-header", "prelude.h"], ["-MD", "-c", "prelude.cpp"]),
         )
         for done in list(runs):

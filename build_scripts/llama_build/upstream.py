@@ -1,0 +1,65 @@
+"""What we know of the names of llama.cpp's files and programs.
+
+The patterns for paths are matched from the start of a path. None of them decides an answer: they
+order a search, or choose a shortcut whose failure is noticed.
+"""
+
+import re
+
+from llama_build.tree import Tree
+
+TOKENIZER_UNITS = re.compile(r"src/(llama-vocab|unicode)[\w-]*\.")
+"""The tokenizer's own files, from when it has had any that compile apart from the rest."""
+TOKENIZER = re.compile(r"(src/)?(llama-vocab|unicode)[\w-]*\.|(src/)?llama\.cpp$")
+"""Those, and the one file that held it, and later its table of pre-tokenizers, until 2025."""
+TABLE_HOST, TABLE_MARK = "src/llama-model.cpp", b"void llm_load_vocab("
+"""For some days of January 2025 that table was in this file, in this function."""
+CONVERTER = re.compile(r"convert[\w-]*\.py$|conversion/|gguf-py/gguf/")
+LIBRARY = re.compile(
+    r"(src|include)/[^/]*$|ggml/(include|src)/(ggml|gguf)\.|(llama|ggml)[\w-]*\.(h|c|cpp)$"
+)
+COMPILED = re.compile(r".*(\.(c|cc|cpp|cu|cuh|h|hpp|cmake|in)|CMakeLists\.txt)$")
+PUBLIC_HEADER = re.compile(r"((ggml/)?include/[\w-]+|llama|ggml(-alloc|-backend)?)\.h$")
+
+LEAN_UNIT = re.compile(
+    r"llama(-(vocab|model|model-loader|arch|hparams|impl|mmap))?|unicode.*|gguf"
+    r"|ggml(-(threading|backend|backend-reg|backend-dl))?"
+)
+"""The stems of the units that a `vocab_only` load reaches."""
+LIBRARY_TARGET = re.compile(r"llama|ggml[\w-]*")
+LIBRARY_ONLY = {
+    f"LLAMA_BUILD_{part}": "OFF"
+    for part in ("COMMON", "TESTS", "EXAMPLES", "TOOLS", "SERVER", "APP")
+}
+CUDA_SWITCHES = ("GGML_CUDA", "LLAMA_CUDA", "LLAMA_CUBLAS")  # newest first: old ones linger
+WEB_UI_DOWNLOADS = ("LLAMA_USE_PREBUILT_UI", "LLAMA_USE_PREBUILT_WEBUI", "LLAMA_BUILD_UI")
+"""With any of these on, building the server fetches its web page from the hub or from npm."""
+
+_TARGETS = {
+    "llama": ["llama-app"],
+    "llama-cli": ["llama-cli", "main"],
+    "llama-completion": ["llama-completion", "llama-cli", "main"],
+}
+_SUBCOMMANDS = (
+    "serve|server|cli|client|completion|complete|bench|batched-bench|fit-params|quantize"
+    "|perplexity|version"
+)
+# A word that is not part of a path, an option or a file name.
+_PROGRAM = re.compile(
+    rf"(?<![\w./=:-])llama(?:-(?!bisect\b)[a-z][a-z0-9-]*(?![\w./-])|(?= +(?:{_SUBCOMMANDS})\b))"
+)
+
+
+def programs_in(line: str) -> set[str]:
+    """The programs that a shell command names, such as `llama-cli`, or `llama` in `llama cli`."""
+    return set(_PROGRAM.findall(line))
+
+
+def targets_of(program: str) -> list[str]:
+    """The names that CMake has had for a program, newest first."""
+    return _TARGETS.get(program, [program, program.removeprefix("llama-")])
+
+
+def cli_is_a_chat(tree: Tree) -> bool:
+    """Since b7348 `llama-cli` is an interactive chat, and `llama-completion` is what it was."""
+    return "tools/completion/CMakeLists.txt" in tree.files

@@ -1,0 +1,296 @@
+"""A cached build behaves as one made from nothing, whatever changed."""
+
+import os
+import platform
+import random
+import shutil
+import subprocess
+
+import pytest
+
+from llama_bisect import Lab, tokenize
+from support.command import cli, wrapper
+from support.standins import IDS, TEXT, VOCAB, cmake, tokenizing
+
+SHIFTED = [token + 1 for token in IDS]
+COMMENT = (VOCAB, None, "// A comment.\n")
+# The script writes a header into the build folder, from a file that CMake never hears of.
+SCRIPT = """#!/bin/sh
+mkdir -p "$1/made" && echo "#define SHIFT $(cat "$(dirname "$0")/amount.txt")" > "$1/made/shift.h"
+"""
+RUN_SCRIPT = cmake(
+    "execute_process(COMMAND ${CMAKE_SOURCE_DIR}/scripts/make.sh ${CMAKE_BINARY_DIR})\n"
+    "include_directories(${CMAKE_BINARY_DIR}/made)"
+)
+
+
+def write(repo, path, text, mode=0o644):
+    file = repo.path / path
+    file.parent.mkdir(exist_ok=True)
+    file.unlink(missing_ok=True)
+    file.write_text(text)
+    file.chmod(mode)
+
+
+def link(repo, path, target):
+    (repo.path / path).unlink(missing_ok=True)
+    (repo.path / path).symlink_to(target)
+
+
+def shift(amount):
+    return f"#define SHIFT {amount}\n"
+
+
+def two_settings(repo):
+    for amount in (0, 1):
+        write(repo, f"settings/{amount}.h", shift(amount))
+
+
+def hiding_header(repo):
+    yield
+    write(repo, "src/shift.h", shift(1))
+
+
+def retargeted_link(repo):
+    two_settings(repo)
+    link(repo, "include/shift.h", "../settings/0.h")
+    yield
+    link(repo, "include/shift.h", "../settings/1.h")
+
+
+def link_behind_a_link(repo):
+    two_settings(repo)
+    link(repo, "settings/chosen.h", "0.h")
+    link(repo, "include/shift.h", "../settings/chosen.h")
+    yield
+    link(repo, "settings/chosen.h", "1.h")
+
+
+def file_that_a_script_reads(repo):
+    write(repo, "scripts/make.sh", SCRIPT, 0o755)
+    write(repo, "scripts/amount.txt", "0")
+    repo.edit(*RUN_SCRIPT)
+    yield
+    write(repo, "scripts/amount.txt", "1")
+
+
+def mode_of_a_script(repo):
+    write(repo, "scripts/make.sh", SCRIPT)
+    write(repo, "scripts/amount.txt", "1")
+    repo.edit(*RUN_SCRIPT)
+    yield
+    (repo.path / "scripts/make.sh").chmod(0o755)
+
+
+def header_that_is_only_tested_for(repo):
+    repo.edit(*tokenizing('\n#define NAME "flag.h"\n#if __has_include(NAME)\nshift++;\n#endif'))
+    yield
+    write(repo, "include/flag.h", "")
+
+
+def header_made_while_building(repo):
+    write(repo, "scripts/make.sh", SCRIPT, 0o755)
+    write(repo, "scripts/amount.txt", "0")
+    command = "COMMAND ${CMAKE_SOURCE_DIR}/scripts/make.sh ${CMAKE_BINARY_DIR}"
+    repo.edit(*cmake(f"add_custom_command(OUTPUT made/shift.h {command})"))
+    repo.edit("CMakeLists.txt", "add_library(llama ", "add_library(llama made/shift.h ")
+    repo.edit("CMakeLists.txt", "PUBLIC include", "PUBLIC ${CMAKE_BINARY_DIR}/made include")
+    yield
+    write(repo, "scripts/amount.txt", "1")
+
+
+def source_that_cmake_rewrites(repo):
+    write(repo, "amount.txt", "0")
+    repo.edit(*cmake('file(READ amount.txt N)\nfile(WRITE include/shift.h "#define SHIFT ${N}")'))
+    yield
+    write(repo, "amount.txt", "1")
+
+
+def file_that_the_assembler_reads(repo):
+    write(repo, "amount.txt", "0")
+    repo.edit(*cmake("add_compile_options(-I${CMAKE_SOURCE_DIR})"))
+    repo.edit(VOCAB, "extern int", 'asm("amount: .incbin \\"amount.txt\\"");\nextern int')
+    repo.edit(
+        VOCAB, "extern int", 'extern char amount __attribute__((visibility("hidden")));\nextern int'
+    )
+    repo.edit(*tokenizing("shift += amount - '0';"))
+    yield
+    write(repo, "amount.txt", "1")
+
+
+def plant(repo, scene):
+    """Return the good commit and the fault. A later commit forces the tokenizer to be compiled."""
+    steps = scene(repo)
+    next(steps)
+    good = repo.commit("Prepare")
+    next(steps, None)
+    fault = repo.commit("Fault")
+    repo.commit("Comment", COMMENT)
+    return good, fault
+
+
+@pytest.mark.parametrize(
+    ("scene", "level"),
+    [
+        (hiding_header, "lean"),
+        (link_behind_a_link, "lean"),
+        (file_that_a_script_reads, "lean"),
+        (mode_of_a_script, "lean"),
+        (header_that_is_only_tested_for, "lean"),
+        (header_made_while_building, "lean"),
+        (source_that_cmake_rewrites, "lean"),
+        (file_that_the_assembler_reads, "lean"),
+        (hiding_header, "full"),
+        (retargeted_link, "full"),
+        (file_that_the_assembler_reads, "full"),
+    ],
+)
+def test_no_change_escapes_a_build(standin, scene, level):
+    good, fault = plant(standin, scene)
+    with Lab(repo=standin.path, model=standin.model, full=level == "full", jobs=1) as lab:
+        seen = [list(tokenize(lab, commit, TEXT).results[0].ids) for commit in (good, fault)]
+    assert seen == [IDS, SHIFTED]
+
+
+def test_a_command_is_bisected_to_the_header_that_hides_another(standin):
+    good, fault = plant(standin, hiding_header)
+    standin.git("reset", "-q", "--hard", fault)
+    standin.notes(3)
+    standin.commit("Comment", COMMENT)
+    cli("build", good, "--repo", standin, "--target", "llama-tokenize")
+    done = standin.bisect_command("llama-tokenize ab", good=good)
+    assert done.named == [fault]
+    assert done.json["stats"]["objects"] == 1  # the unit that includes it
+
+
+def edit_at_random(repo, rng):
+    """Change, in one of many ways, what `#include "shift.h"` may lead to."""
+    places = ["src/shift.h", "first/shift.h", "settings/0.h", "settings/1.h", "settings/2.h"]
+    place, other = rng.sample(places, 2)
+    path, script = repo.path / place, repo.path / "scripts/make.sh"
+    path.parent.mkdir(exist_ok=True)
+    kind = rng.choice(["add", "add", "remove", "link", "rename", "mode", "read", "script", "cmake"])
+    if kind == "add":
+        write(repo, place, shift(rng.randrange(100)))
+    elif kind == "remove":
+        path.unlink(missing_ok=True)
+    elif kind == "link":
+        link(
+            repo, place, f"../{rng.choice([p for p in places if p > place] or ['include/shift.h'])}"
+        )
+    elif kind == "rename" and (repo.path / other).is_file():
+        write(repo, place, (repo.path / other).read_text())
+        (repo.path / other).unlink()
+    elif kind == "mode":
+        script.chmod(script.stat().st_mode ^ 0o111)
+    elif kind == "read":
+        write(repo, "scripts/amount.txt", str(rng.randrange(100)))
+    elif kind == "script":
+        script.write_text(SCRIPT.replace("SHIFT ", f"SHIFT {rng.randrange(100)} + "))
+    else:
+        order = rng.choice(["BEFORE", "AFTER"])
+        write(repo, "more.cmake", f"include_directories({order} first)\n")
+    return f"{kind} {place}"
+
+
+def built_by_hand(repo, folder):
+    """The ids from CMake and the compiler alone, in a new folder."""
+    shutil.rmtree(folder, ignore_errors=True)
+    for command in (["-GNinja", "-S", repo.path, "-B", folder], ["--build", folder]):
+        subprocess.run(["cmake", *command], check=True, capture_output=True)
+    return tuple(map(int, subprocess.check_output([folder / "llama-tokenize", TEXT]).split()))
+
+
+@pytest.mark.parametrize(
+    ("seed", "commits"),
+    [(1, 12), *(pytest.param(n, 60, marks=pytest.mark.slow) for n in (2, 3, 4))],
+)
+def test_after_random_edits_each_cached_build_behaves_as_one_from_nothing(
+    standin, tmp_path, seed, commits
+):
+    rng, answers = random.Random(seed), set()
+    write(standin, "scripts/make.sh", SCRIPT)
+    write(standin, "scripts/amount.txt", "7")
+    write(standin, "more.cmake", "include_directories(first)\n")
+    standin.commit("Prepare", RUN_SCRIPT, cmake("include(more.cmake)"))
+    settings = {"repo": standin.path, "model": standin.model}
+    with Lab(**settings) as lean, Lab(**settings, full=True) as full:
+        for _ in range(commits):
+            commit = standin.commit(", ".join(edit_at_random(standin, rng) for _ in range(3)))
+            right = built_by_hand(standin, tmp_path / "by hand")
+            answers.add(right)
+            for lab, level in ((lean, "lean"), (full, "full")):
+                probe = tokenize(lab, commit, TEXT).columns[0].probe
+                assert (probe.level, probe.results[0].ids) == (level, right), standin.git(
+                    "log", "--stat"
+                )
+    assert len(answers) > 3
+
+
+def ids(done):
+    return done.json["results"][0]["ids"]
+
+
+def test_an_edited_toolchain_file_is_honoured_and_so_is_what_it_includes(standin, tmp_path):
+    standin.commit("Prepare", tokenizing("shift += EXTRA;"))
+    (tmp_path / "toolchain.cmake").write_text(f"include({tmp_path}/more.cmake)\n")
+    for amount, right in ((0, IDS), (1, SHIFTED)):
+        (tmp_path / "more.cmake").write_text(f"set(CMAKE_CXX_FLAGS_INIT -DEXTRA={amount})\n")
+        assert ids(standin.tokenize(f"-DCMAKE_TOOLCHAIN_FILE={tmp_path}/toolchain.cmake")) == right
+
+
+@pytest.mark.parametrize("level", [(), ("--full",)])
+def test_a_compilers_own_arguments_are_honoured(standin, level):
+    standin.commit("Prepare", tokenizing("\n#ifdef EXTRA\nshift++;\n#endif"))
+    assert ids(standin.tokenize(*level, CXX="c++ -DEXTRA")) == SHIFTED
+
+
+def test_a_build_for_another_processor_is_not_reused(standin, tmp_path):
+    standin.commit("Prepare", tokenizing("shift += PROCESSOR;"))
+    env = wrapper(tmp_path, "c++", 'set -- "-DPROCESSOR=$PROCESSOR" "$@"')
+    seen = [ids(standin.tokenize("--full", **env, PROCESSOR=number)) for number in (0, 1)]
+    assert seen == [IDS, SHIFTED]
+
+
+def test_where_a_build_was_made_does_not_show_in_its_output(standin):
+    standin.commit("Prepare", tokenizing("puts(__FILE__);"))
+    last = standin.commit("Comment", COMMENT)
+    cli("build", "master^", "--repo", standin, "--target", "llama-tokenize")
+    done = standin.bisect_command("llama-tokenize ab", good="master^", bad=last)
+    assert done.json["status"] == "no-change"
+
+
+def test_the_web_page_is_not_downloaded_unless_asked_for(standin, tmp_path):
+    fetch = f'if(LLAMA_USE_PREBUILT_UI)\nfile(TOUCH "{tmp_path}/fetched")\nendif()'
+    standin.commit("Add a page", cmake(f'option(LLAMA_USE_PREBUILT_UI "" ON)\n{fetch}'))
+    build = ("build", "master", "--repo", standin, "--target", "llama-tokenize")
+    assert (cli(*build).status, (tmp_path / "fetched").exists()) == (0, False)
+    cli(*build, "-DLLAMA_USE_PREBUILT_UI=ON")
+    assert (tmp_path / "fetched").exists()
+
+
+def test_without_glibc_the_full_build_is_used(standin, monkeypatch):
+    def refuse(_name):  # as musl does
+        raise OSError(22, "Invalid argument")
+
+    monkeypatch.setattr(os, "confstr", refuse)
+    monkeypatch.setattr(platform, "libc_ver", lambda: ("musl", "1.2"))
+    with Lab(repo=standin.path, model=standin.model) as lab:
+        probe = tokenize(lab, "master", TEXT).columns[0].probe
+    assert (probe.level, list(probe.results[0].ids)) == ("full", IDS)
+
+
+@pytest.mark.parametrize(
+    ("edit", "cure"),
+    [
+        (("CMakeLists.txt", "VERSION 3.14", "VERSION 3.1"), "CMake 4 refuses"),
+        ((VOCAB, "#include", "uint32_t early;\n#include"), "<cstdint>"),
+        ((VOCAB, "#include", "auto early = std::chrono::seconds(1);\n#include"), "<chrono>"),
+    ],
+)
+def test_a_workaround_is_applied_when_its_error_shows(standin, edit, cure):
+    standin.commit("Rely on an old tool", edit)
+    done = standin.tokenize()
+    assert ids(done) == IDS
+    assert cure in done.err
+    assert cure not in standin.tokenize().err
