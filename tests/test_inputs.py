@@ -3,7 +3,6 @@
 import contextlib
 import json
 
-import gguf
 import numpy as np
 import pytest
 from hypothesis import given
@@ -13,9 +12,10 @@ from llama_bisect import Case, InputError, parse_ids, read_cases, read_prompt, w
 from llama_bisect.inputs.chat import ChatTemplate, read_messages
 from llama_bisect.inputs.gguf_metadata import read_metadata
 from llama_bisect.inputs.settings import parse_value
-from llama_bisect.oracles.tokens.vocabulary_diff import summarise
-from support.command import FOX, cli
+from llama_bisect.tasks.vocabulary_diff import summarise
 from support.models import write_gguf
+
+pytestmark = pytest.mark.quick
 
 AWKWARD = b"\xef\xbb\xbf a\r\nb\0\xff\n\n"
 
@@ -137,26 +137,6 @@ def test_fuzzed_files_are_read_or_refused(scratch, data):
         assert all(token >= 0 for token in parse_ids(data.decode("latin-1")))
 
 
-def test_metadata_agrees_with_ggufs_own_reader(vocabularies):
-    path = vocabularies() / "ggml-vocab-bert-bge.gguf"
-    theirs = {
-        name: field.contents()
-        for name, field in gguf.GGUFReader(path).fields.items()
-        if not name.startswith("GGUF.")
-    }
-
-    def decoded(value):
-        return (
-            list(map(decoded, value))
-            if isinstance(value, list)
-            else value.decode()
-            if isinstance(value, bytes)
-            else value
-        )
-
-    assert {key: decoded(value) for key, value in read_metadata(path).items()} == theirs
-
-
 @given(st.data())
 def test_a_fuzzed_gguf_is_read_or_refused(scratch, data):
     whole = write_gguf(
@@ -171,53 +151,6 @@ def test_a_fuzzed_gguf_is_read_or_refused(scratch, data):
     )
     with contextlib.suppress(InputError):
         read_metadata(scratch / "a.gguf")
-
-
-def test_unusable_models_and_revisions_get_one_line_before_any_build(tmp_path, spm, history):
-    (tmp_path / "pointer.gguf").write_text("version https://git-lfs.github.com/spec/v1\n")
-    (tmp_path / "short.gguf").write_bytes(spm.read_bytes()[:5000])
-    write_gguf(tmp_path / "shard.gguf", {"split.no": 1})
-    for options, cause in (
-        (("--model", tmp_path / "pointer.gguf"), "Git LFS"),
-        (("--model", tmp_path / "short.gguf"), "truncated"),
-        (("--model", tmp_path / "shard.gguf"), "later shard"),
-        (("--model", tmp_path), "--convert"),
-        (("--model", spm, "--bad", "nowhere"), "unknown revision"),
-        (("--model", spm, "--bad=--all"), "unknown revision"),
-        (("--model", spm, "--report", tmp_path / "no/report.md"), "cannot write"),
-    ):
-        ends = ("--repo", history, "--good", "b100", "--bad", "master")
-        assert cli("run", *ends, *FOX[2:], *options, LLAMA_BISECT_CACHE=tmp_path / "cache").refused(
-            2, cause
-        )
-    assert not (tmp_path / "cache/entries/plans").exists()
-
-
-@pytest.mark.parametrize(
-    ("code", "error", "cause"), [(401, "GatedRepo", "gated"), (404, "RepoNotFound", "misspelt")]
-)
-def test_a_gated_or_misspelt_id_gets_one_line(history, tmp_path, code, error, cause):
-    from support.servers import serve
-
-    def refuse(request):
-        request.send_response(code)
-        request.send_header("X-Error-Code", error)
-        request.end_headers()
-
-    with serve(refuse) as hub:
-        done = cli(
-            "tokenize",
-            "master",
-            "--repo",
-            history,
-            "--convert",
-            "some/model",
-            "--text",
-            "a",
-            HF_ENDPOINT=hub.url,
-            HF_HOME=tmp_path,
-        )
-    assert done.refused(2, cause)
 
 
 def test_override_values():

@@ -11,6 +11,8 @@ from llama_build import InputError, Patch, Tree, Untestable
 from llama_build.hunks import Difference
 from llama_build.tree import File
 
+pytestmark = pytest.mark.quick
+
 OLD = "".join(f"line {n}\n" if n % 7 else "\n" for n in range(40))
 NEW = OLD.replace("line 6\n", "six\n").replace("line 30\n", "thirty\n")
 DIFF = "".join(difflib.unified_diff(OLD.splitlines(True), NEW.splitlines(True), "a/f.c", "b/f.c"))

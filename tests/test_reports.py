@@ -1,7 +1,6 @@
 """Alignment, and users' text staying text."""
 
 import html
-import os
 import re
 import subprocess
 
@@ -11,7 +10,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from llama_bisect import Observation, Outcome
-from llama_bisect.quoting import shell_word, visible
+from llama_bisect.quoting import visible
 from llama_bisect.reports.align import Alignment
 from llama_bisect.reports.document import Paragraph, Table
 from llama_bisect.reports.markdown import to_markdown
@@ -76,17 +75,6 @@ def test_any_token_survives_a_markdown_table(piece):
 @given(st.text("`|\\<b>*&amp;_[]()#!", min_size=1))
 def test_any_text_survives_a_markdown_paragraph(text):
     assert MARKDOWN.render(to_markdown([Paragraph(text)])) == f"<p>{html.escape(text)}</p>\n"
-
-
-@given(
-    st.text("'\"\\$`! \n\x1béa").map(str.encode)
-    | st.binary().filter(lambda data: b"\0" not in data)
-)
-def test_any_argument_survives_the_shell(data):
-    assert (
-        subprocess.check_output(["bash", "-c", f"printf %s {shell_word(os.fsdecode(data))}"])
-        == data
-    )
 
 
 @pytest.fixture
