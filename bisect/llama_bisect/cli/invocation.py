@@ -4,7 +4,6 @@ import contextlib
 import json
 import logging
 import os
-import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -14,10 +13,9 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from llama_bisect.inputs.cases import CASE_LIMIT, Case, read_cases, read_prompt
+from llama_bisect.inputs.cases import Case, read_cases, read_prompt
 from llama_bisect.inputs.chat import read_messages
-from llama_bisect.inputs.files import read_bytes
-from llama_bisect.inputs.ids import parse_ids
+from llama_bisect.inputs.ids import read_ids
 from llama_bisect.inputs.settings import parse_pairs, parse_value
 from llama_bisect.lab import Lab
 from llama_bisect.quoting import printable
@@ -70,17 +68,6 @@ def _progress(quiet: bool) -> Iterator[None]:
             logger.removeHandler(handler)
 
 
-def _expected_ids(argument: str) -> tuple[int, ...]:
-    if not argument.isdigit() and os.path.exists(argument):
-        # llama-tokenize prints pieces as they are, so its output need not be UTF-8.
-        argument = read_bytes(argument, CASE_LIMIT).decode("utf-8-sig", errors="replace")
-    try:
-        return parse_ids(argument)
-    except InputError as error:
-        missing = re.fullmatch(r"\S+\.[A-Za-z]+", argument)
-        raise InputError(f"--expect: {error}" + ", nor a file" * bool(missing)) from error
-
-
 @dataclass
 class Invocation:
     lab: Lab
@@ -113,7 +100,7 @@ def invoke(options: dict[str, Any]) -> Iterator[Invocation]:
     cases += map(read_prompt, options.pop("files", ()))
     cases += [case for path in options.pop("case_files", ()) for case in read_cases(path)]
     chats = [(path, read_messages(path)) for path in options.pop("chats", ())]
-    expected = list(map(_expected_ids, options.pop("expectations", ())))
+    expected = list(map(read_ids, options.pop("expectations", ())))
     if expected and len(expected) != len(cases) + len(chats):
         raise InputError(
             f"there are {len(cases) + len(chats)} inputs but {len(expected)} --expect: give one"

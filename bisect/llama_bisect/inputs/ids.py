@@ -1,9 +1,12 @@
 """Token ids, as people copy them."""
 
+import os
 import re
 
+from llama_bisect.inputs.files import read_bytes
 from llama_build import InputError
 
+_FILE_LIMIT = 64 << 20
 _NUMBER = r"[0-9]{1,10}"
 
 
@@ -38,3 +41,14 @@ def parse_ids(text: str) -> tuple[int, ...]:
         if not re.fullmatch(_NUMBER, word):
             raise InputError(f"{word[:40]!r} is not a token id")
     return tuple(map(int, words))
+
+
+def read_ids(argument: str) -> tuple[int, ...]:
+    if not argument.isdigit() and os.path.exists(argument):
+        # llama-tokenize prints pieces as they are, so its output need not be UTF-8.
+        argument = read_bytes(argument, _FILE_LIMIT).decode("utf-8-sig", errors="replace")
+    try:
+        return parse_ids(argument)
+    except InputError as error:
+        missing = re.fullmatch(r"\S+\.[A-Za-z]+", argument)
+        raise InputError(f"--expect: {error}" + ", nor a file" * bool(missing)) from error
