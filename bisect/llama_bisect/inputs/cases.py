@@ -4,6 +4,7 @@ import codecs
 import hashlib
 import json
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -100,9 +101,13 @@ def _read_vectors(path: Path, origin: tuple[str, ...]) -> list[Case]:
     data = read_bytes(source, _FILE_LIMIT)
     if _SEPARATOR.strip() + b"\r" in data or data.startswith(codecs.BOM_UTF8):
         raise InputError(f"{source} was saved with a BOM or CRLF, so its texts' bytes are unknown")
+    if re.search(_SEPARATOR[:-1] + rb"[ \t]+(\n|\Z)", data):
+        raise InputError(f"{source} has spaces after a {_SEPARATOR.strip().decode()}: remove them")
     if _SEPARATOR not in data + b"\n":
         raise InputError(f"{source} has no {_SEPARATOR.strip().decode()} line, or is not UTF-8")
-    texts = (data + b"\n" * data.endswith(_SEPARATOR[:-1])).split(_SEPARATOR)
+    if data.endswith(_SEPARATOR[:-1]):
+        data += b"\n"
+    texts = data.split(_SEPARATOR)
     if not texts[-1].strip():
         texts.pop()
     if not answers.exists():
@@ -110,10 +115,14 @@ def _read_vectors(path: Path, origin: tuple[str, ...]) -> list[Case]:
     lines = read_text(answers, _FILE_LIMIT).splitlines()
     if len(lines) < len(texts) or "".join(lines[len(texts) :]).strip():
         raise InputError(f"{source} has {len(texts)} texts, but {answers} has {len(lines)} lines")
-    return [
-        Case(text, parse_ids(line) if line.strip() else (), False, False, origin)
-        for text, line in zip(texts, lines, strict=False)
-    ]
+    cases = []
+    for number, (text, line) in enumerate(zip(texts, lines, strict=False), 1):
+        try:
+            ids = parse_ids(line) if line.strip() else ()
+        except InputError as error:
+            raise InputError(f"{answers}, line {number}: {error}") from error
+        cases.append(Case(text, ids, False, False, origin))
+    return cases
 
 
 def read_cases(path: StrPath) -> list[Case]:

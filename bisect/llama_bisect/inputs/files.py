@@ -1,5 +1,7 @@
 """Read a user's file, or say in one line why not."""
 
+import codecs
+import io
 import json
 import os
 from typing import Any
@@ -8,24 +10,31 @@ from llama_build import InputError
 
 StrPath = str | os.PathLike[str]
 
+_CHUNK = 1 << 20  # `read(n)` takes n bytes of memory, however short the file is
+
 
 def read_bytes(path: StrPath, limit: int) -> bytes:
+    too_large = InputError(f"{path} is larger than the limit of {limit >> 20} MiB")
+    data = io.BytesIO()
     try:
         with open(path, "rb") as file:
-            # A pipe has no size, so the read is bounded as well.
-            if (
-                os.fstat(file.fileno()).st_size <= limit
-                and len(data := file.read(limit + 1)) <= limit
-            ):
-                return data
+            if os.fstat(file.fileno()).st_size > limit:
+                raise too_large
+            while chunk := file.read(_CHUNK):
+                data.write(chunk)
+                if data.tell() > limit:  # a pipe has no size to check beforehand
+                    raise too_large
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
-    raise InputError(f"{path} is larger than the limit of {limit >> 20} MiB")
+    return data.getvalue()
 
 
-def read_text(path: StrPath, limit: int) -> str:
+def read_text(path: StrPath, limit: int, errors: str = "strict") -> str:
+    data = read_bytes(path, limit)
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in data[:2]:
+        raise InputError(f"{path} is UTF-16 or binary: save it as UTF-8")
     try:
-        return read_bytes(path, limit).decode("utf-8-sig")
+        return data.decode("utf-8-sig", errors)
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 (byte {error.start}): save it as UTF-8") from error
 

@@ -29,9 +29,9 @@ def parse_pairs(arguments: Iterable[str]) -> dict[str, str]:
 def parse_value(text: str) -> Value:
     """Read an override's value. As upstream, `str:`, `int:`, `float:` or `bool:` sets its type."""
     name, colon, rest = text.partition(":")
-    types, text = (
-        ([_TYPES[name]], rest) if colon and name in _TYPES else (list(_TYPES.values()), text)
-    )
+    types = list(_TYPES.values())
+    if colon and name in _TYPES:
+        types, text = [_TYPES[name]], rest
     for pattern, convert in types:
         if re.fullmatch(pattern, text):
             return convert(text)
