@@ -9,12 +9,27 @@ from typing import Any, NoReturn
 
 from llama_bisect.inputs.cases import CASE_LIMIT, Case
 from llama_bisect.inputs.files import StrPath, parse_json, read_text
-from llama_bisect.inputs.gguf_metadata import Metadata
+from llama_bisect.inputs.gguf_metadata import WRONG_TYPE, Metadata
 from llama_build import InputError
 from llama_build.convert.folders import ModelFolder
 
 Messages = Sequence[Mapping[str, Any]]
-_TOKENS = ("bos", "eos", "unk", "pad")
+_TEMPLATE_KEY = "tokenizer.chat_template"
+_TEXTS_KEY = "tokenizer.ggml.tokens"
+_ID_KEYS = {
+    "bos_token": "tokenizer.ggml.bos_token_id",
+    "eos_token": "tokenizer.ggml.eos_token_id",
+    "unk_token": "tokenizer.ggml.unknown_token_id",
+    "pad_token": "tokenizer.ggml.padding_token_id",
+}
+# What else a request can hold that would change its prompt.
+_NOT_RENDERED = ("tools", "system", "chat_template_kwargs")
+
+
+def _is_message(value: Any) -> bool:
+    if not isinstance(value, dict) or not isinstance(value.get("role"), str):
+        return False
+    return isinstance(value.get("content"), str | list) or "tool_calls" in value
 
 
 def read_messages(path: StrPath) -> Messages:
@@ -22,22 +37,38 @@ def read_messages(path: StrPath) -> Messages:
     values = [value for _, value in parse_json(read_text(path, CASE_LIMIT), path)]
     messages = values[0] if len(values) == 1 else values
     if isinstance(messages, dict):
-        if messages.get("tools"):
-            raise InputError(f"{path} has tools, which --chat does not render: use --file")
+        for key in _NOT_RENDERED:
+            if messages.get(key):
+                raise InputError(f"{path} has {key}, which --chat does not render: use --file")
         messages = messages.get("messages", [messages])
     if not isinstance(messages, list) or not messages:
         raise InputError(f"{path} must hold a list of messages")
     for number, message in enumerate(messages, 1):
-        complete = isinstance(message, dict) and isinstance(message.get("role"), str)
-        if not complete or not (
-            isinstance(message.get("content"), str | list) or "tool_calls" in message
-        ):
+        if not _is_message(message):
             raise InputError(f'{path}: message {number} needs a "role" and a "content", as text')
     return messages
 
 
 def _refuse(message: str) -> NoReturn:
     raise ValueError(message)
+
+
+def _require_usual_type(metadata: Metadata, key: str) -> None:
+    if key + WRONG_TYPE in metadata:
+        raise InputError(f"the model's {key} has the wrong type, and a chat needs it")
+
+
+def _folder_template(folder: ModelFolder, config: Mapping[str, Any]) -> str:
+    if (file := folder.path / "chat_template.jinja").is_file():
+        return read_text(file, CASE_LIMIT)
+    source = config.get("chat_template")
+    source = source or folder.read_json("chat_template.json").get("chat_template") or ""
+    if isinstance(source, list) and all(isinstance(item, dict) for item in source):
+        named = (item.get("template") for item in source if item.get("name") == "default")
+        source = next(named, "")
+    if not isinstance(source, str):
+        raise InputError(f"the chat_template of {folder.name} has the wrong type")
+    return source
 
 
 @dataclass(frozen=True)
@@ -48,38 +79,32 @@ class ChatTemplate:
 
     @classmethod
     def from_metadata(cls, metadata: Metadata) -> "ChatTemplate":
-        texts = metadata.get("tokenizer.ggml.tokens", [])
-        keys = {"unk": "unknown", "pad": "padding"}
-        ids = {
-            name: metadata.get(f"tokenizer.ggml.{keys.get(name, name)}_token_id", -1)
-            for name in _TOKENS
-        }
-        return cls(
-            metadata.get("tokenizer.chat_template", b"").decode(errors="replace"),
-            {
-                f"{n}_token": texts[i].decode(errors="replace")
-                for n, i in ids.items()
-                if 0 <= i < len(texts)
-            },
-        )
+        _require_usual_type(metadata, _TEMPLATE_KEY)
+        source = metadata.get(_TEMPLATE_KEY, b"").decode(errors="replace")
+        texts = metadata.get(_TEXTS_KEY, [])
+        tokens = {}
+        for name, key in _ID_KEYS.items():
+            if name in source:
+                _require_usual_type(metadata, key)
+                _require_usual_type(metadata, _TEXTS_KEY)
+            if 0 <= (token := metadata.get(key, -1)) < len(texts):
+                tokens[name] = texts[token].decode(errors="replace")
+        return cls(source, tokens)
 
     @classmethod
     def from_folder(cls, folder: ModelFolder) -> "ChatTemplate":
-        config = folder.read_json("special_tokens_map.json") | folder.read_json(
-            "tokenizer_config.json"
-        )
-        source = config.get("chat_template") or folder.read_json("chat_template.json").get(
-            "chat_template"
-        )
-        if (file := folder.path / "chat_template.jinja").is_file():
-            source = file.read_text(encoding="utf-8")
-        if isinstance(source, list):
-            source = next((item["template"] for item in source if item["name"] == "default"), "")
-        given = {f"{name}_token": config.get(f"{name}_token") for name in _TOKENS}
-        return cls(
-            source or "",
-            {k: v["content"] if isinstance(v, dict) else v for k, v in given.items() if v},
-        )
+        config = folder.read_json("special_tokens_map.json")
+        config |= folder.read_json("tokenizer_config.json")
+        source = _folder_template(folder, config)
+        tokens = {}
+        for name in _ID_KEYS:
+            given = config.get(name)
+            text = given.get("content") if isinstance(given, dict) else given
+            if isinstance(text, str):
+                tokens[name] = text
+            elif given and name in source:
+                raise InputError(f"the {name} of {folder.name} has the wrong type")
+        return cls(source, tokens)
 
     def render(self, messages: Messages) -> Case:
         """The prompt for the assistant's turn. If the template writes BOS, none is added."""
@@ -104,5 +129,11 @@ class ChatTemplate:
             odd = [n for n, m in enumerate(messages, 1) if not isinstance(m.get("content"), str)]
             hint = f"; it may need the content of message {odd[0]} as one string" if odd else ""
             raise InputError(f"the model's chat template failed: {error}{hint}") from error
+        for number, message in enumerate(messages, 1):
+            parts = message.get("content")
+            if isinstance(parts, list) and parts and str(parts).encode() in text:  # Python's repr
+                raise InputError(
+                    f"the model's chat template needs the content of message {number} as one string"
+                )
         bos = self.tokens.get("bos_token", "").encode()
         return Case(text, add_special=False if bos and text.startswith(bos) else None)

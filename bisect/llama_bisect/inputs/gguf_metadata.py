@@ -1,6 +1,7 @@
 """Read a GGUF's metadata and nothing else. gguf's own reader takes 20 s for a large vocabulary."""
 
 import mmap
+import re
 import struct
 from pathlib import Path
 from typing import Any
@@ -24,13 +25,35 @@ _SCALARS = {
 _STRING, _ARRAY = 8, 9
 
 Metadata = dict[str, Any]
-"""Strings are bytes, since tokens need not be UTF-8."""
+"""Strings are bytes, since tokens need not be UTF-8. A tokenizer key's value has its usual type."""
+
+WRONG_TYPE = " (of the wrong type)"
+"""Ends the name under which any other value is kept. Whether it loads is llama.cpp's to say."""
+
+_VALUE_TYPES = {
+    r"tokenizer\.ggml\.(model|pre)|tokenizer\.chat_template(\..+)?": bytes,
+    r"tokenizer\.ggml\.(\w+_token_id|token_type_count)": int,
+    r"tokenizer\.ggml\.(add_\w+|remove_extra_whitespaces)": bool,
+}
+_ITEM_TYPES = {
+    "tokenizer.ggml.tokens": (bytes,),
+    "tokenizer.ggml.merges": (bytes,),
+    "tokenizer.ggml.token_type": (int,),
+    "tokenizer.ggml.scores": (float, int),
+}
+_BIG_ENDIAN_VERSIONS = (1 << 24, 2 << 24, 3 << 24)
+
+
+class _BigEndian(Exception):
+    pass
 
 
 class _Reader:
     def __init__(self, data: mmap.mmap) -> None:
         self._data, self.at = data, 4
         version = self.number("I")
+        if version in _BIG_ENDIAN_VERSIONS:
+            raise _BigEndian
         if version not in (1, 2, 3):
             raise ValueError(f"its version is {version}")
         self.size_code = "I" if version == 1 else "Q"
@@ -45,11 +68,15 @@ class _Reader:
         return self.numbers(code, 1)[0]
 
     def strings(self, count: int) -> list[bytes]:
-        size = struct.Struct(f"<{self.size_code}")
-        data, at, end, step, strings = self._data, self.at, len(self._data), size.size, []
+        length = struct.Struct(f"<{self.size_code}")
+        data, at, end = self._data, self.at, len(self._data)
+        strings = []
         for _ in range(count):
-            start = at + step
-            if start > end or (at := start + size.unpack_from(data, at)[0]) > end:
+            start = at + length.size
+            if start > end:
+                raise EOFError
+            at = start + length.unpack_from(data, at)[0]
+            if at > end:
                 raise EOFError
             strings.append(data[start:at])
         self.at = at
@@ -81,6 +108,14 @@ class _Reader:
         return end
 
 
+def _has_usual_type(key: str, value: Any) -> bool:
+    if key in _ITEM_TYPES:  # an array's items are all of one type
+        return isinstance(value, list) and (not value or type(value[0]) in _ITEM_TYPES[key])
+    return all(
+        type(value) is kind for keys, kind in _VALUE_TYPES.items() if re.fullmatch(keys, key)
+    )
+
+
 def read_metadata(path: Path) -> Metadata:
     """Raise `InputError` if the file is damaged or cut short, in its tensors too."""
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
@@ -90,9 +125,12 @@ def read_metadata(path: Path) -> Metadata:
             metadata = {}
             for _ in range(count):
                 key = reader.strings(1)[0].decode(errors="backslashreplace")
-                metadata[key] = reader.values(reader.number("I"), 1)[0]
+                value = reader.values(reader.number("I"), 1)[0]
+                metadata[key if _has_usual_type(key, value) else key + WRONG_TYPE] = value
             if tensors and reader.data_size(tensors) + reader.at > len(data):
                 raise EOFError
+        except _BigEndian:
+            raise InputError(f"{path} is a big-endian GGUF: use a little-endian one") from None
         except EOFError:
             raise InputError(f"{path} is a truncated GGUF: download or convert it again") from None
         except (ValueError, RecursionError) as error:
