@@ -1,60 +1,26 @@
 """Apply a patch as people paste it: whole, or not at all."""
 
+import codecs
 import os
 import re
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
+from llama_build.diffs import FileChange, read_diff
 from llama_build.errors import InputError, Untestable, blame_host, first_error
 from llama_build.host import Host
-from llama_build.tree import Tree, is_relevant
-from llama_build.workspace import Workspace, read_file
+from llama_build.tree import EXECUTABLE, LINK, REGULAR, File, Tree, is_relevant
 
-_HUNK = re.compile(r"@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))? @@")
-_BLIND_INSERTION = re.compile(r"^@@ -[1-9]\d*,0 ", re.M)
-_PATH = re.compile(r"^(?:--- (?:a/)?|\+\+\+ (?:b/)?|(?:rename|copy) (?:from|to) )([^\t\n]+)", re.M)
-
-
-def _starts_file(lines: list[str], at: int) -> bool:
-    return lines[at].startswith("diff ") or (
-        lines[at].startswith("--- ") and "".join(lines[at + 1 : at + 2]).startswith("+++ ")
-    )
+_BLIND_INSERTION = re.compile(r"@@ -[1-9]\d*,0 ")
+_MODEL_FILE = re.compile(r"models/.*\.gguf")
+_SCRATCH_NAME = "patched-file"
 
 
-def _mend_hunk(lines: list[str], at: int, name: str, whole: bool) -> tuple[list[str], int, bool]:
-    """Return the hunk at `at`, where it ends, and whether its end was cut off.
-
-    `whole` says that the last of the lines had its newline.
-    """
-    header = _HUNK.match(lines[at])
-    assert header
-    old, new = promised = int(header[2] or 1), int(header[4] or 1)
-    hunk: list[str] = []
-    end = at + 1
-    while end < len(lines) and not _starts_file(lines, end):
-        line = lines[end] or " "  # editors strip the space of an empty context line
-        if line[0] not in " +-\\" or (old <= 0 and new <= 0 and line[0] != "\\"):
-            break
-        old, new = old - (line[0] in " -"), new - (line[0] in " +")
-        hunk.append(line)
-        end += 1
-    following = lines[end] if end < len(lines) else ""
-    overflow = following.startswith(("+", "-")) and following.strip() != "--"
-    # Missing context is harmless, but missing changes would make half a patch.
-    if old != new or (overflow and not _starts_file(lines, end)):
-        raise InputError(f"{name}, line {at + 1}: this hunk has lost or gained changed lines")
-    if (
-        old
-        and following
-        and not following.startswith(("@@", "```"))
-        and not _starts_file(lines, end)
-    ):
-        raise InputError(f"{name}, line {end + 1}: this line of a hunk has lost its first column")
-    changes = [line for line in hunk if line[0] in "+-"]
-    if not changes or (old and end == len(lines) and hunk[-1] == changes[-1] and not whole):
-        raise InputError(f"{name}, line {at + 1}: this hunk is cut off before its changes end")
-    recounted = f"@@ -{header[1]},{promised[0] - old} +{header[3]},{promised[1] - new} @@"
-    return [recounted, *hunk], end, old > 0
+def _needs_content(change: FileChange) -> bool:
+    """Whether a build or a conversion could read the file that this change leaves."""
+    if change.new is None or not is_relevant(change.new):
+        return False
+    return not (change.lacks_data and _MODEL_FILE.fullmatch(change.new))
 
 
 @dataclass(frozen=True)
@@ -68,59 +34,125 @@ class Patch:
 
     @classmethod
     def parse(cls, text: str, name: str = "patch") -> "Patch":
-        lines = text.replace("\r\n", "\n").rstrip("\n").split("\n")
-        mended, at, hunks, cut_off, bare = [], 0, 0, False, False
-        while at < len(lines):
-            if _HUNK.match(lines[at]):
-                hunk, at, short = _mend_hunk(lines, at, name, text.endswith("\n"))
-                mended += hunk
-                hunks, cut_off = hunks + 1, cut_off or short
-                bare |= {line[0] for line in hunk[1:]} - {"+", "\\"} == {"-"}
-            else:
-                if lines[at].strip() and (mended or _starts_file(lines, at)):
-                    mended.append(lines[at])
-                at += 1
-        if not hunks and not any(line.startswith("rename from ") for line in mended):
-            raise InputError(f"{name} holds no unified diff")
-        if not _starts_file(mended, 0):
-            raise InputError(f"{name} does not say which file it changes")
-        return cls(name, "\n".join(mended) + "\n", cut_off, cut_off or bare)
+        diff = read_diff(text, name)
+        for commit in diff.commits:
+            for change in commit:
+                if change.lacks_data and _needs_content(change):
+                    raise InputError(
+                        f"{name} changes the binary file {change.new} but does not hold its"
+                        " bytes: use git diff --binary, or a pull request's .patch"
+                    )
+        return cls(name, diff.text, diff.cut_off, diff.unanchored)
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "Patch":
         try:
-            text = Path(path).read_bytes().decode("utf-8-sig", errors="surrogateescape")
+            data = Path(path).read_bytes()
         except OSError as error:
             raise InputError(f"cannot read the patch {path}: {error.strerror}") from error
-        return cls.parse(text, os.fspath(path))
+        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise InputError(f"{path} is UTF-16: save it as UTF-8, or use git diff --output")
+        return cls.parse(data.decode("utf-8-sig", errors="surrogateescape"), os.fspath(path))
 
     def apply(self, host: Host, tree: Tree) -> Tree:
         """Return the patched tree, or raise `Untestable`."""
-        if _BLIND_INSERTION.search(self.text):
-            raise Untestable(
-                f"{self.name} does not apply: it adds lines with no context to place them by"
-            )
-        paths = set(_PATH.findall(self.text)) - {"/dev/null"}
-        options = ["--whitespace=nowarn", *["--unidiff-zero"] * self.unanchored]
-        options += [f"--exclude={path}" for path in paths if not is_relevant(path)]
-        if not re.search(r"^(--- a/|\+\+\+ b/|diff --git a/)", self.text, re.MULTILINE):
-            options.append("-p0")
+        commits = read_diff(self.text, self.name).commits
+        # One request for all that is read, since a partial clone fetches once a request.
+        edited = {change.old for commit in commits for change in commit if change.body}
+        contents = tree.read(path for path in tree.files if path in edited)
+        tree = tree.changed({path: File.of(data, tree.files[path].mode) for path, data in contents})
+        for commit in commits:
+            tree = self._apply_commit(host, tree, commit)
+        return tree
+
+    def _misfit(self, cause: str, log: str = "") -> Untestable:
+        return Untestable(f"{self.name} does not apply: {cause}", log)
+
+    def _apply_commit(self, host: Host, parent: Tree, changes: list[FileChange]) -> Tree:
+        tree = parent
+        added = []
+        for change in changes:
+            # git describes a copy by its source as it was before the commit's other changes.
+            source = parent if change.is_copy and change.old in parent.files else tree
+            file = self._changed_file(host, source, change)
+            if change.old and change.old != change.new and not change.is_copy:
+                tree = tree.changed({change.old: None})
+            if change.new and file:
+                if change.new not in tree.files:
+                    added.append(change.new)
+                elif change.new != change.old:
+                    raise self._misfit(f"{change.new} already exists")
+                tree = tree.changed({change.new: file})
+        for path in added:
+            self._check_place(tree, path)
+        return tree
+
+    def _check_place(self, tree: Tree, path: str) -> None:
+        name = PurePosixPath(path)
+        if name.is_absolute() or ".." in name.parts or str(name) != path:
+            raise self._misfit(f"{path} is not a path inside the tree")
+        below_a_file = any(str(folder) in tree.files for folder in name.parents)
+        if below_a_file or any(other.startswith(f"{path}/") for other in tree.files):
+            raise self._misfit(f"{path} needs a file and a folder to have one name")
+
+    def _changed_file(self, host: Host, tree: Tree, change: FileChange) -> File | None:
+        """What a change makes of its file; None if the tree is to hold none."""
+        if change.new is None:
+            self._check_removal(host, tree, change)
+            return None
+        if not _needs_content(change):
+            return None
+        if change.old in tree.files:
+            file = tree.files[change.old]
+        elif change.old is None or (change.body and change.body[0].startswith("@@ -0,0 ")):
+            file = File.of(b"")
+        else:
+            raise self._misfit(f"there is no {change.old}")
+        mode = change.mode or file.mode
+        if mode not in (REGULAR, EXECUTABLE, LINK):
+            raise self._misfit(f"{change.new} gets the mode {mode}, which is not a file's")
+        if not change.body:
+            return file._replace(mode=mode)
+        return File.of(self._edit(host, file, change), mode)
+
+    def _check_removal(self, host: Host, tree: Tree, change: FileChange) -> None:
+        if change.old is None or not is_relevant(change.old):
+            return
+        if change.old not in tree.files:
+            raise self._misfit(f"there is no {change.old}")
+        file = tree.files[change.old]
+        if change.body:
+            fits = self._edit(host, file, change) == b""
+        else:
+            fits = file.id.startswith(change.blobs.partition("..")[0])
+        if not fits:
+            raise self._misfit(f"{change.old} is not the file that it removes")
+
+    def _edit(self, host: Host, file: File, change: FileChange) -> bytes:
+        """Have git apply one file's hunks, under a name that needs no quoting and no prefix."""
+        if any(map(_BLIND_INSERTION.match, change.body)):
+            raise self._misfit("it adds lines with no context to place them by")
+        header = [f"diff --git a/{_SCRATCH_NAME} b/{_SCRATCH_NAME}"]
+        if change.body[0].startswith("@@"):
+            header += [f"--- a/{_SCRATCH_NAME}", f"+++ b/{_SCRATCH_NAME}"]
+        else:  # git checks a binary file's id before and after
+            header.append(f"index {file.id}..{change.blobs.partition('..')[2]}")
+            if change.old and not change.blobs.startswith(file.id):
+                raise self._misfit(f"{change.old} is not the binary file that it changes")
+        command = ["git", "-c", "core.autocrlf=false", "apply", "--whitespace=nowarn"]
+        if self.unanchored:
+            command.append("--unidiff-zero")
         with host.cache.temporary() as folder:
-            workspace = Workspace(folder)
-            before = tree.only(lambda path: path in paths)
-            workspace.sync(before)
+            scratch = folder / _SCRATCH_NAME
+            scratch.write_bytes(dict(file.store([file.id]))[file.id])
             done = host.runner.run(
-                ["git", "apply", *options],
-                cwd=workspace.source,
-                env={"GIT_CEILING_DIRECTORIES": str(folder), "LC_ALL": "C"},
-                stdin=self.text.encode(errors="surrogateescape"),
+                command,
+                cwd=folder,
+                env={"GIT_CEILING_DIRECTORIES": str(folder.parent), "LC_ALL": "C"},
+                stdin="\n".join([*header, *change.body, ""]).encode(errors="surrogateescape"),
             )
             blame_host("git apply", done.status, done.log)
             if done.status:
-                raise Untestable(f"{self.name} does not apply: {first_error(done.log)}", done.log)
-            found = [
-                str(path.relative_to(workspace.source)) for path in workspace.source.rglob("*")
-            ]
-            return tree.changed(
-                {p: read_file(workspace.source / p) for p in {*before.files, *found}}
-            )
+                log = done.log.replace(_SCRATCH_NAME, change.old or change.new or "")
+                raise self._misfit(first_error(log), log)
+            return scratch.read_bytes()
