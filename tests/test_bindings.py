@@ -5,8 +5,10 @@ import os
 import shutil
 import subprocess
 import sys
+import textwrap
 import threading
 
+import numpy
 import pytest
 
 import llama_bindings
@@ -177,3 +179,154 @@ def test_vocabulary_facts_in_each_era(library, spm, version):
         assert (tokenizer.vocab_size, tokenizer.vocab_type) == (32000, "spm")
         assert tokenizer.special_ids.items() >= {"bos": 1, "eos": 2}.items()
         assert (tokenizer.token_attributes(13), tokenizer.token_text(13)) == ({"byte"}, b"<0x0A>")
+
+
+@pytest.mark.parametrize(("no", "yes"), [(0, 1), ("", "yes"), ([], 2), (numpy.False_, numpy.True_)])
+def test_a_flag_is_taken_by_its_truth(library, spm, no, yes):
+    with Tokenizer(spm, library("0.2.12")) as tokenizer:
+        assert tokenizer.encode("</s>", add_special=yes, parse_special=yes) == [1, 2]
+        plain = tokenizer.encode("</s>", add_special=False, parse_special=False)
+        assert tokenizer.encode("</s>", add_special=no, parse_special=no) == plain
+        assert tokenizer.encode_batch(["</s>"], add_special=no, parse_special=no) == [plain]
+
+
+def test_detokenize_takes_flags_by_their_truth(bpe):
+    ids = bpe.encode("a<|eot_id|>", add_special=False)
+    assert bpe.detokenize(ids, remove_special=None, unparse_special=2) == b"a<|eot_id|>"
+
+
+def test_a_header_that_is_not_c_gets_one_line(library, spm, tmp_path):
+    path = library("0.2.12")
+    for data in (path.read_bytes(), b"\xff\xfe;", b"#error \xff\n#error more\n"):
+        (tmp_path / "llama.h").write_bytes(data)
+        with pytest.raises(llama_bindings.HeaderError, match=r"\A.*llama\.h.*\Z"):
+            Tokenizer(spm, path, header=tmp_path / "llama.h")
+
+
+SMALLEST_HEADER = """
+#include <stdbool.h>
+typedef int llama_token;
+struct llama_model;
+struct llama_vocab;
+struct llama_model_params { bool vocab_only; };
+enum ggml_log_level { GGML_LOG_LEVEL_INFO, GGML_LOG_LEVEL_ERROR };
+typedef void (*ggml_log_callback)(enum ggml_log_level level, const char * text, void * user_data);
+void llama_log_set(ggml_log_callback log_callback, void * user_data);
+struct llama_model_params llama_model_default_params(void);
+struct llama_model * llama_model_load_from_file(
+    const char * path_model, struct llama_model_params params);
+void llama_model_free(struct llama_model * model);
+const struct llama_vocab * llama_model_get_vocab(const struct llama_model * model);
+int llama_vocab_n_tokens(const struct llama_vocab * vocab);
+int llama_tokenize(const struct llama_vocab * vocab, const char * text, int text_len,
+    llama_token * tokens, int n_tokens_max, bool add_special, bool parse_special);
+int llama_token_to_piece(const struct llama_vocab * vocab, llama_token token, char * buf,
+    int length, int lstrip, bool special);
+"""
+# A token is a byte. Each step logs, which lets a test act in the middle of a call.
+SMALLEST_LIBRARY = r"""
+#include "llama.h"
+static ggml_log_callback say;
+void llama_log_set(ggml_log_callback callback, void * data) { say = callback; }
+struct llama_model_params llama_model_default_params(void) {
+    return (struct llama_model_params) {false};
+}
+struct llama_model * llama_model_load_from_file(const char * path, struct llama_model_params p) {
+    say(0, "load\n", 0);
+    return (void *) &say;
+}
+void llama_model_free(struct llama_model * model) { say(0, "free\n", 0); }
+const struct llama_vocab * llama_model_get_vocab(const struct llama_model * model) {
+    return (const void *) model;
+}
+int llama_vocab_n_tokens(const struct llama_vocab * vocab) { return 256; }
+int llama_tokenize(const struct llama_vocab * vocab, const char * text, int length,
+        llama_token * tokens, int room, bool add, bool parse) {
+    say(0, "tokenize\n", 0);
+    for (int i = 0; i < length; i++) tokens[i] = (unsigned char) text[i];
+    return length;
+}
+int llama_token_to_piece(const struct llama_vocab * vocab, llama_token token, char * buffer,
+        int room, int lstrip, bool special) {
+    *buffer = token;
+    return 1;
+}
+"""
+PRELUDE = """
+import logging, os, signal, sys, threading
+from llama_bindings import Tokenizer
+
+steps, once = [], {}  # what the library has logged; what to do when it next logs a step
+
+def on_step(record):
+    steps.append(record.getMessage())
+    once.pop(steps[-1], lambda: None)()
+
+logging.getLogger("llama_bindings").setLevel(logging.INFO)
+logging.getLogger("llama_bindings").addFilter(on_step)
+signal.alarm(60)  # a hang must end the test
+
+def opened():
+    return Tokenizer(sys.argv[1], sys.argv[1])
+
+def fork_during(step, call, in_child):
+    reached, forked = threading.Event(), threading.Event()
+    once[step] = lambda: (reached.set(), forked.wait())
+    threading.Thread(target=call).start()
+    reached.wait()
+    if not (child := os.fork()):
+        signal.alarm(20)
+        in_child()
+        os._exit(0)
+    forked.set()
+    assert os.waitpid(child, 0)[1] == 0
+"""
+SCENES = {
+    "the smallest header": """
+        with opened() as tokenizer:
+            assert tokenizer.decode(tokenizer.encode("ab")) == b"ab"
+        tokenizer.close()
+        assert steps == ["load", "tokenize", "free"]
+    """,
+    "a fork during encode": """
+        tokenizer = opened()
+        def in_child():
+            assert tokenizer.encode("a") == [97]
+            tokenizer.close()
+            assert steps[-1] == "free"
+        fork_during("tokenize", lambda: tokenizer.encode("b"), in_child)
+        tokenizer.close()
+    """,
+    "a fork during an open": """
+        fork_during("load", opened, opened)
+        assert opened().encode("a") == [97]
+    """,
+    "close in a signal handler": """
+        tokenizer = opened()
+        signal.signal(signal.SIGUSR1, lambda *_: (tokenizer.close(), steps.append("closed")))
+        once["tokenize"] = lambda: signal.raise_signal(signal.SIGUSR1)
+        assert tokenizer.encode("a") == [97]
+        assert steps == ["load", "tokenize", "closed", "free"]
+    """,
+    "an open in a signal handler": """
+        signal.signal(signal.SIGUSR1, lambda *_: opened().close())
+        once["load"] = lambda: signal.raise_signal(signal.SIGUSR1)
+        tokenizer = opened()
+        assert steps == ["load", "load", "free"]
+    """,
+}
+
+
+@pytest.fixture(scope="module")
+def smallest(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("smallest")
+    (folder / "llama.h").write_text(SMALLEST_HEADER)
+    (folder / "llama.c").write_text(SMALLEST_LIBRARY)
+    subprocess.run(["cc", "-shared", "-fPIC", "llama.c", "-olibllama.so"], cwd=folder, check=True)
+    return folder / "libllama.so"
+
+
+@pytest.mark.parametrize("scene", SCENES)
+def test_nothing_hangs_or_is_freed_early(smallest, scene):
+    code = PRELUDE + textwrap.dedent(SCENES[scene])
+    subprocess.run([sys.executable, "-c", code, smallest], check=True)

@@ -42,11 +42,13 @@ def _preprocess(texts: dict[str, bytes]) -> str:
             path.write_bytes(text)
         command = [*compiler, "-E", "-P", "-w", "-nostdinc", "-I.", *_MACROS, "-xc", "llama.h"]
         try:
-            done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+            done = subprocess.run(command, cwd=folder, capture_output=True, errors="replace")
         except OSError as error:
             raise HeaderError(f"reading llama.h needs a C compiler: {error}") from error
     if done.returncode:
-        raise HeaderError(f"cannot preprocess llama.h: {done.stderr.strip()}")
+        lines = done.stderr.splitlines() or [f"{compiler[0]} exited with {done.returncode}"]
+        cause = next((line for line in lines if "error" in line), lines[0])
+        raise HeaderError(f"cannot preprocess llama.h: {cause}")
     return done.stdout
 
 
@@ -57,7 +59,10 @@ def _statements(source: str) -> Iterator[str]:
     for mark in re.finditer(r"\)\s*\{|[{};]", source):
         if depth == 0 and mark[0].endswith("{"):
             in_function = mark[0] != "{"
-        depth += mark[0].endswith("{") - (mark[0] == "}")
+        if mark[0].endswith("{"):
+            depth += 1
+        elif mark[0] == "}":
+            depth -= 1
         if depth == 0 and mark[0] == ";":
             yield " ".join(source[start : mark.start()].split())
             start = mark.end()

@@ -37,18 +37,25 @@ def find_header(library: Path) -> Path:
     )
 
 
+def _stand_in(name: str) -> bytes:
+    """One of llama.cpp's own is missed only if the preprocessor gets as far as including it."""
+    if name.startswith(("ggml", "gguf", "llama")):
+        return os.fsencode(f"#error {name} is missing\n")
+    return b""
+
+
 def _read_headers(header: Path) -> dict[str, bytes]:
     """`llama.h` and all that it includes, by include name. System headers are left empty."""
     folders = [header.parent, header.parent.parent / "ggml" / "include"]
     texts = {"llama.h": header.read_bytes()}
+    if b"\0" in texts["llama.h"]:
+        raise HeaderError(f"{header} is not a C header: it is binary, or UTF-16")
     pending = ["llama.h"]
     while pending:
         for name in map(os.fsdecode, _INCLUDE.findall(texts[pending.pop()])):
             if name not in texts:
                 found = [folder / name for folder in folders if (folder / name).is_file()]
-                # Missing is an error only if the preprocessor gets as far as including it.
-                absent = f"#error {name} is missing\n" * name.startswith(("ggml", "gguf", "llama"))
-                texts[name] = found[0].read_bytes() if found else os.fsencode(absent)
+                texts[name] = found[0].read_bytes() if found else _stand_in(name)
                 pending.append(name)
     return texts
 

@@ -2,12 +2,12 @@
 
 import ctypes
 import logging
-import threading
 from collections.abc import Callable
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+from llama_bindings.concurrency import loading
 from llama_bindings.errors import HeaderError, LibraryError, UnsupportedError
 from llama_bindings.header import find_header, load_declarations
 
@@ -78,7 +78,6 @@ class Library:
                 name = next(n for n in FUNCTIONS[job] if n in (found, self._names.get(job)))
                 raise HeaderError(f"{header} does not belong to {path}: only one has {name}")
 
-        self.loading = threading.Lock()  # llama.cpp's logger is not thread-safe
         self.complaints: list[str] | None = None
         """While a model loads, the warnings and errors that llama.cpp logs."""
         self._line, self._severity = b"", logging.DEBUG
@@ -147,7 +146,6 @@ def enum_names(enum: Any) -> dict[int, str]:
 
 
 _opened: dict[tuple[Path, Path], Library] = {}
-_opening = threading.Lock()
 
 
 def open_library(path: Path, header: Path | None) -> Library:
@@ -155,7 +153,7 @@ def open_library(path: Path, header: Path | None) -> Library:
     if not path.is_file():
         raise LibraryError(f"no such library: {path}")
     key = (path, (header or find_header(path.resolve())).absolute())
-    with _opening:
+    with loading():
         if key not in _opened:
             _opened[key] = Library(*key)
         return _opened[key]

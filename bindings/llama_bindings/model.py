@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from llama_bindings.concurrency import loading
 from llama_bindings.errors import LoadError, UnsupportedError
 from llama_bindings.library import Library, enum_names
 
@@ -66,12 +67,13 @@ def load_vocabulary(library: Library, path: Path, overrides: Overrides) -> dict[
         array = _override_array(library, params, overrides)  # must outlive the load
         params.kv_overrides = array
     handles: dict[str, Any] = {}
-    with library.loading:
+    with loading():
+        interrupted = library.complaints  # those of a load that a signal handler broke into
         complaints = library.complaints = []
         try:
             _load(library, os.fsencode(path), params, handles)
         finally:
-            library.complaints = None
+            library.complaints = interrupted
     if not all(handles.values()):
         free(library, handles)
         causes = [line for line in complaints if "error" in line] or complaints

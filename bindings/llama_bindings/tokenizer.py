@@ -1,15 +1,14 @@
 """The public class."""
 
 import os
-import threading
 import weakref
 from collections.abc import Callable, Iterable
 from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
+from llama_bindings.concurrency import Gate
 from llama_bindings.errors import (
-    ClosedError,
     LlamaError,
     LoadError,
     TokenRangeError,
@@ -22,34 +21,6 @@ _MAX_LENGTH = 2**31 - 32  # the C API counts in int32_t
 _SLACK = 8  # tokens beyond one a byte: BOS, EOS, a prefixed space
 _SHORT_PIECE = 64  # bytes; a longer piece takes a second call
 _BATCH_CHUNKS = 8  # per thread, so that uneven texts still keep every thread busy
-
-
-class _Gate:
-    """Counts calls in flight: cffi releases the GIL, so `close()` has to wait for them."""
-
-    def __init__(self) -> None:
-        self._changed = threading.Condition(threading.Lock())
-        self._calls = 0
-        self._closed = False
-
-    def __enter__(self) -> None:
-        with self._changed:
-            if self._closed:
-                raise ClosedError("the tokenizer is closed")
-            self._calls += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._changed:
-            self._calls -= 1
-            if self._closed:
-                self._changed.notify_all()
-
-    def close(self) -> bool:
-        """Wait for the calls in flight. True for the one caller that closed the gate."""
-        with self._changed:
-            first, self._closed = not self._closed, True
-            self._changed.wait_for(lambda: not self._calls)
-        return first
 
 
 class _Pieces(dict[int, bytes]):
@@ -77,11 +48,11 @@ class Tokenizer:
         overrides: Overrides | None = None,
     ) -> None:
         lib = self._library = open_library(Path(library), Path(header) if header else None)
-        self._gate = _Gate()
         self._allocate = lib.ffi.new_allocator(should_clear_after_alloc=False)
         self._handles = load_vocabulary(lib, Path(model), overrides or {})
-        self._free = weakref.finalize(self, free, lib, self._handles)
-        self._free.atexit = False  # another thread may still be in a call then
+        free_once = weakref.finalize(self, free, lib, self._handles)
+        free_once.atexit = False  # another thread may still be in a call then
+        self._gate = Gate(free_once)
         try:
             if self.vocab_type == "none":  # llama.cpp would abort on the first call
                 raise LoadError(f"{model} has no vocabulary")
@@ -174,7 +145,7 @@ class Tokenizer:
             array = self._library.ffi.new("llama_token[]", list(map(self._checked, tokens)))
             return self._fill(
                 lambda buffer, size: call(
-                    array, len(tokens), buffer, size, remove_special, unparse_special
+                    array, len(tokens), buffer, size, bool(remove_special), bool(unparse_special)
                 ),
                 8 * len(tokens) + _SLACK,
             )
@@ -216,9 +187,11 @@ class Tokenizer:
         return frozenset(name for bit, name in names.items() if bit & value)
 
     def close(self) -> None:
-        """Free the vocabulary, once calls on other threads have returned."""
-        if self._gate.close():
-            self._free()
+        """Free the vocabulary, once calls on other threads have returned.
+
+        In a signal handler that interrupted a call, it returns at once and that call finishes.
+        """
+        self._gate.close()
 
     def __enter__(self) -> Self:
         return self
@@ -229,9 +202,10 @@ class Tokenizer:
     def _bind(self, job: str, *offered: str) -> Callable[..., Any]:
         return self._library.bind(job, *offered, **self._handles)
 
-    def _ask(self, job: str, *token: int) -> Any:
+    def _ask(self, job: str, *tokens: int) -> Any:
         with self._gate:
-            return self._bind(job, *["token"] * len(token))(*map(self._checked, token))
+            call = self._bind(job, "token") if tokens else self._bind(job)
+            return call(*map(self._checked, tokens))
 
     def _checked(self, token: int) -> int:
         if not 0 <= token < self.vocab_size:
@@ -243,7 +217,8 @@ class Tokenizer:
     ) -> list[list[int]]:
         if parse_special and not self.can_parse_special:
             raise UnsupportedError("this version of llama.cpp cannot parse special tokens")
-        add, parse = add_special and self._may_add, parse_special is not False
+        add = self._may_add if add_special else False
+        parse = parse_special is None or bool(parse_special)
         tokenize, unpack = self._tokenize, self._library.ffi.unpack
         buffer, room, results = None, 0, []
         for text in texts:
