@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from llama_bisect.inputs.cases import Case
 from llama_bisect.lab import Lab
-from llama_bisect.quoting import shell_word
+from llama_bisect.quoting import shell_command
 
 _INLINE = 2000  # bytes of text, or ids, that still make a readable argument
 
@@ -50,4 +50,4 @@ def command_line(lab: Lab, task: Sequence[str], case: Case) -> str:
     ]
     words = ["llama-bisect", *task, *(word for pair in pairs for word in pair)]
     words += [switch for switch, on in switches.items() if on]
-    return " ".join(map(shell_word, words if lab.command else words + _inputs(case)))
+    return shell_command(words if lab.command else words + _inputs(case))
