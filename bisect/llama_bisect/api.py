@@ -3,15 +3,16 @@
 from llama_bisect.commands.audit import audit
 from llama_bisect.commands.build import build
 from llama_bisect.commands.check import check
-from llama_bisect.commands.compare import compare, tokenize
+from llama_bisect.commands.compare import compare
 from llama_bisect.commands.run import run
 from llama_bisect.commands.timeline import timeline
-from llama_bisect.engine.search import Interrupted
+from llama_bisect.commands.tokenize import tokenize
+from llama_bisect.engine.errors import Interrupted
 from llama_bisect.inputs.cases import Case, read_cases, read_prompt, write_cases
+from llama_bisect.inputs.command import Command
 from llama_bisect.inputs.ids import parse_ids
 from llama_bisect.lab import Lab
 from llama_bisect.observations import Observation, Outcome, Probe
-from llama_bisect.oracles.command import Command
 from llama_bisect.reports.data import to_json
 from llama_bisect.reports.formats import render
 from llama_bisect.results import (

@@ -1,11 +1,12 @@
 """What one revision did with one case."""
 
 import enum
-import signal
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 from llama_bisect.inputs.model import ModelFile
-from llama_build import Level
+from llama_bisect.quoting import counted
+from llama_build import Level, Untestable
 
 
 class Outcome(enum.StrEnum):
@@ -20,6 +21,14 @@ class Outcome(enum.StrEnum):
     """The era cannot meet the request: an override, or a NUL byte in the text."""
     UNTESTABLE = "untestable"
     """It does not build, or a patch does not fit."""
+
+
+SETUP_FAILURES = frozenset({Outcome.LOAD_ERROR, Outcome.CONVERSION_ERROR})
+NOT_RUN = frozenset({Outcome.UNTESTABLE, Outcome.UNSUPPORTED})
+
+
+class ConversionFailed(Untestable):
+    """A revision's converter did not make a model."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +52,11 @@ class Observation:
         return self.outcome == Outcome.OK
 
     @property
+    def was_tried(self) -> bool:
+        """The revision got as far as the case."""
+        return self.outcome not in NOT_RUN and self.outcome not in SETUP_FAILURES
+
+    @property
     def broke(self) -> bool:
         """Crashed or hung, which a lean build cannot be trusted about."""
         return self.outcome in (Outcome.CRASH, Outcome.TIMEOUT) or bool(self.decode_failure)
@@ -53,8 +67,10 @@ class Observation:
             return ": ".join(filter(None, [f"{self.outcome} {self.signal}".strip(), self.detail]))
         if self.status is not None:
             return f"exit status {self.status}"
-        count = f"{len(self.ids)} token" + "s" * (len(self.ids) != 1)
-        return count + f", but decoding failed ({self.decode_failure})" * bool(self.decode_failure)
+        count = counted(len(self.ids), "token")
+        if self.decode_failure:
+            return f"{count}, but decoding failed ({self.decode_failure})"
+        return count
 
 
 @dataclass(frozen=True)
@@ -74,7 +90,6 @@ class Probe:
     def failed(cls, count: int, outcome: Outcome, detail: str, log: str = "") -> "Probe":
         return cls((Observation(outcome, detail=detail),) * count, log=log)
 
-
-def ending(status: int) -> str:
-    """Name a process's status, which is negative for a signal."""
-    return signal.Signals(-status).name if -status in set(signal.Signals) else f"exit {status}"
+    def only(self, indexes: Iterable[int]) -> "Probe":
+        """The same with only some of the cases."""
+        return replace(self, results=tuple(self.results[index] for index in indexes))

@@ -36,6 +36,10 @@ def quoted(data: bytes, limit: int = 120) -> str:
     return f'"{visible(start.encode(errors="surrogateescape"))}…" ({len(data)} bytes)'
 
 
+def counted(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
+
+
 def _for_printf(character: str) -> str:
     if character in _FOR_PRINTF:
         return _FOR_PRINTF[character]

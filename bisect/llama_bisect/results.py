@@ -1,4 +1,4 @@
-"""What the tasks return."""
+"""What the commands return."""
 
 import enum
 from dataclasses import dataclass, field
@@ -7,6 +7,13 @@ from llama_bisect.inputs.cases import Case
 from llama_bisect.observations import Observation, Probe
 from llama_build import Level, Revision
 from llama_build.hunks import Hunk
+
+NO_INPUT = Case(b"", add_special=True, parse_special=True)
+"""A result's case where the oracle takes none."""
+
+
+def short(revision: str) -> str:
+    return revision[:10] if len(revision) >= 40 else revision
 
 
 class Status(enum.StrEnum):
@@ -26,6 +33,8 @@ class Result:
     notes: list[str] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
     stats: dict[str, float] = field(default_factory=dict)
+    watched: str = "tokens"
+    """The name of the oracle."""
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
-from llama_bisect.engine.verdicts import behaviour
 from llama_bisect.inputs.cases import Case
 from llama_bisect.observations import Observation, Outcome
+from llama_bisect.oracles.tokens.aspects import behaviour
 
 _LONG = 32  # characters from which the length itself is part of the cause
 _CLASSES = {

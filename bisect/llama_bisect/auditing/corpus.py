@@ -9,8 +9,9 @@ from dataclasses import replace
 from llama_bisect.auditing import samples
 from llama_bisect.inputs.cases import Case
 from llama_bisect.inputs.gguf_metadata import Metadata
-from llama_bisect.inputs.model import ModelFile
-from llama_bisect.lab import Lab
+from llama_bisect.jobs import Job
+from llama_bisect.resources import Resources
+from llama_build import Untestable
 
 # Rough chances of meeting such a text, relative to each other. They only order the findings.
 EVERYDAY, COMMON, OCCASIONAL, RARE = 1000.0, 100.0, 10.0, 1.0
@@ -126,15 +127,14 @@ def make_corpus(metadata: Metadata, seed: int) -> dict[bytes, float]:
     return corpus
 
 
-def corpus_for(lab: Lab, revision: str, seed: int) -> list[tuple[Case, float]]:
-    """The corpus for the lab's model, as `revision` converts it."""
-    model = (
-        lab.origin
-        if isinstance(lab.origin, ModelFile)
-        else lab.probe(revision, lab.settle(b"")).model
-    )
-    corpus = make_corpus(model.metadata() if model else {}, seed)
+def corpus_for(resources: Resources, job: Job, seed: int) -> list[tuple[Case, float]]:
+    """The corpus for the model, as the job's revision converts it."""
+    try:
+        metadata = resources.model_for(job)[0].metadata()
+    except Untestable:  # observing the revision will say why
+        metadata = {}
+    corpus = make_corpus(metadata, seed)
     # Only two cases get BOS and EOS: if those are wrong, that must not drown all else.
-    framed = [(case, EVERYDAY) for case in lab.settle([b"", b"Hello"])]
+    framed = [(case, EVERYDAY) for case in resources.complete([b"", b"Hello"])]
     bare = replace(framed[0][0], add_special=False)
     return [*((replace(bare, text=text), weight) for text, weight in corpus.items()), *framed]

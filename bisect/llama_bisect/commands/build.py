@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from llama_bisect.commands.compare import Subject
 from llama_bisect.lab import Lab
+from llama_bisect.subjects import Subject
 from llama_build import Build, InputError
 
 
@@ -25,7 +25,7 @@ def build(
             destination.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"cannot install into {prefix}: {error.strerror}") from error
-    built = builder.build(subject.tree(lab), programs=targets)
+    built = builder.build(lab.resources.provider.tree(subject.job()), programs=targets)
     if not destination:
         return built
     for path in sorted(built.prefix.glob("*/*")):

@@ -2,22 +2,48 @@
 
 from dataclasses import replace
 
-from llama_bisect.commands.compare import expectation, settle_input
-from llama_bisect.costs import Account
-from llama_bisect.engine.verdicts import Judge, forgotten_specials, is_right
-from llama_bisect.lab import Cases, Lab
+from llama_bisect.costs import Costs
+from llama_bisect.engine.verdicts import forgotten_specials, is_right
+from llama_bisect.inputs.cases import Case, require_cases
+from llama_bisect.jobs import Job
+from llama_bisect.lab import Lab
 from llama_bisect.observations import Probe
+from llama_bisect.resources import Cases
 from llama_bisect.results import Check, Column
 from llama_build import InputError, Level
 
 _MOST_SHOWN = 20
 
 
+def _trusted_probe(lab: Lab, revision: str | None, cases: list[Case]) -> Probe:
+    """A crash or a hang on a lean build is tried again on a full one."""
+    probe = lab.observer.observe(Job(revision, cases))
+    if probe.level != Level.FULL and any(seen.broke and not seen.ok for seen in probe.results):
+        return lab.observer.observe(Job(revision, cases, full=True))
+    return probe
+
+
+def _right_answers(lab: Lab, cases: list[Case], good: str | None) -> Column:
+    if good:
+        right = Column("good", _trusted_probe(lab, good, cases), lab.source.describe(good))
+    else:
+        given = lab.resources.expected_column(cases)
+        assert given
+        right = given
+    for number, answer in enumerate(right.probe.results, 1):
+        if not answer.ok:
+            raise InputError(
+                f"the {right.name} answer to case {number} is missing ({answer.summary})"
+            )
+    return right
+
+
 def check(lab: Lab, cases: Cases, *, good: str | None = None) -> Check:
     """Compare with the cases' own ids, the reference, or the revision `good`."""
-    account = Account(lab)
-    settled = settle_input(lab, cases)
-    if bool(good) == bool(lab.reference or any(case.ids is not None for case in settled)):
+    costs = Costs(lab)
+    given = require_cases(lab.resources.complete(cases))
+    has_expectation = bool(lab.reference) or any(case.ids is not None for case in given)
+    if bool(good) == has_expectation:
         raise InputError(
             "say what is right with one of --expect, --reference, --good or cases with ids"
         )
@@ -25,41 +51,25 @@ def check(lab: Lab, cases: Cases, *, good: str | None = None) -> Check:
         raise InputError(f"{lab.source.name} is not a llama.cpp clone")
     good = good and lab.source.resolve(good)
     lab.prepare()
+    right = _right_answers(lab, given, good)
+    probe = _trusted_probe(lab, None, given)
 
-    def trusted_probe(revision: str | None) -> Probe:
-        probe = lab.probe(revision, settled)
-        doubtful = probe.level != Level.FULL and any(
-            seen.broke and not seen.ok for seen in probe.results
-        )
-        return lab.probe(revision, settled, full=True) if doubtful else probe
-
-    right = (
-        Column("good", trusted_probe(good), lab.source.describe(good))
-        if good
-        else expectation(lab, settled)
-    )
-    assert right
-    for number, answer in enumerate(right.probe.results, 1):
-        if not answer.ok:
-            raise InputError(
-                f"the {right.name} answer to case {number} is missing ({answer.summary})"
-            )
-    probe = trusted_probe(None)
     pairs = list(zip(probe.results, right.probe.results, strict=True))
     wrong = [index for index, (seen, answer) in enumerate(pairs) if not is_right(seen, answer)]
-    skipped = all(Judge().verdict(Probe((probe.results[index],))) is None for index in wrong)
-    verdict = "good" if not wrong else "skip" if skipped else "bad"
-    shown = wrong[: 1 if skipped else _MOST_SHOWN]
+    notes = []
+    if not wrong:
+        verdict, shown = "good", []
+    elif not any(probe.results[index].was_tried for index in wrong):
+        verdict, shown = "skip", wrong[:1]
+    else:
+        verdict, shown = "bad", wrong[:_MOST_SHOWN]
+        if hint := forgotten_specials(*pairs[wrong[0]]):
+            notes.append(hint)
+        if len(given) > 1:
+            notes.append(f"{len(wrong)} of {len(given)} cases are wrong")
     columns = [
-        replace(
-            column,
-            probe=replace(column.probe, results=tuple(column.probe.results[i] for i in shown)),
-        )
-        for column in (right, Column("work tree", probe))
+        replace(right, probe=right.probe.only(shown)),
+        Column("work tree", probe.only(shown)),
     ]
-    result = Check(verdict=verdict, cases=[settled[i] for i in shown], columns=columns)
-    if verdict == "bad" and (hint := forgotten_specials(*pairs[wrong[0]])):
-        result.notes.append(hint)
-    if verdict == "bad" and len(settled) > 1:
-        result.notes.append(f"{len(wrong)} of {len(settled)} cases are wrong")
-    return account.close(result, [probe])
+    result = Check(verdict=verdict, cases=[given[i] for i in shown], columns=columns, notes=notes)
+    return costs.add_to(result, [probe])

@@ -1,124 +1,126 @@
-"""Judge the two endpoints: pick the case to follow, or say why there is nothing to bisect."""
+"""Judge the good and the bad endpoint: pick the case to follow, or say why there is none."""
 
+import enum
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from llama_bisect.engine.verdicts import (
-    Judge,
-    behaviour,
-    forgotten_specials,
-    is_right,
-    judge_by_text,
-)
-from llama_bisect.lab import Lab
+from llama_bisect.engine.errors import NoAnswer
+from llama_bisect.engine.pipeline import Start, cannot_be_tested
+from llama_bisect.engine.verdicts import Criterion, forgotten_specials, is_right
 from llama_bisect.observations import Observation, Outcome, Probe
-from llama_bisect.results import Column, Status
+from llama_bisect.oracles.base import Aspect, Oracle
+from llama_bisect.results import Status, short
 
-_NOT_RUN = (126, 127)  # the shell could not find or start the command
+
+class _Kind(enum.Enum):
+    """What the endpoints do with one case."""
+
+    DIFFER = enum.auto()
+    AGREE = enum.auto()
+    """And nothing says what is right, so a finer difference still counts."""
+    SETTLED = enum.auto()
+    """Both are right, or one cannot take the case."""
+    SWAPPED = enum.auto()
+    NEVER_RIGHT = enum.auto()
+    GOOD_FAILS = enum.auto()
 
 
 @dataclass(frozen=True)
-class Lead:
-    index: int
-    judge: Judge
-    others: int = 0
-    """How many further cases differ."""
+class Endpoints:
+    oracle: Oracle
+    revisions: tuple[str, str]
+    good: Probe
+    bad: Probe
+    expected: Sequence[Observation | None]
+    good_is_older: bool
 
+    def examine(self) -> Start:
+        names = [f"The {role} revision {short(end)}" for role, end in self._roles()]
+        if reason := cannot_be_tested(names, [self.good, self.bad]):
+            return self._start(0, no_answer=reason)
+        cases: dict[_Kind, list[int]] = {kind: [] for kind in _Kind}
+        for index in range(len(self.good.results)):
+            cases[self._kind(index)].append(index)
 
-@dataclass(frozen=True)
-class DeadEnd:
-    status: Status
-    message: str
-    index: int = 0
-    advice: Sequence[str] = ()
+        if differing := cases[_Kind.DIFFER]:
+            # A wrong answer is quicker to prove than a crash, which needs full builds.
+            index = min(differing, key=lambda index: self.bad.results[index].broke)
+            return self._start(index, others=len(differing) - 1)
+        for index in cases[_Kind.AGREE]:
+            if aspect := self.oracle.finer_aspect(self.good, self.bad, index):
+                return self._start(index, aspect=aspect)
+        if swapped := cases[_Kind.SWAPPED]:
+            message = "Only the bad revision gives the expected ids: swap --good and --bad."
+            return self._start(swapped[0], no_answer=NoAnswer(Status.SWAPPED, message))
+        if never := cases[_Kind.NEVER_RIGHT]:
+            return self._start(never[0], no_answer=self._never_right(never[0]))
+        if failing := cases[_Kind.GOOD_FAILS]:
+            return self._start(failing[0], no_answer=self._good_fails(failing[0]))
+        return self._start(0, no_answer=self._agreement(closely=not cases[_Kind.SETTLED]))
 
+    def _roles(self) -> list[tuple[str, str]]:
+        return list(zip(("good", "bad"), self.revisions, strict=True))
 
-def one_case(probe: Probe, index: int) -> Probe:
-    return replace(probe, results=(probe.results[index],))
+    def _differ(self, index: int) -> bool:
+        key = self.oracle.aspect.key
+        return key(self.good.results[index]) != key(self.bad.results[index])
 
+    def _kind(self, index: int) -> _Kind:
+        good, bad, right = self.good.results[index], self.bad.results[index], self.expected[index]
+        if not self.oracle.can_be_good(good):
+            return _Kind.GOOD_FAILS
+        if right and right.ok and not is_right(good, right):
+            return _Kind.SWAPPED if is_right(bad, right) else _Kind.NEVER_RIGHT
+        if bad.outcome == Outcome.UNSUPPORTED:
+            return _Kind.SETTLED
+        if self._differ(index):
+            return _Kind.DIFFER
+        return _Kind.SETTLED if right else _Kind.AGREE
 
-def untestable(*ends: Column) -> DeadEnd | None:
-    for end in ends:
-        if Judge.for_endpoints([end.probe]).verdict(end.probe) is None:
-            return DeadEnd(
-                Status.UNTESTABLE, f"{end.name} cannot be tested: {end.probe.results[0].detail}"
-            )
-    return None
+    def _start(
+        self,
+        index: int,
+        aspect: Aspect | None = None,
+        others: int = 0,
+        no_answer: NoAnswer | None = None,
+    ) -> Start:
+        ends = [self.good.only([index]), self.bad.only([index])]
+        criterion = Criterion.for_one_change(aspect or self.oracle.aspect, ends)
+        notes, total = [], len(self.good.results)
+        if total > 1 and not no_answer:
+            notes.append(f"followed case {index + 1} of {total}; {others} more differ")
+        return Start(criterion, [index], notes, self.expected[index], no_answer)
 
-
-def _agreement(lab: Lab, good: Column) -> DeadEnd:
-    ideas = [
-        (good.probe.level != "full", "--full, for a fault that needs the optimiser"),
-        (lab.model, "--convert with the Hugging Face model, for a fault in the converter"),
-        (not (lab.reference or lab.command), "--reference, for a fault that was always there"),
-        (not lab.command, "the timeline command, for a change that was undone"),
-    ]
-    message = f"Both endpoints behave the same on {good.probe.level} builds."
-    if lab.command and lab.command.match and not good.probe.results[0].output:
-        message = "--match finds nothing in the standard output of either endpoint."
-    return DeadEnd(
-        Status.NO_CHANGE, message, advice=[f"try {idea}" for fits, idea in ideas if fits]
-    )
-
-
-def _good_fails(good: Column, bad: Column, index: int, good_is_older: bool) -> DeadEnd:
-    seen, other = good.probe.results[index], bad.probe.results[index]
-    if (
-        seen.outcome == Outcome.LOAD_ERROR
-        and good_is_older
-        and (other.ok or "unknown" in seen.detail)
-    ):
-        return DeadEnd(
-            Status.MODEL_TOO_NEW,
-            f"The model is too new for {good.name} ({seen.detail}). Choose a later good revision,"
-            " a file of that time, or --convert.",
-            index,
-        )
-    swap = " The bad one does not: to find where that changed, swap them." * (
-        other.ok and not other.status
-    )
-    return DeadEnd(Status.GOOD_FAILS, f"{good.name} fails ({seen.summary}).{swap}", index)
-
-
-def examine(
-    lab: Lab, good: Column, bad: Column, expected: Sequence[Observation | None], good_is_older: bool
-) -> Lead | DeadEnd:
-    if dead_end := untestable(good, bad):
-        return dead_end
-    leads, failing, swapped, never, agreeing = (list[int]() for _ in range(5))
-    exit_code = lab.command and lab.command.exit_code
-    for index, (one, other, right) in enumerate(
-        zip(good.probe.results, bad.probe.results, expected, strict=True)
-    ):
-        if not one.ok or (one.status and (exit_code or one.status in _NOT_RUN)):
-            failing.append(index)
-        elif right and right.ok and not is_right(one, right):
-            (swapped if is_right(other, right) else never).append(index)
-        elif other.outcome != Outcome.UNSUPPORTED and behaviour(one) != behaviour(other):
-            leads.append(index)
-        elif not right and other.ok:
-            agreeing.append(index)
-    if leads:
-        # Wrong ids are quicker to prove than a crash, which needs full builds.
-        index = min(leads, key=lambda i: bad.probe.results[i].broke)
-        return Lead(index, Judge.for_endpoints([one_case(bad.probe, index)]), len(leads) - 1)
-    for index in agreeing:
-        if judge := judge_by_text(good.probe, bad.probe, index):
-            return Lead(index, judge)
-    if swapped:
-        message = "Only the bad revision gives the expected ids: swap --good and --bad."
-        return DeadEnd(Status.SWAPPED, message, swapped[0])
-    if never:
-        message = (
-            "Neither endpoint gives the expected ids, so this is not a regression in this range."
-        )
-        if behaviour(good.probe.results[never[0]]) != behaviour(bad.probe.results[never[0]]):
+    def _never_right(self, index: int) -> NoAnswer:
+        message = "Neither endpoint gives the expected ids"
+        if hint := forgotten_specials(self.good.results[index], self.expected[index]):
+            return NoAnswer(Status.NEVER_RIGHT, f"{message}, but for the good one {hint}.")
+        message += ", so this is not a regression in this range."
+        if self._differ(index):
             message += (
                 " They do differ from each other: leave out the expectation to find that change."
             )
-        if hint := forgotten_specials(good.probe.results[never[0]], expected[never[0]]):
-            message = f"Neither endpoint gives the expected ids, but for the good one {hint}."
-        return DeadEnd(Status.NEVER_RIGHT, message, never[0])
-    if failing:
-        return _good_fails(good, bad, failing[0], good_is_older)
-    return _agreement(lab, good)
+        return NoAnswer(Status.NEVER_RIGHT, message)
+
+    def _good_fails(self, index: int) -> NoAnswer:
+        good, bad = self.good.results[index], self.bad.results[index]
+        name = f"good revision {short(self.revisions[0])}"
+        refuses_the_model = good.outcome == Outcome.LOAD_ERROR and self.good_is_older
+        if refuses_the_model and (bad.ok or "unknown" in good.detail):
+            return NoAnswer(
+                Status.MODEL_TOO_NEW,
+                f"The model is too new for the {name} ({good.detail}). Choose a later good"
+                " revision, a file of that time, or --convert.",
+            )
+        message = f"The {name} fails ({good.summary})."
+        if bad.ok and not bad.status:
+            message += " The bad one does not: to find where that changed, swap them."
+        return NoAnswer(Status.GOOD_FAILS, message)
+
+    def _agreement(self, closely: bool) -> NoAnswer:
+        oracle = self.oracle
+        message = f"Both endpoints behave the same on {self.good.level} builds."
+        notes = [oracle.scope(len(self.good.results), closely), *oracle.advice(self.good)]
+        return NoAnswer(
+            Status.NO_CHANGE, oracle.remark_on_agreement(self.good) or message, notes=notes
+        )

@@ -1,70 +1,84 @@
-"""Guess the culprit cheaply, by grafting candidates' tokenizer files onto a tree that is built.
+"""Guess the culprit cheaply, by grafting candidates' likely files onto a tree that is built.
 
 A graft recompiles one or two units instead of twenty. It is not a revision, so what it does is
 only ever a hint about which revisions to build.
 """
 
 import logging
-import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from llama_bisect.lab import Lab
+from llama_bisect.engine.observer import Observer
+from llama_bisect.engine.verdicts import Criterion
+from llama_bisect.inputs.cases import Case
+from llama_bisect.jobs import Job
 from llama_build import Tree, Untestable
-from llama_build.convert.converter import CONVERTER_FILES
 
 logger = logging.getLogger(__name__)
 
-_GRAFTED = re.compile(r"src/(llama-vocab|unicode)[\w-]*\.")
 _WORTHWHILE = 4  # with fewer suspects, building them is as quick
 _MOST_AT_ONCE = 7
 
 
 @dataclass(frozen=True)
-class Hint:
-    culprit: str | None
-    """None if the tokenizer's files do not seem to be the cause."""
+class Guess:
+    is_known: bool
+    culprit: str | None = None
+    """None if the grafted files do not seem to be the cause."""
 
 
-def guess(
-    lab: Lab, gap: Sequence[str], suspects: Sequence[str], judge: Callable[[Tree], Hashable | None]
-) -> Hint | None:
-    """Bisect the gap's `suspects` by grafts onto its start. None if grafts cannot tell."""
-    if len(suspects) < _WORTHWHILE:
-        return None
+_CANNOT_TELL, _NOT_THESE_FILES = Guess(is_known=False), Guess(is_known=True)
 
-    def is_grafted(path: str) -> object:
-        return _GRAFTED.match(path) or (lab.convert and CONVERTER_FILES.match(path))
 
-    stock = lab.tree(gap[0])
-    if not lab.convert and not any(map(_GRAFTED.match, stock.files)):
-        return None  # all was in one file then
+@dataclass(frozen=True)
+class Grafts:
+    observer: Observer
+    cases: Sequence[Case]
+    criterion: Criterion
 
-    def verdict(revision: str) -> Hashable | None:
+    def guess(self, old: str, suspects: Sequence[str]) -> Guess:
+        """Bisect the `suspects`, oldest first, by grafts onto the revision `old`."""
+        if len(suspects) < _WORTHWHILE:
+            return _CANNOT_TELL
+        base = self.observer.provider.tree(Job(old))
+        if not any(map(self._is_grafted, base.files)):
+            return _CANNOT_TELL  # all was in one file then
+        logger.info("Guessing among %d likely commits, by grafts", len(suspects))
         try:
-            scion = lab.tree(revision)
+            return self._bisect(base, old, suspects)
         except Untestable:
-            return None
-        paths = filter(is_grafted, stock.differences(scion))
-        return judge(stock.changed({path: scion.files.get(path) for path in paths}))
+            return _CANNOT_TELL
 
-    logger.info("Guessing among %d likely commits, by grafts", len(suspects))
-    old, last = lab.host.each(verdict, [gap[0], suspects[-1]])
-    if last is None:
-        return None
-    if last == old:
-        return Hint(None)
-    low, high = -1, len(suspects) - 1
-    while high - low > 1:
-        parts = min(lab.host.jobs, _MOST_AT_ONCE) + 1
-        picks = sorted({low + (high - low) * k // parts for k in range(1, parts)} - {low})
-        for index, found in zip(
-            picks, lab.host.each(verdict, [suspects[i] for i in picks]), strict=True
-        ):
-            if found is None:
-                return None
-            if found != old:
-                high = index
-                break
-            low = index
-    return Hint(suspects[high])
+    def _bisect(self, base: Tree, old: str, suspects: Sequence[str]) -> Guess:
+        unchanged, last = self._verdicts(base, [old, suspects[-1]])
+        if last is None:
+            return _CANNOT_TELL
+        if last == unchanged:
+            return _NOT_THESE_FILES
+        parts = min(self.observer.cores, _MOST_AT_ONCE) + 1
+        low, high = -1, len(suspects) - 1
+        while high - low > 1:
+            picks = sorted({low + (high - low) * k // parts for k in range(1, parts)} - {low})
+            verdicts = self._verdicts(base, [suspects[index] for index in picks])
+            for index, verdict in zip(picks, verdicts, strict=True):
+                if verdict is None:
+                    return _CANNOT_TELL
+                if verdict != unchanged:
+                    high = index
+                    break
+                low = index
+        return Guess(is_known=True, culprit=suspects[high])
+
+    def _verdicts(self, base: Tree, donors: Sequence[str]) -> list[Hashable | None]:
+        probes = self.observer.observe_all([self._graft(base, donor) for donor in donors])
+        return list(map(self.criterion.verdict, probes))
+
+    def _graft(self, base: Tree, donor: str) -> Job:
+        theirs = self.observer.provider.tree(Job(donor))
+        paths = filter(self._is_grafted, base.differences(theirs))
+        graft = base.changed({path: theirs.files.get(path) for path in paths})
+        has_the_same_units = graft.files.keys() == base.files.keys()
+        return Job(graft, self.cases, configured_as=base if has_the_same_units else None)
+
+    def _is_grafted(self, path: str) -> bool:
+        return any(pattern.match(path) for pattern in self.observer.oracle.paths.grafted)

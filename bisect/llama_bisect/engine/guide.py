@@ -1,49 +1,69 @@
 """Choose what a search builds next, from the history, the cache and grafts."""
 
-from collections.abc import Callable, Hashable, Sequence
+import re
+from collections.abc import Hashable, Sequence
 
-from llama_bisect.engine import grafts
-from llama_bisect.lab import Lab
+from llama_bisect.engine.grafts import Grafts
+from llama_bisect.engine.observer import Observer
+from llama_bisect.engine.verdicts import Criterion
+from llama_bisect.inputs.cases import Case
 from llama_bisect.search.boundaries import Verdicts
-from llama_bisect.search.priors import choose, steps_left, suspects, weigh
-from llama_build import Tree
+from llama_bisect.search.priors import choose, steps_left, weigh
 from llama_build.sources import History
 
 _CERTAIN = 1000.0  # the weight of a graft's guess, where all others sum to one
 
 
+def touching(history: History, patterns: Sequence[re.Pattern[str]]) -> set[str]:
+    """The revisions that change a path which one of the patterns matches."""
+    return {
+        revision
+        for revision, paths in history.touched.items()
+        if any(pattern.match(path) for pattern in patterns for path in paths)
+    }
+
+
 class Guide:
-    """`judge` gives the verdict of a grafted tree; without it, nothing is grafted."""
+    """`is_cheap` says that the search runs on lean builds, where alone a graft saves time."""
 
     def __init__(
         self,
-        lab: Lab,
+        observer: Observer,
         history: History,
-        built: set[str],
-        judge: Callable[[Tree], Hashable | None] | None,
+        cases: Sequence[Case],
+        criterion: Criterion,
+        is_cheap: bool,
     ) -> None:
-        self._lab, self._history, self._built, self._judge = lab, history, built, judge
-        self._suspects = set() if lab.command else set(suspects(history.touched, bool(lab.convert)))
-        self._weights = self._weigh()
+        paths = observer.oracle.paths
+        self._revisions = history.parents
+        self._likely = touching(history, paths.likely)
+        self._related = touching(history, paths.related)
+        self._weights = weigh(self._revisions, self._likely, self._related)
+        self._built = observer.provider.already_built(full=not is_cheap)
+        self._grafts = Grafts(observer, cases, criterion) if is_cheap else None
         self._guessed: set[tuple[Hashable, Hashable]] = set()
 
-    def _weigh(self) -> dict[str, float]:
-        history = self._history
-        return weigh(history.parents, history.touched, self._suspects, bool(self._lab.command))
-
     def choose(self, gap: Sequence[str], verdicts: Verdicts, count: int) -> list[str]:
-        change = verdicts[gap[0]], verdicts[gap[-1]]
-        free = any(revision in self._built and revision not in verdicts for revision in gap)
-        if self._judge and change not in self._guessed and not free and change[0] is not None:
-            likely = [revision for revision in gap[1:] if revision in self._suspects]
-            if hint := grafts.guess(self._lab, gap, likely, self._judge):
-                self._guessed.add(change)
-                if hint.culprit:
-                    self._weights[hint.culprit] = _CERTAIN
-                else:
-                    self._suspects.difference_update(likely)
-                    self._weights = self._weigh()
+        has_a_free_step = any(name in self._built and name not in verdicts for name in gap)
+        if not has_a_free_step:
+            self._guess(gap, verdicts)
         return choose(gap, verdicts, self._weights, self._built, count)
 
     def steps_left(self, gaps: Sequence[Sequence[str]]) -> int:
         return sum(steps_left(gap, self._weights) for gap in gaps)
+
+    def _guess(self, gap: Sequence[str], verdicts: Verdicts) -> None:
+        """Let grafts move the weights, once for each change."""
+        change = verdicts[gap[0]], verdicts[gap[-1]]
+        if not self._grafts or change in self._guessed or change[0] is None:
+            return
+        suspects = [revision for revision in gap[1:] if revision in self._likely]
+        guess = self._grafts.guess(gap[0], suspects)
+        if not guess.is_known:
+            return
+        self._guessed.add(change)
+        if guess.culprit:
+            self._weights[guess.culprit] = _CERTAIN
+        else:
+            self._likely.difference_update(suspects)
+            self._weights = weigh(self._revisions, self._likely, self._related)

@@ -1,27 +1,39 @@
-"""Decide which observations count as the same behaviour."""
+"""Decide which revisions behave alike, and which cannot be judged."""
 
-import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
-from llama_bisect.observations import Observation, Outcome, Probe
+from llama_bisect.observations import NOT_RUN, SETUP_FAILURES, Observation, Probe
+from llama_bisect.oracles.base import Aspect
 
-_SETUP_FAILURES = (Outcome.LOAD_ERROR, Outcome.CONVERSION_ERROR)
+
+@dataclass(frozen=True)
+class Criterion:
+    aspect: Aspect
+    hides: Callable[[Observation], bool]
+    """Whether an observation is a failure that hides what the user asked about."""
+
+    @classmethod
+    def for_one_change(cls, aspect: Aspect, ends: Sequence[Probe]) -> "Criterion":
+        """A failure counts as a behaviour only if an endpoint fails in the same way."""
+        counted = {None, *(aspect.failure(probe.results[0]) for probe in ends)}
+        return cls(aspect, lambda seen: aspect.failure(seen) not in counted)
+
+    @classmethod
+    def for_all_changes(cls, aspect: Aspect, ends: Sequence[Probe]) -> "Criterion":
+        """Every crash is a behaviour. A failure to load or convert is one if an endpoint has it."""
+        skipped = SETUP_FAILURES - {probe.results[0].outcome for probe in ends}
+        return cls(aspect, lambda seen: seen.outcome in skipped)
+
+    def verdict(self, probe: Probe) -> Hashable | None:
+        """Equal verdicts are one behaviour. None means that the revision is skipped."""
+        if was_not_run(probe) or any(map(self.hides, probe.results)):
+            return None
+        return tuple(map(self.aspect.key, probe.results))
 
 
-def behaviour(seen: Observation) -> Hashable:
-    """The outcome and the ids, or a command's output and status."""
-    if seen.outcome in _SETUP_FAILURES:
-        # One failure must not pass for another: that would blame the wrong commit.
-        cause = re.sub(r"^(\w+: )*(error loading [\w ]+: )*", "", seen.detail)
-        return seen.outcome, re.sub(r"\S*/\S*|\d+", "", cause)
-    if seen.status is not None:
-        return (
-            seen.outcome,
-            seen.output,
-            seen.status if seen.output is not None else bool(seen.status),
-        )
-    return seen.outcome, seen.signal, seen.ids
+def was_not_run(probe: Probe) -> bool:
+    return all(seen.outcome in NOT_RUN for seen in probe.results)
 
 
 def is_right(seen: Observation, expected: Observation) -> bool:
@@ -37,53 +49,3 @@ def forgotten_specials(seen: Observation, expected: Observation | None) -> str |
             " --no-add-special"
         )
     return None
-
-
-@dataclass(frozen=True)
-class Judge:
-    tolerated: frozenset[Outcome] = frozenset()
-    """The failures to load or convert that are a behaviour here, and no reason to skip."""
-    aspect: str = "ids"
-    """What decides besides the outcome and the ids: `pieces` or `decoded`."""
-    ignored: frozenset[int] = frozenset()
-    """Tokens whose pieces one endpoint cannot show."""
-
-    @classmethod
-    def for_endpoints(cls, endpoints: Iterable[Probe]) -> "Judge":
-        return cls(frozenset(probe.results[0].outcome for probe in endpoints))
-
-    def key(self, seen: Observation) -> Hashable:
-        if self.aspect == "pieces":
-            pairs = zip(seen.ids, seen.pieces, strict=False)
-            return (
-                behaviour(seen),
-                seen.decode_failure,
-                tuple(p for i, p in pairs if i not in self.ignored),
-            )
-        if self.aspect == "decoded":
-            return behaviour(seen), seen.decode_failure, seen.decoded
-        return behaviour(seen)
-
-    def verdict(self, probe: Probe) -> Hashable | None:
-        """None means that the revision is skipped."""
-        outcomes = {seen.outcome for seen in probe.results}
-        if outcomes <= {Outcome.UNTESTABLE, Outcome.UNSUPPORTED}:
-            return None
-        if outcomes.intersection(_SETUP_FAILURES) - self.tolerated:
-            return None
-        return tuple(map(self.key, probe.results))
-
-
-def judge_by_text(good: Probe, bad: Probe, index: int) -> Judge | None:
-    """For a case whose ids agree: a judge that tells the endpoints apart by text, if any does."""
-    one, other = good.results[index], bad.results[index]
-    ignored: frozenset[int] = frozenset()
-    if good.renders_special != bad.renders_special:
-        older = other if good.renders_special else one
-        ignored = frozenset(
-            i for i, piece in zip(older.ids, older.pieces, strict=False) if not piece
-        )
-    judges = [Judge(aspect="pieces", ignored=ignored)]
-    if one.decoded is not None and other.decoded is not None:
-        judges.append(Judge(aspect="decoded"))
-    return next((judge for judge in judges if judge.key(one) != judge.key(other)), None)

@@ -41,6 +41,12 @@ class Case:
             object.__setattr__(self, "ids", tuple(self.ids))
 
 
+def require_cases(cases: Sequence[Case]) -> list[Case]:
+    if not cases:
+        raise InputError("give an input: --text, --file, --cases or --chat")
+    return list(cases)
+
+
 def cases_key(cases: Sequence[Case]) -> str:
     total = hashlib.sha256()
     for case in cases:

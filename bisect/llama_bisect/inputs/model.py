@@ -1,18 +1,38 @@
 """The model file, checked before anything is built."""
 
 import hashlib
+import os
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from llama_bisect.inputs.gguf_metadata import Metadata, architecture, read_metadata
-from llama_build import Host, InputError
+from llama_build import Host, HostError, InputError
 from llama_build.cache import digest
 from llama_build.convert.folders import LFS_POINTER
 
 VOCABULARY_RELEASE = "0.3.5"  # its files load in more eras than later ones do
 _PRE_GGUF = (b"lmgg", b"fmgg", b"tjgg")
 _HASHED = 64 << 20  # more than any vocabulary takes; beyond it, size and time must do
+_CHUNK = 1 << 20
+_FIRST_SHARD = re.compile(r"(.*)-00001-of-(\d{5})\.gguf")
+
+Stamps = tuple[tuple[Path, tuple[int, ...] | None], ...]
+
+
+def _stamps(paths: Iterable[Path]) -> Stamps:
+    """The change time shows a file that was overwritten or moved, even if it was put back."""
+    stamps: list[tuple[Path, tuple[int, ...] | None]] = []
+    for path in paths:
+        try:
+            status, link = path.stat(), path.lstat()
+            stamps.append(
+                (path, (status.st_ino, status.st_size, status.st_ctime_ns, link.st_ctime_ns))
+            )
+        except OSError:
+            stamps.append((path, None))
+    return tuple(stamps)
 
 
 @dataclass(frozen=True)
@@ -21,6 +41,17 @@ class ModelFile:
     key: str
     architecture: str
     is_gguf: bool = True
+    stamps: Stamps = ()
+    """Of the user's files, shards included, from before they were read."""
+
+    @property
+    def has_changed(self) -> bool:
+        return _stamps(path for path, _ in self.stamps) != self.stamps
+
+    def require_unchanged(self) -> None:
+        """Call this after reading the file, and before keeping anything under its key."""
+        if self.has_changed:
+            raise HostError(f"{self.path} was changed or moved during the run: run it again")
 
     def metadata(self) -> Metadata:
         return read_metadata(self.path) if self.is_gguf else {}
@@ -36,34 +67,73 @@ def _upstream_vocabulary(host: Host, name: str) -> Path:
     return files[name]
 
 
+def _identify(path: Path) -> tuple[bytes, str]:
+    """A file's first bytes, and a key for its contents."""
+    checksum = hashlib.sha256()
+    with path.open("rb") as file:
+        start = chunk = file.read(_CHUNK)
+        while chunk and file.tell() <= _HASHED:
+            checksum.update(chunk)
+            chunk = file.read(_CHUNK)
+        status = os.fstat(file.fileno())
+    changed = status.st_mtime_ns if status.st_size > _HASHED else 0
+    return start, digest(checksum.hexdigest(), status.st_size, changed)
+
+
+def _later_shards(path: Path, count: int) -> list[Path]:
+    """llama.cpp finds them by name, and opens them all even for the vocabulary."""
+    if count < 2:
+        return []
+    name = _FIRST_SHARD.fullmatch(path.name)
+    if not name or int(name[2]) != count:
+        raise InputError(
+            f"{path} is the first of {count} shards, so its name must end in"
+            f" -00001-of-{count:05}.gguf"
+        )
+    shards = [path.with_name(f"{name[1]}-{n:05}-of-{name[2]}.gguf") for n in range(2, count + 1)]
+    for shard in shards:
+        if not shard.is_file() or not shard.stat().st_size:
+            raise InputError(f"{shard} is missing: the model has {count} shards")
+        read_metadata(shard)  # refuses one that is cut short
+    return shards
+
+
+def _locate(host: Host, name: str) -> Path:
+    if name.startswith("vocab:"):
+        return _upstream_vocabulary(host, name.removeprefix("vocab:"))
+    path = Path(name)
+    looks_like_an_id = re.fullmatch(r"[\w-]+/[\w.-]+(?<!\.gguf)(?<!\.bin)", name)
+    if path.is_dir() or (looks_like_an_id and not path.exists()):
+        raise InputError(f"{name} is not a model file; a Hugging Face folder or id needs --convert")
+    return path.absolute()
+
+
 def open_model(host: Host, model: str | Path) -> ModelFile:
     name = str(model)
-    path = _upstream_vocabulary(host, name[6:]) if name.startswith("vocab:") else Path(model)
-    if path.is_dir() or (
-        not path.exists() and re.fullmatch(r"[\w-]+/[\w.-]+(?<!\.gguf)(?<!\.bin)", name)
-    ):
-        raise InputError(f"{name} is not a model file; a Hugging Face folder or id needs --convert")
+    path = _locate(host, name)
+    stamps = _stamps([path])
     try:
-        status = path.stat()
-        with path.open("rb") as file:
-            start = file.read(_HASHED)
+        start, key = _identify(path)
     except OSError as error:
         raise InputError(f"cannot read the model {name}: {error.strerror}") from error
-    changed = status.st_mtime_ns if status.st_size > _HASHED else 0
-    key = digest(hashlib.sha256(start).hexdigest(), status.st_size, changed)
+    opened = ModelFile(path, key, "llama", is_gguf=start.startswith(b"GGUF"), stamps=stamps)
     if start.startswith(LFS_POINTER):
         raise InputError(f"{name} is a Git LFS pointer, not the model: run git lfs pull")
     if start.startswith(_PRE_GGUF):
-        return ModelFile(path.absolute(), key, "llama", is_gguf=False)
-    if not start.startswith(b"GGUF"):
+        return opened
+    if not opened.is_gguf:
         raise InputError(f"{name} is neither a GGUF nor a pre-GGUF model file")
 
-    def inspect(_: Path) -> str:
+    def inspect(_: Path) -> tuple[str, int]:
         metadata = read_metadata(path)
+        opened.require_unchanged()
         if metadata.get("split.no"):
             raise InputError(
                 f"{name} is a later shard of a split model: give the one named 00001-of"
             )
-        return architecture(metadata)
+        count = metadata.get("split.count")
+        return architecture(metadata), count if isinstance(count, int) else 1
 
-    return ModelFile(path.absolute(), key, host.cache.ensure("models", key, inspect).facts)
+    its_architecture, shards = host.cache.ensure("models", key, inspect).facts
+    stamps += _stamps(_later_shards(path, shards))
+    return replace(opened, architecture=its_architecture, stamps=stamps)

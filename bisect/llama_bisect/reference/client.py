@@ -24,8 +24,15 @@ def _bare(token: str) -> str:
     return re.sub("^(##|\u2581)", "", token)  # converters move WordPiece's mark
 
 
+def _observation(answer: Any) -> Observation:
+    if isinstance(answer, str):
+        return Observation(Outcome.UNSUPPORTED, detail=answer)
+    ids, pieces, decoded, doubt = answer
+    return Observation(Outcome.OK, tuple(ids), tuple(pieces), decoded, doubt)
+
+
 class Reference:
-    """Runs in one child process for as long as the host lives."""
+    """Runs in one child process, which is replaced if a call to it is cut short."""
 
     def __init__(self, host: Host, environment: Environment, folder: ModelFolder) -> None:
         self._host, self.folder = host, folder
@@ -33,22 +40,41 @@ class Reference:
         if not folder.trusted and (isinstance(auto_map, list) or "AutoTokenizer" in auto_map):
             raise folder.refusal()
         self.versions = environment.versions
-        scratch = host.cache.scratch()
-        self._log = scratch / "log"
+        self._environment = environment
+        self._scratch = host.cache.scratch()
+        self._log = self._scratch / "log"
         self._lock = threading.Lock()
+        self._start()
+
+    def _start(self) -> None:
+        self._in_step = False
+        """Every request so far has had its reply read, so the next reply is to the next request."""
+        command = launch(self._environment, self.folder, Path(__file__).with_name("worker.py"))
         with self._log.open("wb") as log:
-            self._worker = host.runner.start(
-                [
-                    *launch(environment, folder, Path(__file__).with_name("worker.py")),
-                    folder.path,
-                ],
-                environment.variables(scratch),
-                cwd=scratch,
+            self._worker = self._host.runner.start(
+                [*command, self.folder.path],
+                self._environment.variables(self._scratch),
+                cwd=self._scratch,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
             )
         self._size, self._sample = self._receive(InputError)
+        self._in_step = True
+
+    def _ask(self, request: object) -> Any:
+        with self._lock:
+            if not self._in_step:
+                self.close()
+                self._start()
+            self._in_step = False
+            assert self._worker.stdin
+            with contextlib.suppress(BrokenPipeError):  # the reply will say why
+                pickle.dump(request, self._worker.stdin, 4)
+                self._worker.stdin.flush()
+            reply = self._receive(HostError)
+            self._in_step = True
+            return reply
 
     def _receive(self, failure: type[Exception]) -> Any:
         assert self._worker.stdout
@@ -59,9 +85,8 @@ class Reference:
         if status == launcher.NEEDS_TRUST:
             raise self.folder.refusal()
         blame_host("the reference", status, log)
-        cause = first_error(
-            "".join(re.findall(r"^\w+(?:Error|Exception).*", log, re.MULTILINE)[-1:]) or log
-        )
+        exceptions = re.findall(r"^\w+(?:Error|Exception).*", log, re.MULTILINE)
+        cause = first_error(exceptions[-1] if exceptions else log)
         raise failure(f"the tokenizer of {self.folder.name} failed: {cause}")
 
     def probe(self, cases: Sequence[Case]) -> Probe:
@@ -69,21 +94,9 @@ class Reference:
         for index, case in enumerate(cases):
             with contextlib.suppress(UnicodeDecodeError):
                 texts[index] = (case.text.decode(), case.add_special, case.parse_special)
-        with self._lock:
-            assert self._worker.stdin
-            with contextlib.suppress(BrokenPipeError):  # the reply will say why
-                pickle.dump(list(texts.values()), self._worker.stdin, 4)
-                self._worker.stdin.flush()
-            replies = dict(zip(texts, self._receive(HostError), strict=True))
+        replies = dict(zip(texts, self._ask(list(texts.values())), strict=True))
         answers = (replies.get(index, "the text is not UTF-8") for index in range(len(cases)))
-        return Probe(
-            tuple(
-                Observation(Outcome.UNSUPPORTED, detail=answer)
-                if isinstance(answer, str)
-                else Observation(Outcome.OK, tuple(answer[0]), tuple(answer[1]), *answer[2:])
-                for answer in answers
-            )
-        )
+        return Probe(tuple(map(_observation, answers)))
 
     def mismatch(self, metadata: Metadata) -> str | None:
         """A warning if the model plainly has another vocabulary. Padding and renames pass."""

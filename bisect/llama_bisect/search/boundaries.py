@@ -35,15 +35,21 @@ class State:
     """Revisions that a proof needs."""
 
 
+def descendants(parents: Parents, revision: str) -> set[str]:
+    """The revision, and all that have it as an ancestor."""
+    found = {revision}
+    for other, its_parents in parents.items():
+        if not found.isdisjoint(its_parents):
+            found.add(other)
+    return found
+
+
 def main_line(parents: Parents, old: str, new: str) -> list[str]:
     """The path from `old` to `new` that keeps to first parents where it can."""
-    descendants = {old}
-    for revision, its_parents in parents.items():
-        if descendants.intersection(its_parents):
-            descendants.add(revision)
+    later = descendants(parents, old)
     line = [new]
     while line[-1] != old:
-        line.append(next(parent for parent in parents[line[-1]] if parent in descendants))
+        line.append(next(parent for parent in parents[line[-1]] if parent in later))
     return line[::-1]
 
 
@@ -52,79 +58,92 @@ class _Analysis:
         self._parents, self._verdicts = parents, verdicts
         self._order = {revision: index for index, revision in enumerate(parents)}
         self._visited: set[str] = set()
-        self.state = State()
+        self._state = State()
 
     def scan(self, line: list[str], outer: str | None = None) -> str | None:
-        """Examine each step between two behaviours. Return the revision after the last.
+        """Examine each step between two behaviours. Return the revision after the last, if any.
 
         For a branch that carries a new behaviour, `outer` is a revision without it.
         """
-        if untested := [end for end in (line[0], line[-1]) if end not in self._verdicts]:
-            self.state.needed += untested
+        verdicts = self._verdicts
+        if self._ask_for([line[0], line[-1]]):
             return line[-1]
-        seen = [i for i, revision in enumerate(line) if self._verdicts.get(revision) is not None]
-        if outer and len({self._verdicts[line[i]] for i in seen}) == 1:
-            seen.insert(0, 0)  # if the branch's base was skipped, the change may still lie on it
+        judged = [at for at, revision in enumerate(line) if verdicts.get(revision) is not None]
+        is_uniform = len({verdicts[line[at]] for at in judged}) == 1
+        if outer and is_uniform:
+            judged.insert(0, 0)  # if the branch's base was skipped, the change may still lie on it
         last = None
-        for start, end in pairwise(seen):
-            if self._verdicts[line[start]] != self._verdicts[line[end]]:
+        for start, end in pairwise(judged):
+            if verdicts[line[start]] != verdicts[line[end]]:
                 last = line[end]
-                if last in self._visited:
-                    continue
-                self._visited.add(last)
-                if all(revision in self._verdicts for revision in line[start:end]):
-                    old = outer if outer and self._verdicts[line[start]] is None else line[start]
-                    self._settle(old, last, set(line))
-                else:
-                    self.state.gaps.append(line[start : end + 1])
+                self._examine_step(line[start : end + 1], line, outer)
         return last
 
-    def _walk_back(self, after: str) -> tuple[list[str], list[str]]:
+    def finish(self) -> State:
+        self._state.boundaries.sort(key=lambda boundary: self._order[boundary.after])
+        self._state.needed = list(dict.fromkeys(self._state.needed))
+        return self._state
+
+    def _ask_for(self, revisions: Sequence[str]) -> bool:
+        """Put those that are untested on the list. True if there are any."""
+        untested = [revision for revision in revisions if revision not in self._verdicts]
+        self._state.needed += untested
+        return bool(untested)
+
+    def _examine_step(self, step: list[str], line: list[str], outer: str | None) -> None:
+        first, last = step[0], step[-1]
+        if last in self._visited:
+            return
+        self._visited.add(last)
+        if any(revision not in self._verdicts for revision in step):
+            self._state.gaps.append(step)
+        elif outer and self._verdicts[first] is None:
+            self._place_change(outer, last, set(line))
+        else:
+            self._place_change(first, last, set(line))
+
+    def _walk_back(self, after: str) -> tuple[set[str], list[str]]:
         """The skipped revisions right behind `after`, and the others that lie behind those."""
-        skipped: list[str] = []
+        skipped: set[str] = set()
         before: list[str] = []
-        pending, met = list(reversed(self._parents[after])), set()
+        pending = list(reversed(self._parents[after]))
         while pending:
-            if (revision := pending.pop()) not in met:
-                met.add(revision)
-                if revision in self._verdicts and self._verdicts[revision] is None:
-                    skipped.append(revision)
-                    pending += reversed(self._parents.get(revision, ()))
-                else:
-                    before.append(revision)
+            revision = pending.pop()
+            if revision in skipped or revision in before:
+                continue
+            if revision in self._verdicts and self._verdicts[revision] is None:
+                skipped.add(revision)
+                pending += reversed(self._parents.get(revision, ()))
+            else:
+                before.append(revision)
         return skipped, before
 
-    def _settle(self, old: str, after: str, line: set[str]) -> None:
+    def _place_change(self, old: str, after: str, line: set[str]) -> None:
         """Blame `after`, or the skipped revisions behind it, or look into a merged branch."""
+        verdicts = self._verdicts
         skipped, before = self._walk_back(after)
-        if untested := [revision for revision in before if revision not in self._verdicts]:
-            self.state.needed += untested
+        if self._ask_for(before):
             return
-        carriers = [r for r in before if self._verdicts[r] == self._verdicts[after]]
-        others = [r for r in before if r not in carriers]
+        carriers = [revision for revision in before if verdicts[revision] == verdicts[after]]
+        others = [revision for revision in before if revision not in carriers]
         for revision in others:
-            if self._verdicts[revision] != self._verdicts[old] and revision not in line:
+            if verdicts[revision] != verdicts[old] and revision not in line:
                 self.scan(self._branch(revision))  # a further behaviour
         for revision in carriers:
-            origin = None if revision in line else self.scan(self._branch(revision), old)
-            if origin and origin not in line:
-                return
+            if revision not in line:
+                changed_at = self.scan(self._branch(revision), old)
+                if changed_at and changed_at not in line:
+                    return  # the change was made on that branch, and only arrives here
         hidden = sorted(self._order.keys() & skipped, key=self._order.__getitem__)
-        proven = not skipped and all(self._verdicts[r] == self._verdicts[old] for r in before)
-        self.state.boundaries.append(
-            Boundary(tuple(others or [old]), after, (*hidden, after), proven)
-        )
+        proven = not skipped and all(verdicts[revision] == verdicts[old] for revision in before)
+        boundary = Boundary(tuple(others or [old]), after, (*hidden, after), proven)
+        self._state.boundaries.append(boundary)
 
     def _branch(self, tip: str) -> list[str]:
         line = [tip]
         while self._parents.get(line[-1]):
             line.append(self._parents[line[-1]][0])
         return line[::-1]
-
-    def finish(self) -> State:
-        self.state.boundaries.sort(key=lambda boundary: self._order[boundary.after])
-        self.state.needed = list(dict.fromkeys(self.state.needed))
-        return self.state
 
 
 def analyse(parents: Parents, line: list[str], verdicts: Verdicts) -> State:

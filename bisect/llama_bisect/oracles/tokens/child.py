@@ -89,8 +89,9 @@ def _supervise(tokenizer: Tokenizer, request: Any, records: BinaryIO) -> None:
 
 def _main(request: Any, records: BinaryIO) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    _, most = resource.getrlimit(resource.RLIMIT_DATA)
-    if most == resource.RLIM_INFINITY and sys.platform == "linux":
+    allowed, most = resource.getrlimit(resource.RLIMIT_DATA)
+    is_tighter = allowed == resource.RLIM_INFINITY or request["memory"] < allowed
+    if is_tighter and sys.platform == "linux":
         resource.setrlimit(resource.RLIMIT_DATA, (request["memory"], most))
     signal.setitimer(signal.ITIMER_REAL, request["load_timeout"])
     try:
@@ -111,6 +112,7 @@ def _main(request: Any, records: BinaryIO) -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # so that it shows as the signal that it is
     try:
         with open(sys.argv[1], "rb") as source, open(sys.argv[2], "ab") as sink:
             _main(pickle.load(source), sink)

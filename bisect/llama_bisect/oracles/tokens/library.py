@@ -6,119 +6,129 @@ import re
 import signal
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from llama_bisect.inputs.cases import Case, cases_key
 from llama_bisect.inputs.model import ModelFile
 from llama_bisect.inputs.settings import Value
-from llama_bisect.observations import Observation, Outcome, Probe, ending
+from llama_bisect.observations import Observation, Outcome, Probe
 from llama_bisect.oracles.tokens import child
 from llama_build import Build, Host, HostError, LeftOut, Level
 from llama_build.cache import digest
-from llama_build.errors import first_error
+from llama_build.errors import blame_limits, blame_log, blame_signal, first_error
 from llama_build.native.link import LEFT_OUT_MARK
+from llama_build.system.limits import memory_limits
+from llama_build.system.signals import ending
 
 # Unoptimised code takes about 5 s a megabyte, and a slow machine must not pass for a hang.
 _SECONDS, _SECONDS_PER_MB = 60, 120
 # Regular expressions take a few hundred bytes for each byte of text. A revision that wants
 # more than this gets `bad_alloc`, which is its own crash, before the kernel kills at random.
 _MEMORY, _MEMORY_PER_BYTE = 4 << 30, 500
+_TIMED_OUT = -signal.SIGALRM
 
-Records = list[tuple[Any, ...]]
+Record = tuple[Any, ...]
+"""`(kind, case index, *values)`, as `child` writes them."""
 
 
-def _read_records(path: Path) -> Iterator[tuple[Any, ...]]:
+def _read_records(path: Path) -> Iterator[Record]:
     with path.open("rb") as file:
         while file.peek(1):
             yield pickle.load(file)
 
 
+def _memory_for(cases: Sequence[Case]) -> int:
+    return _MEMORY + _MEMORY_PER_BYTE * max(len(case.text) for case in cases)
+
+
+def _blame_machine(records: Sequence[Record], memory: int) -> None:
+    """Raise `HostError` if any failure may be the doing of this machine or of an outside signal."""
+    for kind, _, *values in records:
+        if kind == "died" and values[0] != _TIMED_OUT and LEFT_OUT_MARK not in values[1]:
+            blame_signal("a probe", values[0])
+            blame_limits(f"a probe ({ending(values[0])})", memory)
+        elif kind in ("error", "load-error", "unusable"):
+            blame_log("a probe", values[0])
+            blame_limits(f"a probe ({values[0]})", memory)
+
+
+def _lasts(record: Record) -> bool:
+    """A time-out depends on the machine's load, and a load error on files outside the key."""
+    kind, _, *values = record
+    return kind not in ("unusable", "load-error") and (kind, values[0]) != ("died", _TIMED_OUT)
+
+
 def _death(status: int, output: str) -> Observation:
     if LEFT_OUT_MARK in output:
         raise LeftOut(f"it reaches {output.rpartition(LEFT_OUT_MARK)[2].strip()}")
-    if status == -signal.SIGKILL:
-        raise HostError("a probe was killed, probably for lack of memory")
-    if status == -signal.SIGALRM:
+    if status == _TIMED_OUT:
         return Observation(Outcome.TIMEOUT)
-    lines = [line.strip() for line in output.splitlines() if line.strip()]
+    lines = [line.strip() for line in output.splitlines() if line.strip()] or [""]
     telling = [line for line in lines if "what():" in line or "ASSERT" in line or "fatal" in line]
-    return Observation(
-        Outcome.CRASH, signal=ending(status), detail="".join((telling or lines)[-1:])[:300]
-    )
+    return Observation(Outcome.CRASH, signal=ending(status), detail=(telling or lines)[-1][:300])
 
 
-def _interpret(records: Records, count: int, build: Build, model: ModelFile) -> Probe:
+def _failure(kind: str, values: Sequence[Any], level: Level) -> Observation:
+    if kind == "died":
+        return _death(*values)
+    if kind == "unusable":
+        raise LeftOut(values[0])
+    wants_a_backend = kind == "load-error" and re.search("backend|device", values[0], re.I)
+    if wants_a_backend and level == Level.LEAN:
+        raise LeftOut("it wants a backend, and a lean build has none")
+    return Observation(Outcome(kind), detail=values[0])
+
+
+def _interpret(records: Sequence[Record], count: int, level: Level, model: ModelFile) -> Probe:
     results: dict[int | None, Observation] = {}
     parses = renders = True
-    lean = build.level == Level.LEAN
     for kind, index, *values in records:
-        if kind == "unusable":
-            raise LeftOut(values[0])
-        if kind == "load-error" and lean and re.search("backend|device", values[0], re.IGNORECASE):
-            raise LeftOut("it wants a backend, and a lean build has none")
         if kind == "loaded":
             parses, renders = values
         elif kind == "ids":
             results[index] = Observation(Outcome.OK, tuple(values[0]))
         elif kind == "text":
-            results[index] = Observation(
-                Outcome.OK, results[index].ids, tuple(values[0]), values[1]
-            )
+            pieces, decoded = values
+            results[index] = Observation(Outcome.OK, results[index].ids, tuple(pieces), decoded)
+        elif index in results:  # the ids came back
+            failure = _failure(kind, values, level)
+            how = failure.signal or failure.outcome
+            ids = results[index].ids
+            results[index] = Observation(Outcome.OK, ids, detail=failure.detail, decode_failure=how)
         else:
-            failure = (
-                _death(*values) if kind == "died" else Observation(Outcome(kind), detail=values[0])
-            )
-            if index in results:
-                how = failure.signal or failure.outcome
-                failure = Observation(
-                    Outcome.OK, results[index].ids, detail=failure.detail, decode_failure=how
-                )
-            results[index] = failure
+            results[index] = _failure(kind, values, level)
+    failure_to_load = results.get(None)
+    observations = tuple(failure_to_load or results[index] for index in range(count))
     notes = () if parses else ("before November 2023, llama.cpp read special tokens as plain text",)
-    return Probe(
-        tuple(results.get(None) or results[i] for i in range(count)),
-        build.level,
-        notes,
-        model,
-        renders,
-    )
+    return Probe(observations, level, notes, model, renders)
 
 
-@dataclass
+@dataclass(frozen=True)
 class LibraryProber:
     host: Host
     overrides: dict[str, Value]
     timeout: float | None
-    _timed_out: dict[str, Probe] = field(default_factory=dict)
-    """Time-outs depend on the machine's load, so they last for this run only."""
 
     def probe(self, build: Build, model: ModelFile, cases: Sequence[Case], attempt: int) -> Probe:
         """Raise `LeftOut` if the build lacks something. Each `attempt` is a sample of its own."""
         cache = self.host.cache
-        key = digest(
-            build.key, model.key, sorted(self.overrides.items()), cases_key(cases), attempt
-        )
+        conditions = (sorted(self.overrides.items()), self.timeout, memory_limits())
+        key = digest(build.key, model.key, conditions, cases_key(cases), attempt)
         with cache.making("probes", key):
-            if key in self._timed_out:
-                return self._timed_out[key]
             if entry := cache.get("probes", key):
-                return _interpret(
-                    list(_read_records(entry.path / "records")), len(cases), build, model
-                )
-            with cache.temporary() as folder:
-                records = self._run(build, model, cases, folder)
-                statuses = {record[2] for record in records if record[0] == "died"}
-                unusable = any(record[0] == "unusable" for record in records)
-                if not unusable and not statuses & {-signal.SIGALRM, -signal.SIGKILL}:
-                    cache.put("probes", key, folder, None)
-            probe = _interpret(records, len(cases), build, model)
-            if -signal.SIGALRM in statuses:
-                self._timed_out[key] = probe
-            return probe
+                records = list(_read_records(entry.path / "records"))
+            else:
+                with cache.temporary() as folder:
+                    records = self._run(build, model, cases, folder / "records")
+                    model.require_unchanged()
+                    _blame_machine(records, _memory_for(cases))
+                    if all(map(_lasts, records)):
+                        cache.put("probes", key, folder, None)
+        return _interpret(records, len(cases), build.level, model)
 
-    def _run(self, build: Build, model: ModelFile, cases: Sequence[Case], folder: Path) -> Records:
+    def _request(self, build: Build, model: ModelFile, cases: Sequence[Case]) -> bytes:
         def seconds(case: Case) -> float:
             return self.timeout or _SECONDS + _SECONDS_PER_MB * len(case.text) / 1e6
 
@@ -128,41 +138,43 @@ class LibraryProber:
             "overrides": self.overrides,
             "cases": [(c.text, c.add_special, c.parse_special, seconds(c)) for c in cases],
             "load_timeout": max(self.timeout or 0, _SECONDS),
-            "memory": _MEMORY + _MEMORY_PER_BYTE * max(len(case.text) for case in cases),
+            "memory": _memory_for(cases),
         }
-        env = {
+        return pickle.dumps(request)
+
+    def _environment(self, build: Build) -> dict[str, str]:
+        # The build's own libggml must win over any that the user's settings would load.
+        libraries = [str(build.library.parent), os.getenv("LD_LIBRARY_PATH")]
+        return {
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, filter(None, sys.path))),
             "LLAMA_BISECT_CACHE": str(self.host.cache.root),
             "GGML_NO_BACKTRACE": "1",
-            # The build's own libggml must win over any that the user's settings would load.
-            "LD_LIBRARY_PATH": os.pathsep.join(
-                filter(None, [str(build.library.parent), os.getenv("LD_LIBRARY_PATH")])
-            ),
+            "LD_LIBRARY_PATH": os.pathsep.join(filter(None, libraries)),
         }
-        path = folder / "records"
+
+    def _run(
+        self, build: Build, model: ModelFile, cases: Sequence[Case], path: Path
+    ) -> list[Record]:
+        """Have the child write its records to `path`."""
         with self.host.cache.temporary() as scratch:
-            (scratch / "request").write_bytes(pickle.dumps(request))
-            command: list[str | Path] = [
-                sys.executable,
-                "-P",
-                child.__file__,
-                "request",
-                path,
-            ]
-            done = self.host.runner.run(command, cwd=scratch, env=env)
+            (scratch / "request").write_bytes(self._request(build, model, cases))
+            done = self.host.runner.run(
+                [sys.executable, "-P", child.__file__, "request", path],
+                cwd=scratch,
+                env=self._environment(build),
+                patience=self.timeout or _SECONDS,
+            )
         self.host.counts["probes"] += 1
+        blame_signal("a probe", done.status)
         if done.status == child.OUR_FAULT or not path.exists():
             raise HostError(f"the probe itself failed: {first_error(done.log)}")
         records = list(_read_records(path))
-        if not records:
+        if not records:  # it died while loading
             records = [("died", None, done.status, done.log[-4096:])]
+            path.write_bytes(pickle.dumps(records[0]))
         elif done.status:
             raise HostError(f"the probe itself ended with {ending(done.status)}")
-        elif (
-            records[0][0] == "load-error" and str(model.path) in records[0][2] and done.log.strip()
-        ):
-            records = [("load-error", None, first_error(done.log))]  # eras without a log callback
-        else:
-            return records
-        path.write_bytes(pickle.dumps(records[0]))
+        kind, _, detail, *_ = records[0]
+        if kind == "load-error" and str(model.path) in detail and done.log.strip():
+            return [(kind, None, first_error(done.log))]  # eras without a log callback
         return records

@@ -1,73 +1,146 @@
-"""From a tree to its tokens: convert, build, probe, and move up a level when needed."""
+"""The ids, the pieces and the decoded text that a revision makes of each case."""
 
-import logging
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+import os
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
-from llama_bisect.inputs.cases import Case
-from llama_bisect.inputs.gguf_metadata import architecture, read_metadata
-from llama_bisect.inputs.model import ModelFile
-from llama_bisect.observations import Outcome, Probe
+from llama_bisect.auditing.corpus import corpus_for
+from llama_bisect.inputs.cases import Case, require_cases
+from llama_bisect.jobs import Job, Needs
+from llama_bisect.observations import Observation, Probe
+from llama_bisect.oracles.base import ROUNDS_AGAINST_LUCK, Aspect, Oracle, Paths, Repeats, Sides
+from llama_bisect.oracles.tokens import aspects, view
 from llama_bisect.oracles.tokens.library import LibraryProber
-from llama_build import Builder, HostError, LeftOut, Level, Tree, Untestable
-from llama_build.convert.converter import Conversion, Converter
-
-logger = logging.getLogger(__name__)
+from llama_bisect.oracles.tokens.vocabulary_diff import summarise
+from llama_bisect.quoting import counted
+from llama_bisect.reports.document import Block
+from llama_bisect.results import Change
+from llama_bisect.settings import Settings
+from llama_build import Build, Level, upstream
+from llama_build.convert.converter import CONVERTER_FILES
+from llama_build.sources import History
 
 # Optimising the tokenizer's two units costs 10 s, and saves 0.7 (BPE) to 3.5 (SPM) s a megabyte.
 _OPTIMISE_FROM = 4_000_000
+# Ids that vary mostly do so from call to call, so a short text is repeated within each process.
+_ROUNDS, _COPIES, _SHORT = 2, 8, 10_000
+_INLINE = 2000  # bytes of text, or ids, that still make a readable argument
 
 
-@dataclass
-class TokenProber:
-    library: LibraryProber
-    origin: ModelFile | Converter
-    _converted: dict[str, ModelFile] = field(default_factory=dict)
+class TokenOracle(Oracle):
+    name = "tokens"
+    aspect = aspects.BY_IDS
 
-    def model_of(self, conversion: Conversion) -> ModelFile | None:
-        if conversion.path and conversion.key not in self._converted:
-            name = architecture(read_metadata(conversion.path))
-            self._converted[conversion.key] = ModelFile(conversion.path, conversion.key, name)
-        return self._converted.get(conversion.key)
+    @staticmethod
+    def is_asked_for(settings: Settings) -> bool:
+        return True  # the default
 
-    def probe(
-        self,
-        builder: Builder,
-        tree: Tree,
-        cases: Sequence[Case],
-        full: bool,
-        attempt: int,
-        converter_tree: Tree,
-    ) -> Probe:
-        if isinstance(self.origin, ModelFile):
-            return self._climb(builder, tree, self.origin, cases, full, attempt)
-        conversion = self.origin.convert(converter_tree)
-        if not (model := self.model_of(conversion)):
-            log = conversion.log.read_text()
-            return Probe.failed(len(cases), Outcome.CONVERSION_ERROR, conversion.error, log)
-        probe = self._climb(builder, tree, model, cases, full, attempt)
-        return replace(probe, notes=(*probe.notes, *filter(None, [conversion.note])))
+    def check_cases(self, cases: Sequence[Case]) -> None:
+        require_cases(cases)
 
-    def _climb(
-        self,
-        builder: Builder,
-        tree: Tree,
-        model: ModelFile,
-        cases: Sequence[Case],
-        full: bool,
-        attempt: int,
-    ) -> Probe:
-        """The one place that moves up a level: what a build left out is never a verdict."""
-        optimise = sum(len(case.text) for case in cases) >= _OPTIMISE_FROM
-        name = str(self.library.overrides.get("general.architecture", model.architecture))
-        levels = list(Level)
-        for level in levels[levels.index(Level.FULL if full else builder.lowest_level) :]:
-            try:
-                build = builder.build(tree, level, architecture=name, optimise=optimise)
-                return self.library.probe(build, model, cases, attempt)
-            except LeftOut as error:
-                reason = str(error)
-                logger.info("The %s build will not do: %s", level, reason)
-        if "cannot open shared object" in reason or "needs a C compiler" in reason:
-            raise HostError(reason)
-        raise Untestable(f"its library cannot be used: {reason}")
+    def default_cases(self, job: Job, seed: int) -> list[Case]:
+        return [case for case, _ in corpus_for(self.resources, job, seed)]
+
+    def prepare(self, ends: Sequence[str] = ()) -> None:
+        self.resources.reopen_model()
+        _ = self.resources.reference  # starts it
+
+    def needs(self, job: Job) -> Needs:
+        model, notes = self.resources.model_for(job)
+        architecture = self.settings.overrides.get("general.architecture", model.architecture)
+        is_large = sum(len(case.text) for case in job.cases) >= _OPTIMISE_FROM
+        return Needs(architecture=str(architecture), optimise=is_large, model=model, notes=notes)
+
+    def observe(self, build: Build, job: Job, needs: Needs) -> Probe:
+        assert needs.model
+        settings = self.settings
+        prober = LibraryProber(self.resources.host, dict(settings.overrides), settings.timeout)
+        probe = prober.probe(build, needs.model, job.cases, job.attempt)
+        return replace(probe, notes=(*probe.notes, *needs.notes))
+
+    @property
+    def paths(self) -> Paths:
+        likely, grafted = [upstream.TOKENIZER], [upstream.TOKENIZER_UNITS]
+        if self.settings.convert:
+            likely.append(upstream.CONVERTER)
+            grafted.append(CONVERTER_FILES)
+        return Paths(likely, [upstream.LIBRARY], grafted)
+
+    def other_suspects(self, history: History) -> set[str]:
+        """The commits to a file that is not the tokenizer's, while its table was in there."""
+
+        def lacks_the_table(revision: str) -> bool:
+            tree = self.resources.source.tree(revision).only(upstream.TABLE_HOST.__eq__)
+            return not any(upstream.TABLE_MARK in text for _, text in tree.read(tree.files))
+
+        edits = [name for name, paths in history.touched.items() if upstream.TABLE_HOST in paths]
+        if not edits or lacks_the_table(edits[0]):
+            return set()
+        # The file has had the table since it was made, and lost it once.
+        return set(edits[: bisect_left(edits, True, key=lacks_the_table)])
+
+    def finer_aspect(self, good: Probe, bad: Probe, index: int) -> Aspect | None:
+        return aspects.by_text(good, bad, index)
+
+    def repeats(self, case: Case | None, sides: Sequence[Observation]) -> Repeats:
+        if any(seen.broke for seen in sides):  # which can hang on memory layout, or on the load
+            return Repeats(ROUNDS_AGAINST_LUCK)
+        return Repeats(_ROUNDS, _COPIES if case and len(case.text) <= _SHORT else 1)
+
+    def scope(self, cases: int, closely: bool) -> str:
+        watched = "ids, pieces and decoded text" if closely else "ids"
+        return (
+            f"watched: the {watched} of {counted(cases, 'input')}; not watched: other inputs, stop"
+            " tokens, chat templates, generated text and speed"
+        )
+
+    def advice(self, good: Probe) -> list[str]:
+        ideas = []
+        if good.level != Level.FULL:
+            ideas.append("try --full, for a fault that needs the optimiser")
+        if self.settings.model:
+            ideas.append("try --convert with the Hugging Face model, for a fault in the converter")
+        if not self.settings.reference:
+            ideas.append("try --reference, for a fault that was always there")
+        return [*ideas, "try the timeline command, for a change that was undone"]
+
+    def add_details(
+        self, change: Change, before: Probe, after: Probe, is_new: Callable[[str, str], bool]
+    ) -> None:
+        if not self.settings.convert:
+            return
+        if before.model and after.model:
+            if before.model.key == after.model.key:
+                return
+            change.vocabulary_changes = summarise(before.model.metadata(), after.model.metadata())
+        old, new = change.previous.id, change.candidates[-1].id
+        crossings = [(new, old), (old, new)]
+        by_library, by_converter = self.resources.host.each(lambda pair: is_new(*pair), crossings)
+        if by_library == by_converter:
+            change.side = "both"
+        elif by_converter:
+            change.side = "converter"
+
+    def options(self, case: Case) -> list[str]:
+        words = []
+        if not case.add_special:
+            words.append("--no-add-special")
+        if not case.parse_special:
+            words.append("--no-parse-special")
+        if len(case.text) <= _INLINE and b"\0" not in case.text:
+            given = ["--text", os.fsdecode(case.text)]
+        else:
+            given = list(case.origin or ["--file", "PROMPT_FILE"])
+        words += given
+        if case.ids is not None and given[0] != "--cases" and len(case.ids) <= _INLINE:
+            words += ["--expect", str(list(case.ids)).replace(" ", "")]
+        return words
+
+    @staticmethod
+    def show(case: Case, sides: Sides) -> Iterator[Block]:
+        return view.aligned(case, sides)
+
+    @classmethod
+    def show_in_issue(cls, change: Change, place: str) -> Iterator[Block]:
+        return view.as_tables(change, place)

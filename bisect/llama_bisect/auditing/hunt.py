@@ -1,0 +1,136 @@
+"""Find the cases on which two sides disagree, shrink them, and group them by cause."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from llama_bisect.auditing.causes import decoding_fault, disagreement, name_causes
+from llama_bisect.inputs.cases import Case, is_pair, write_cases
+from llama_bisect.observations import Observation, Outcome, Probe
+from llama_bisect.results import Finding
+from llama_bisect.search.shrink import shrink_texts
+
+logger = logging.getLogger(__name__)
+
+# How many mismatches are shrunk at a time. The first few usually account for most of the rest.
+_WAVES = (24, 96, 384)
+
+
+@dataclass
+class Mismatch:
+    case: Case
+    weight: float
+    kind: str
+
+
+class Hunt:
+    def __init__(self, observe: Callable[[Sequence[Case]], list[Probe]]) -> None:
+        """`observe` returns the audited side's probe, and the other's."""
+        self._observe = observe
+        self._seen: dict[Case, tuple[Observation, Observation]] = {}
+        self._smallest: dict[tuple[str, Case], list[float]] = defaultdict(list)
+        """The weights of the corpus cases that each smallest input accounts for."""
+
+    def mismatches(self, weighted: Sequence[tuple[Case, float]]) -> list[Mismatch]:
+        kinds = self._kinds([case for case, _ in weighted])
+        return [Mismatch(*item, kind) for item, kind in zip(weighted, kinds, strict=True) if kind]
+
+    def account_for(self, pending: list[Mismatch]) -> list[Mismatch]:
+        """Shrink mismatches, the commonest first. Return those that remain unexplained."""
+        for size in _WAVES:
+            if pending:
+                logger.info("Shrinking %d of %d mismatches", min(size, len(pending)), len(pending))
+                pending = sorted(pending, key=lambda item: (-item.weight, len(item.case.text)))
+                self._shrink(pending[:size])
+                pending = self._unexplained(pending[size:])
+        return pending
+
+    def findings(self) -> list[Finding]:
+        """Wrong ids, which harm the model, come before wrong decoding; then the commonest."""
+        groups: dict[tuple[str, str], dict[Case, list[float]]] = defaultdict(dict)
+        causes = name_causes([(kind, case, *self._seen[case]) for kind, case in self._smallest])
+        for ((kind, case), weights), cause in zip(self._smallest.items(), causes, strict=True):
+            groups[kind, cause][case] = weights
+
+        def rank(group: tuple[str, str]) -> tuple[bool, float]:
+            kind, _ = group
+            return kind == "decode", -sum(map(sum, groups[group].values()))
+
+        return [self._finding(*group, groups[group]) for group in sorted(groups, key=rank)]
+
+    def save(self, findings: list[Finding], path: Path) -> None:
+        """Write the findings' inputs, with the other side's ids."""
+        cases = [finding.case for finding in findings]
+        if is_pair(path):  # upstream's test neither adds nor parses special tokens
+            cases = [replace(case, add_special=False, parse_special=False) for case in cases]
+            self._kinds(cases)
+        saved = []
+        for case in cases:
+            _, right = self._seen[case]
+            if right.ok:
+                saved.append(replace(case, ids=right.ids))
+            elif not is_pair(path):
+                saved.append(case)
+        write_cases(path, saved)
+
+    def _finding(self, kind: str, cause: str, members: dict[Case, list[float]]) -> Finding:
+        example = max(members, key=lambda case: (sum(members[case]), -len(case.text)))
+        return Finding(kind, cause, example, *self._seen[example], sum(map(len, members.values())))
+
+    def _kinds(self, cases: Sequence[Case]) -> list[str | None]:
+        if new := [case for case in dict.fromkeys(cases) if case not in self._seen]:
+            ours, theirs = self._observe(new)
+            for case, seen, right in zip(new, ours.results, theirs.results, strict=True):
+                self._seen[case] = seen, right
+        return [disagreement(case, *self._seen[case]) for case in cases]
+
+    def _shrink(self, wave: list[Mismatch]) -> None:
+        # A time-out stays whole: every trial would have to be waited for.
+        quick = [mismatch for mismatch in wave if mismatch.kind != Outcome.TIMEOUT]
+
+        def shows(trials: list[tuple[int, bytes]]) -> list[bool]:
+            kinds = self._kinds([replace(quick[i].case, text=text) for i, text in trials])
+            return [kind == quick[i].kind for (i, _), kind in zip(trials, kinds, strict=True)]
+
+        texts = shrink_texts([mismatch.case.text for mismatch in quick], shows)
+        for mismatch, text in zip(quick, texts, strict=True):
+            mismatch.case = replace(mismatch.case, text=text)
+        for mismatch in wave:
+            self._smallest[mismatch.kind, mismatch.case].append(mismatch.weight)
+
+    def _unexplained(self, pending: list[Mismatch]) -> list[Mismatch]:
+        """Credit each mismatch to a smallest input in it, and keep what is wrong besides."""
+        decoding_faults = {
+            self._decoding_fault(case): weights
+            for (kind, case), weights in self._smallest.items()
+            if kind == "decode"
+        }
+        rest = []
+        for mismatch in pending:
+            fault = self._decoding_fault(mismatch.case) if mismatch.kind == "decode" else None
+            if fault in decoding_faults:
+                decoding_faults[fault].append(mismatch.weight)
+                continue
+            text, causes = self._without_known_causes(mismatch)
+            if not causes:
+                rest.append((mismatch.case, mismatch.weight))
+                continue
+            self._smallest[mismatch.kind, causes[0]].append(mismatch.weight)
+            if text:
+                rest.append((replace(mismatch.case, text=text), 0))
+        return self.mismatches(rest)
+
+    def _without_known_causes(self, mismatch: Mismatch) -> tuple[bytes, list[Case]]:
+        """A mismatch's text less the smallest inputs that are in it, and those inputs."""
+        text, causes = mismatch.case.text, []
+        for kind, small in self._smallest:
+            is_alike = kind == mismatch.kind and small.add_special == mismatch.case.add_special
+            if is_alike and small.text in text:
+                causes.append(small)
+                text = text.replace(small.text, b"") if small.text else b""
+        return text, causes
+
+    def _decoding_fault(self, case: Case) -> str:
+        return decoding_fault(case, self._seen[case][0])

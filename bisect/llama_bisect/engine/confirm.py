@@ -1,0 +1,81 @@
+"""Make sure that a boundary is the revisions' doing, and not that of a lean build or of luck."""
+
+import logging
+from collections.abc import Sequence
+
+from llama_bisect.engine.errors import NeedsFullBuilds, NoAnswer
+from llama_bisect.engine.search import Search
+from llama_bisect.jobs import Job
+from llama_bisect.observations import Probe
+from llama_bisect.oracles.base import Repeats
+from llama_bisect.results import Column, Status, short
+from llama_bisect.search.boundaries import Boundary
+from llama_build import Level
+
+logger = logging.getLogger(__name__)
+
+
+def doubt_lean_crashes(probes: Sequence[Probe]) -> None:
+    """For a search that cannot start: a crash or a hang may be the lean build's own."""
+    for probe in probes:
+        if probe.level != Level.FULL and probe.results[0].broke:
+            raise NeedsFullBuilds("An endpoint crashed or hung on a lean build")
+
+
+def _doubtful(search: Search, boundary: Boundary) -> list[str]:
+    """The revisions of a boundary that have to be observed on full builds."""
+    probes, sides = search.probes, [*boundary.before, boundary.after]
+    # The two ends of a crashing stretch speak for it: each full build takes minutes.
+    hiding = [name for name in boundary.candidates[:-1] if probes[name].results[0].broke]
+    doubtful = list(dict.fromkeys(hiding[:1] + hiding[-1:]))
+    differing = search.differing(boundary)
+    breaks = any(probes[side].results[index].broke for side in sides for index in differing)
+    one_side_is_optimised = any(probes[side].level == Level.FULL for side in sides)
+    if breaks or one_side_is_optimised:
+        doubtful += sides
+    return [name for name in doubtful if probes[name].level not in (Level.FULL, None)]
+
+
+def confirm_on_full_builds(search: Search, boundary: Boundary) -> None:
+    if not (doubtful := _doubtful(search, boundary)):
+        return
+    logger.info("Confirming the change at %s on full builds", short(boundary.after))
+    probes = search.observer.observe_all(Job(name, search.cases, full=True) for name in doubtful)
+    verdict = search.criterion.verdict
+    for revision, probe in zip(doubtful, probes, strict=True):
+        if verdict(probe) != verdict(search.probes[revision]):
+            raise NeedsFullBuilds("It does not hold there")
+        search.probes[revision] = probe
+
+
+def confirm_by_repeating(search: Search, boundary: Boundary) -> None:
+    sides, index = [*boundary.before, boundary.after], search.example(boundary)
+    case = search.cases[index] if search.cases else None
+    seen = [search.probes[side].results[index] for side in sides]
+    repeats = search.observer.oracle.repeats(case, seen)
+    logger.info("Repeating both sides of %s %d times", short(boundary.after), repeats.rounds)
+    repeat(search, sides, index, repeats)
+
+
+def repeat(search: Search, revisions: Sequence[str], index: int, repeats: Repeats) -> None:
+    """Raise `NoAnswer` if a revision answers a case differently when it is asked again."""
+    cases = list(search.cases[index : index + 1]) * repeats.copies
+    key = search.criterion.aspect.key
+    order = list(revisions)
+    for attempt in range(1, repeats.rounds + 1):
+        order.reverse()  # so that what depends on the previous run cannot keep in step with us
+        jobs = [
+            Job(name, cases, search.probes[name].level == Level.FULL, attempt) for name in order
+        ]
+        for revision, probe in zip(order, search.observer.observe_all(jobs), strict=True):
+            first = search.probes[revision].only([index])
+            for at, seen in enumerate(probe.results):
+                if key(seen) != key(first.results[0]):
+                    raise _unstable(search, revision, index, first, probe.only([at]))
+
+
+def _unstable(search: Search, revision: str, index: int, first: Probe, again: Probe) -> NoAnswer:
+    name, advice = short(revision), search.observer.oracle.if_unstable
+    message = f"{name} answers differently when asked again, so no commit can be blamed. {advice}"
+    columns = [Column(f"{name}, first time", first), Column(f"{name}, again", again)]
+    return NoAnswer(Status.UNSTABLE, message.strip(), index=index, columns=columns)

@@ -1,0 +1,201 @@
+"""The steps that answer any question about a range: endpoints, search, confirm, conclude."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from llama_bisect.engine import confirm
+from llama_bisect.engine.changes import describe
+from llama_bisect.engine.errors import Interrupted, NeedsFullBuilds, NoAnswer
+from llama_bisect.engine.observer import Observer
+from llama_bisect.engine.search import Search
+from llama_bisect.engine.verdicts import Criterion, was_not_run
+from llama_bisect.inputs.cases import Case
+from llama_bisect.jobs import Job
+from llama_bisect.observations import Observation, Probe
+from llama_bisect.oracles.base import Repeats
+from llama_bisect.results import NO_INPUT, Bisection, Change, Column, Status, short
+from llama_bisect.search.boundaries import Boundary
+from llama_build.sources import History
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Start:
+    """What the endpoints say about how to search."""
+
+    criterion: Criterion
+    followed: Sequence[int]
+    """The cases to follow."""
+    notes: Sequence[str] = ()
+    expected: Observation | None = None
+    """Shown beside the endpoints."""
+    no_answer: NoAnswer | None = None
+    """Why there is nothing to search for."""
+
+
+@dataclass(frozen=True)
+class Side:
+    """What was found between the merge base and one endpoint."""
+
+    history: History
+    changes: Mapping[Boundary, Change]
+
+
+@dataclass
+class Question(ABC):
+    observer: Observer
+    ends: tuple[str, str]
+    base: str
+    """The endpoints' merge base, which is one of them unless they have diverged."""
+    cases: Sequence[Case]
+
+    @abstractmethod
+    def names(self) -> tuple[str, str]:
+        """Of the endpoints' columns."""
+
+    @abstractmethod
+    def examine(self, ends: Sequence[Probe]) -> Start: ...
+
+    @abstractmethod
+    def tips(self, search: Search) -> list[str]:
+        """The endpoints to search towards from the merge base."""
+
+    def required(self, history: History) -> list[str]:
+        """The revisions to test even if their neighbours agree."""
+        return []
+
+    @abstractmethod
+    def conclude(self, search: Search, sides: Mapping[str, Side], result: Bisection) -> None:
+        """Give the result its status and message. `sides` has an item for each of the `tips`."""
+
+
+def cannot_be_tested(names: Sequence[str], ends: Sequence[Probe]) -> NoAnswer | None:
+    for name, probe in zip(names, ends, strict=True):
+        if was_not_run(probe):
+            return NoAnswer(
+                Status.UNTESTABLE, f"{name} cannot be tested: {probe.results[0].detail}"
+            )
+    return None
+
+
+def answer(question: Question) -> Bisection:
+    try:
+        return _Attempt(question, full=False).run()
+    except NeedsFullBuilds as reason:
+        logger.info("%s; searching on full builds", reason)
+        return _Attempt(question, full=True).run()
+
+
+class _Attempt:
+    def __init__(self, question: Question, full: bool) -> None:
+        self._question, self._observer, self._full = question, question.observer, full
+        self._search: Search | None = None
+
+    def run(self) -> Bisection:
+        try:
+            return self._steps()
+        except KeyboardInterrupt:
+            ranges = self._search.ranges if self._search else []
+            raise Interrupted(ranges or [self._question.ends]) from None
+
+    def _steps(self) -> Bisection:
+        question = self._question
+        logger.info("Testing the endpoints %s and %s", *map(short, question.ends))
+        jobs = [Job(end, question.cases, self._full) for end in question.ends]
+        probes = self._observer.observe_all(jobs)
+        start = question.examine(probes)
+        search, result = self._begin(start, [probe.only(start.followed) for probe in probes])
+        try:
+            self._check_endpoints(search, start)
+            found = self._find(search)
+            self._confirm(search, [b for _, boundaries in found.values() for b in boundaries])
+        except NoAnswer as reason:
+            return _without_answer(result, reason)
+        sides = {
+            tip: Side(history, {boundary: describe(search, boundary) for boundary in boundaries})
+            for tip, (history, boundaries) in found.items()
+        }
+        result.changes = [change for side in sides.values() for change in side.changes.values()]
+        result.notes += _hidden_by_failures(search)
+        question.conclude(search, sides, result)
+        return result
+
+    def _begin(self, start: Start, probes: Sequence[Probe]) -> tuple[Search, Bisection]:
+        question, source = self._question, self._observer.source
+        cases = [question.cases[index] for index in start.followed] if question.cases else []
+        ends = dict(zip(question.ends, probes, strict=True))
+        search = self._search = Search(self._observer, cases, start.criterion, self._full, ends)
+        columns = [
+            Column(name, ends[end], source.describe(end))
+            for name, end in zip(question.names(), question.ends, strict=True)
+        ]
+        if start.expected:
+            columns.append(Column("expected", Probe((start.expected,))))
+        return search, Bisection(
+            status=Status.NO_CHANGE,
+            message="",
+            cases=cases or [NO_INPUT],
+            endpoints=columns,
+            path=search.path,
+            notes=list(start.notes),
+        )
+
+    def _check_endpoints(self, search: Search, start: Start) -> None:
+        ends, base = self._question.ends, self._question.base
+        if None not in search.verdicts.values():
+            confirm.repeat(search, ends, 0, Repeats(self._observer.oracle.endpoint_rounds))
+        if start.no_answer:
+            confirm.doubt_lean_crashes([search.probes[end] for end in ends])
+            raise start.no_answer
+        search.test([base])
+        if search.verdicts[base] is None:
+            confirm.doubt_lean_crashes([search.probes[base]])
+            raise NoAnswer(
+                Status.UNTESTABLE,
+                f"The endpoints have diverged, and their merge base {short(base)} cannot be"
+                f" tested ({search.probes[base].results[0].summary}).",
+            )
+
+    def _find(self, search: Search) -> dict[str, tuple[History, list[Boundary]]]:
+        question, found = self._question, {}
+        for tip in question.tips(search):
+            history = self._observer.source.history(question.base, tip)
+            search.test(question.required(history))
+            found[tip] = history, search.narrow(history, question.base, tip)
+        return found
+
+    @staticmethod
+    def _confirm(search: Search, boundaries: Sequence[Boundary]) -> None:
+        for boundary in boundaries:
+            confirm.confirm_on_full_builds(search, boundary)
+        for boundary in boundaries:
+            confirm.confirm_by_repeating(search, boundary)
+
+
+def _without_answer(result: Bisection, reason: NoAnswer) -> Bisection:
+    return replace(
+        result,
+        status=reason.status,
+        message=reason.message,
+        cases=result.cases if reason.index is None else [result.cases[reason.index]],
+        endpoints=list(reason.columns or result.endpoints),
+        notes=[*result.notes, *reason.notes],
+    )
+
+
+def _hidden_by_failures(search: Search) -> list[str]:
+    """A note for each way in which revisions that did run could not be judged."""
+    groups: dict[object, list[str]] = {}
+    for revision, probe in search.probes.items():
+        if search.verdicts[revision] is None and not was_not_run(probe):
+            failure = search.criterion.aspect.failure(probe.results[0])
+            groups.setdefault(failure, []).append(revision)
+    notes = []
+    for first, *others in groups.values():
+        who = f"{short(first)} and {len(others)} more" if others else short(first)
+        how = search.probes[first].results[0].summary
+        notes.append(f"{who} could not be judged, for a failure that neither endpoint has ({how})")
+    return notes

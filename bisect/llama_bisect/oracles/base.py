@@ -1,0 +1,151 @@
+"""What the engine asks of anything that can be watched."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from llama_bisect.inputs.cases import Case
+from llama_bisect.jobs import Job, Needs
+from llama_bisect.observations import Observation, Probe
+from llama_bisect.reports.document import Block
+from llama_bisect.resources import Resources
+from llama_bisect.results import Change
+from llama_bisect.settings import Settings
+from llama_build import Build
+from llama_build.sources import History
+
+Sides = Sequence[tuple[str, Observation]]
+"""One case as several named sides saw it."""
+
+# If a boundary's two sides are really alike, and give either answer by chance, one more
+# observation of each confirms it with a chance of p * (1 - p) at most, which is 1 in 4 whatever
+# the rate p is. Six rounds leave luck 1 chance in 4,096.
+ROUNDS_AGAINST_LUCK = 6
+
+
+@dataclass(frozen=True)
+class Aspect:
+    """One way of comparing observations."""
+
+    key: Callable[[Observation], Hashable]
+    """Equal keys are the same behaviour."""
+    failure: Callable[[Observation], Hashable | None]
+    """The kind of failure, such as a signal, that kept an observation from showing anything."""
+
+
+@dataclass(frozen=True)
+class Repeats:
+    """How to make sure that a revision answers a case alike every time."""
+
+    rounds: int
+    """Each is a new process."""
+    copies: int = 1
+    """Of the case, within a round."""
+
+
+@dataclass(frozen=True)
+class Paths:
+    """Which files make a commit a likely cause."""
+
+    likely: Sequence[re.Pattern[str]] = ()
+    related: Sequence[re.Pattern[str]] = ()
+    grafted: Sequence[re.Pattern[str]] = ()
+    """Those that can be taken from one revision into another, and are cheap to build there."""
+
+
+class Oracle(ABC):
+    """Making one raises `InputError` if the settings do not suit it."""
+
+    name: ClassVar[str]
+    aspect: ClassVar[Aspect]
+    runs_alone: ClassVar[bool] = False
+    """No two observations may overlap."""
+    endpoint_rounds: ClassVar[int] = 0
+    """How often to repeat the endpoints before anything else is built."""
+    if_unstable: ClassVar[str] = ""
+    """Advice for a revision that answers differently twice."""
+
+    def __init__(self, resources: Resources) -> None:
+        self.resources, self.settings = resources, resources.settings
+
+    @staticmethod
+    @abstractmethod
+    def is_asked_for(settings: Settings) -> bool: ...
+
+    # Inputs
+
+    @abstractmethod
+    def check_cases(self, cases: Sequence[Case]) -> None:
+        """Raise `InputError` unless a bisect can follow these."""
+
+    def default_cases(self, job: Job, seed: int) -> list[Case]:
+        """What to watch if the user gives no input."""
+        return []
+
+    # Observing
+
+    @abstractmethod
+    def prepare(self, ends: Sequence[str] = ()) -> None:
+        """Start a command, which may search between `ends`. Fail now if something is missing."""
+
+    @abstractmethod
+    def needs(self, job: Job) -> Needs:
+        """May raise `Untestable`."""
+
+    @abstractmethod
+    def observe(self, build: Build, job: Job, needs: Needs) -> Probe:
+        """Raise `LeftOut` if the build lacks something, and `HostError` if this machine does."""
+
+    @property
+    @abstractmethod
+    def paths(self) -> Paths: ...
+
+    def other_suspects(self, history: History) -> set[str]:
+        """Likely causes that their paths alone do not show, for a search that must miss none."""
+        return set()
+
+    # Judging
+
+    def finer_aspect(self, good: Probe, bad: Probe, index: int) -> Aspect | None:
+        """For a case on which the endpoints agree: a closer look that tells them apart."""
+        return None
+
+    def can_be_good(self, seen: Observation) -> bool:
+        return seen.ok
+
+    @abstractmethod
+    def repeats(self, case: Case | None, sides: Sequence[Observation]) -> Repeats: ...
+
+    # Telling
+
+    @abstractmethod
+    def scope(self, cases: int, closely: bool) -> str:
+        """What "no change" covers and what not. `closely` means by the finer aspects too."""
+
+    def advice(self, good: Probe) -> list[str]:
+        """What to try when the endpoints agree."""
+        return []
+
+    def remark_on_agreement(self, good: Probe) -> str | None:
+        """Said in place of "both behave the same", if there is a better explanation."""
+        return None
+
+    def add_details(  # noqa: B027 (most oracles have none)
+        self, change: Change, before: Probe, after: Probe, is_new: Callable[[str, str], bool]
+    ) -> None:
+        """`is_new(a, b)`: does a's library, with b's converter, show the new behaviour?"""
+
+    @abstractmethod
+    def options(self, case: Case) -> list[str]:
+        """The words that ask for this oracle and this case on the command line."""
+
+    @staticmethod
+    @abstractmethod
+    def show(case: Case, sides: Sides) -> Iterator[Block]: ...
+
+    @classmethod
+    def show_in_issue(cls, change: Change, place: str) -> Iterator[Block]:
+        """A change as upstream's bug form wants it. `place` names the culprit."""
+        return cls.show(change.case, [("before", change.before), ("after", change.after)])

@@ -1,0 +1,1 @@
+"""Watching any shell command, run with one revision's programs first on PATH."""

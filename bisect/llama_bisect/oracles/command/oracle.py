@@ -1,0 +1,170 @@
+"""A command's standard output and exit status."""
+
+import difflib
+import logging
+from collections.abc import Hashable, Iterator, Sequence
+
+from llama_bisect.inputs.cases import Case
+from llama_bisect.jobs import Job, Needs
+from llama_bisect.observations import Observation, Probe
+from llama_bisect.oracles.base import ROUNDS_AGAINST_LUCK, Aspect, Oracle, Paths, Repeats, Sides
+from llama_bisect.oracles.command.running import ReadWatch, run_command
+from llama_bisect.quoting import visible
+from llama_bisect.reports.document import Block, Code, Facts
+from llama_bisect.resources import Resources
+from llama_bisect.settings import Settings
+from llama_build import Build, InputError, Level, upstream
+
+logger = logging.getLogger(__name__)
+
+_TIMEOUT = 600
+_NOT_RUN = (126, 127)  # the shell could not find or start the command
+_MOST_LINES = 40
+_UNUSED = (
+    "the command uses nothing of the build: name a program such as llama-cli without a path, or"
+    " add --target PROGRAM, or use $LLAMA_BISECT_PREFIX"
+)
+_CHAT = (
+    "llama-cli became an interactive chat within this range, so llama-completion, which is what it"
+    " was before, ran in its place"
+)
+
+
+def _key(seen: Observation) -> Hashable:
+    if seen.output is None:  # under --exit-code, 1 is as bad as 2
+        return seen.outcome, seen.signal, bool(seen.status)
+    return seen.outcome, seen.output, seen.status
+
+
+def _failure(seen: Observation) -> Hashable | None:
+    if not seen.ok:
+        return seen.outcome, seen.signal
+    is_a_verdict = seen.output is None
+    return seen.status if seen.status and not is_a_verdict else None
+
+
+def _output_diff(sides: Sides) -> Iterator[Block]:
+    (old_name, old_seen), (new_name, new_seen) = sides
+    old = [visible(line) for line in (old_seen.output or b"").splitlines()]
+    new = [visible(line) for line in (new_seen.output or b"").splitlines()]
+    same = 0
+    while same < min(len(old), len(new)) and old[same] == new[same]:
+        same += 1
+    window = slice(max(0, same - 2), same + 10 * _MOST_LINES)  # difflib is quadratic
+    diff = difflib.unified_diff(old[window], new[window], old_name, new_name, n=2, lineterm="")
+    if lines := [line[:400] for line in diff if not line.startswith("@@")]:
+        yield Code("\n".join(lines[:_MOST_LINES]), "diff")
+
+
+class CommandOracle(Oracle):
+    """A command can depend on anything, so no result of it is ever reused."""
+
+    name = "command"
+    aspect = Aspect(_key, _failure)
+    runs_alone = True  # two may share files, a port or a GPU
+    endpoint_rounds = 1
+    if_unstable = "Fix the seed, or narrow the output with --match."
+
+    def __init__(self, resources: Resources) -> None:
+        super().__init__(resources)
+        settings = self.settings
+        if settings.model or settings.convert or settings.reference or settings.overrides:
+            raise InputError(
+                "--exec takes no model, reference or override: put those in the command"
+            )
+        assert settings.command
+        self._command = settings.command
+        self._cli_means_completion = False
+        self._warned = False
+
+    @staticmethod
+    def is_asked_for(settings: Settings) -> bool:
+        return settings.command is not None
+
+    def check_cases(self, cases: Sequence[Case]) -> None:
+        if cases:
+            raise InputError("--exec takes no input")
+
+    def prepare(self, ends: Sequence[str] = ()) -> None:
+        self._warned = self._cli_means_completion = False
+        if "llama-cli" in self._command.programs:  # or the rename would be the culprit
+            meanings = {upstream.cli_is_a_chat(self.resources.source.tree(end)) for end in ends}
+            self._cli_means_completion = len(meanings) > 1
+
+    def needs(self, job: Job) -> Needs:
+        programs = set(self._command.programs)
+        if self._cli_means_completion:
+            programs = programs - {"llama-cli"} | {"llama-completion"}
+        return Needs(full=True, programs=sorted(programs))
+
+    def observe(self, build: Build, job: Job, needs: Needs) -> Probe:
+        host, notes = self.resources.host, []
+        watch = ReadWatch(build)
+        with host.cache.temporary() as aliases:
+            if self._cli_means_completion:
+                (aliases / "llama-cli").symlink_to(build.prefix / "bin" / "llama-completion")
+                notes.append(_CHAT)
+            timeout = self.settings.timeout or _TIMEOUT
+            seen = run_command(host, self._command, build, timeout, [aliases] if notes else [])
+        if not (watch.saw_a_read if watch.works else self._names_the_build):
+            notes.append(_UNUSED)
+            if not self._warned:
+                logger.warning("Warning: %s", _UNUSED)
+                self._warned = True
+        return Probe((seen,) * job.size, Level.FULL, tuple(notes))
+
+    @property
+    def _names_the_build(self) -> bool:
+        return bool(self._command.programs) or "LLAMA_BISECT_PREFIX" in self._command.line
+
+    @property
+    def paths(self) -> Paths:
+        return Paths(related=[upstream.COMPILED])
+
+    def can_be_good(self, seen: Observation) -> bool:
+        if self._command.exit_code:
+            return seen.ok and not seen.status
+        return seen.ok and seen.status not in _NOT_RUN
+
+    def repeats(self, case: Case | None, sides: Sequence[Observation]) -> Repeats:
+        return Repeats(ROUNDS_AGAINST_LUCK)
+
+    def scope(self, cases: int, closely: bool) -> str:
+        if self._command.exit_code:
+            watched, unwatched = "whether the command exits with 0", "its output"
+        elif self._command.match:
+            watched, unwatched = "the exit status and what --match finds", "the rest of the output"
+        else:
+            watched, unwatched = "the exit status and standard output", "standard error"
+        return (
+            f"watched: {watched}, in {1 + self.endpoint_rounds} runs of each endpoint; not watched:"
+            f" {unwatched}, files that it writes, its speed, and failures too rare to show in so"
+            " few runs"
+        )
+
+    def remark_on_agreement(self, good: Probe) -> str | None:
+        if self._command.match and not good.results[0].output:
+            return "--match finds nothing in the standard output of either endpoint."
+        return None
+
+    def options(self, case: Case) -> list[str]:
+        command = self._command
+        words = ["--exec", command.line]
+        if command.match:
+            words += ["--match", command.match]
+        if command.exit_code:
+            words.append("--exit-code")
+        for target in command.targets:
+            words += ["--target", target]
+        return words
+
+    @staticmethod
+    def show(case: Case, sides: Sides) -> Iterator[Block]:
+        yield Facts(
+            [
+                (name, f"{seen.summary} {seen.detail}" if seen.status else seen.summary)
+                for name, seen in sides
+            ]
+        )
+        if len(sides) == 2 and all(seen.ok for _, seen in sides):
+            yield from _output_diff(sides)

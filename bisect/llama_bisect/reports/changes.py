@@ -1,0 +1,65 @@
+"""Where a change was made, and what causes it."""
+
+from collections.abc import Iterator
+
+from llama_bisect.oracles import Oracle
+from llama_bisect.reports.document import Block, Code, Facts, Heading, Paragraph, Table
+from llama_bisect.results import Change
+from llama_build import Revision
+
+_MOST_HUNKS, _MOST_LINES = 20, 40
+_SIDES = {
+    "library": "the library; GGUF files need not be converted again",
+    "converter": "the converter; affected GGUF files must be converted again",
+    "both": "both the converter and the library; affected GGUF files must be converted again",
+}
+
+
+def _commit_facts(revision: Revision) -> list[tuple[str, str]]:
+    facts = {
+        "revision": revision.id,
+        "subject": revision.subject,
+        "author": revision.author,
+        "date": revision.date,
+        "llama.cpp commit": revision.upstream,
+        "link": revision.link,
+    }
+    return [(name, value) for name, value in facts.items() if value]
+
+
+def location(change: Change, converting: bool) -> Iterator[Block]:
+    revision, previous = change.revision, change.previous
+    facts = []
+    if revision:
+        facts += _commit_facts(revision)
+    else:
+        rows = [[candidate.id, candidate.subject] for candidate in change.candidates]
+        yield Table(["Candidate", "Subject"], rows, literal=1)
+    facts.append(("previous", previous.id))
+    if change.level:
+        facts.append(("observed on", f"{change.level} builds"))
+    if revision and revision.upstream and previous.upstream:
+        project = revision.link.rpartition("/commit/")[0]
+        span = f"{previous.upstream[:12]}...{revision.upstream[:12]}"
+        facts.append(("commits between", f"{project}/compare/{span}"))
+    if converting:
+        facts.append(("changed", _SIDES[change.side]))
+    facts += [("GGUF", line) for line in change.vocabulary_changes]
+    if change.trend:
+        facts.append(("against the reference", change.trend))
+    yield Facts(facts)
+
+
+def explanation(oracle: type[Oracle], change: Change) -> Iterator[Block]:
+    if not (found := change.explanation):
+        return
+    if found.case.text != change.case.text:
+        yield Heading("The smallest input that shows it")
+        yield from oracle.show(found.case, [("before", found.before), ("after", found.after)])
+    yield Heading(f"The cause: {len(found.hunks)} of {found.total_hunks} hunks")
+    if not found.complete:
+        yield Paragraph("The budget ran out, so fewer hunks may be enough: raise --budget.")
+    for hunk in found.hunks[:_MOST_HUNKS]:
+        place = " (the whole file)" if hunk.start is None else f":{hunk.start + 1}"
+        lines = hunk.diff.decode(errors="backslashreplace").expandtabs().splitlines()
+        yield Code("\n".join([hunk.path + place, *lines[:_MOST_LINES]]), "diff")

@@ -1,0 +1,140 @@
+"""What one set of settings opens: the source, the builds, the model and the reference."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property, lru_cache, partial
+
+from llama_bisect.inputs.cases import Case
+from llama_bisect.inputs.gguf_metadata import architecture, read_metadata
+from llama_bisect.inputs.model import ModelFile, open_model
+from llama_bisect.jobs import Job
+from llama_bisect.observations import ConversionFailed, Observation, Outcome, Probe
+from llama_bisect.providers import Compiled
+from llama_bisect.reference.client import Reference
+from llama_bisect.results import Column
+from llama_bisect.settings import Settings
+from llama_build import Host, InputError, Source, open_source
+from llama_build.convert.converter import Converter
+from llama_build.convert.environment import Environment
+from llama_build.convert.folders import open_folder
+
+Cases = Iterable[Case | str | bytes] | Case | str | bytes
+
+
+class Resources:
+    """Each is opened on first use. The settings never change."""
+
+    def __init__(self, settings: Settings, host: Host) -> None:
+        self.settings, self.host = settings, host
+        self.provider = Compiled(host, settings, lambda: self.source)
+        self._folder = lru_cache(partial(open_folder, host, trusted=settings.trust_remote_code))
+        self._model: ModelFile | Converter | None = None
+        self._reference: Reference | None = None
+        self._converted: dict[str, ModelFile] = {}
+
+    def close(self) -> None:
+        if self._reference:
+            self._reference.close()
+
+    @cached_property
+    def source(self) -> Source:
+        repo = self.settings.repo
+        return repo if isinstance(repo, Source) else open_source(self.host, repo)
+
+    @cached_property
+    def environment(self) -> Environment:
+        return Environment(self.host, self.settings.converter_python)
+
+    @property
+    def reference(self) -> Reference | None:
+        if self.settings.reference and not self._reference:
+            folder = self._folder(self.settings.reference)
+            self._reference = Reference(self.host, self.environment, folder)
+        return self._reference
+
+    @property
+    def model(self) -> ModelFile | Converter:
+        """The file that every revision loads, or what converts one for each."""
+        return self._model or self.reopen_model()
+
+    def reopen_model(self) -> ModelFile | Converter:
+        """Take up a model file that has changed. Within a command that would mix two models."""
+        if not self._model or (isinstance(self._model, ModelFile) and self._model.has_changed):
+            self._model = self._open_model()
+        return self._model
+
+    def _open_model(self) -> ModelFile | Converter:
+        if self.settings.model:
+            return open_model(self.host, self.settings.model)
+        if not self.settings.convert:
+            raise InputError("name a model with --model or --convert")
+        folder = self._folder(self.settings.convert)
+        if not folder.read_json("config.json"):
+            raise InputError(f"{folder.name} has no config.json, which the converter needs")
+        return Converter(self.host, self.environment, folder)
+
+    def model_for(self, job: Job) -> tuple[ModelFile, list[str]]:
+        """The file that a job loads, with notes on its conversion. May raise `Untestable`."""
+        if isinstance(self.model, ModelFile):
+            return self.model, []
+        converting = Job(job.converter_from) if job.converter_from else job
+        conversion = self.model.convert(self.provider.tree(converting))
+        if not conversion.path:
+            raise ConversionFailed(conversion.error, conversion.log.read_text())
+        if conversion.key not in self._converted:
+            name = architecture(read_metadata(conversion.path))
+            self._converted[conversion.key] = ModelFile(conversion.path, conversion.key, name)
+        return self._converted[conversion.key], [conversion.note] if conversion.note else []
+
+    def complete(self, cases: Cases) -> list[Case]:
+        """Turn texts into cases, and fill in the flags that a case leaves open."""
+        self.host.runner.check()
+        completed = []
+        for item in [cases] if isinstance(cases, Case | str | bytes) else cases:
+            if not isinstance(item, Case | str | bytes):
+                raise InputError(f"a case is a str, bytes or a Case, not a {type(item).__name__}")
+            text = item.encode() if isinstance(item, str) else item
+            case = text if isinstance(text, Case) else Case(text)
+            add = self.settings.add_special if case.add_special is None else case.add_special
+            parse = (
+                self.settings.parse_special if case.parse_special is None else case.parse_special
+            )
+            completed.append(replace(case, add_special=bool(add), parse_special=bool(parse)))
+        return completed
+
+    def expected(self, cases: Sequence[Case]) -> list[Observation | None]:
+        """What is known to be right: a case's own ids, else the reference's."""
+        answers = self.reference.probe(cases).results if self.reference else [None] * len(cases)
+        return [
+            answer if case.ids is None else Observation(Outcome.OK, case.ids)
+            for case, answer in zip(cases, answers, strict=True)
+        ]
+
+    def expected_column(self, cases: Sequence[Case]) -> Column | None:
+        """The same as a column, if anything says what is right."""
+        expected = self.expected(cases)
+        if not any(expected):
+            return None
+        unknown = Observation(Outcome.UNSUPPORTED, detail="no ids were given for this case")
+        name = "reference" if self.reference else "expected"
+        return Column(name, Probe(tuple(answer or unknown for answer in expected)))
+
+    def notes(self, probes: Iterable[Probe]) -> list[str]:
+        """What a reader should know about these probes."""
+        probes = list(probes)
+        notes = [note for probe in probes for note in probe.notes]
+        for patch in self.provider.patches:
+            if patch.cut_off:
+                notes.append(f"{patch.name} is cut off; its last hunk has less context")
+        model = next((probe.model for probe in probes if probe.model), None)
+        if self.reference and model and (warning := self.reference.mismatch(model.metadata())):
+            notes.append(warning)
+        return list(dict.fromkeys(notes))
+
+    @property
+    def versions(self) -> dict[str, str]:
+        """Of the tools that results depend on."""
+        versions = {"compiler": self.provider.compiler}
+        if self.settings.convert or self.settings.reference:
+            versions["python packages"] = self.environment.versions
+        return versions

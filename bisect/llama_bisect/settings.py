@@ -1,0 +1,43 @@
+"""What a user can set. The fields are the command's options of the same names."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+
+from llama_bisect.inputs.command import Command
+from llama_bisect.inputs.settings import Value
+from llama_build import InputError, Source
+
+
+@dataclass(kw_only=True)
+class Settings:
+    repo: str | Path | Source | None = None
+    model: str | Path | None = None
+    convert: str | Path | None = None
+    reference: str | Path | None = None
+    command: Command | None = None
+    add_special: bool = True
+    parse_special: bool = True
+    overrides: Mapping[str, Value] = field(default_factory=dict)
+    patches: Sequence[str | Path] = ()
+    backend: str = "cpu"
+    cuda_arch: str | None = None
+    defines: Mapping[str, str] = field(default_factory=dict)
+    full: bool = False
+    jobs: int | None = None
+    timeout: float | None = None
+    trust_remote_code: bool = False
+    converter_python: str | Path | None = None
+    cache: str | Path | None = None
+
+    def snapshot(self) -> "Settings":
+        """A copy that no later change reaches. Raises `InputError` for senseless settings."""
+        if self.model and self.convert:
+            raise InputError("give --model or --convert, not both")
+        if self.timeout is not None and not 0 <= self.timeout < math.inf:
+            raise InputError(f"--timeout takes a number of seconds, not {self.timeout}")
+        copy = Settings(**{item.name: getattr(self, item.name) for item in fields(Settings)})
+        copy.overrides, copy.defines = dict(self.overrides), dict(self.defines)
+        copy.patches = (self.patches,) if isinstance(self.patches, str | Path) else (*self.patches,)
+        return copy
