@@ -74,7 +74,7 @@ class Releases(Source):
             return earlier[-1]
         if version in self._listing:
             return version
-        first, *_, last = [*self._listing] * 2
+        first, last = min(self._listing, key=Version), max(self._listing, key=Version)
         raise InputError(
             f"llama-cpp-python has no release {revision!r} (they run from {first} to {last})"
         )
@@ -84,15 +84,14 @@ class Releases(Source):
         return tuple(versions[: versions.index(revision)][-1:])
 
     def describe(self, revision: str) -> Revision:
-        upstream = (self._host.cache.peek("releases", self._key(revision)) or {}).get(
-            "upstream", ""
-        )
+        facts = self._host.cache.peek("releases", self._key(revision))
+        upstream = facts["upstream"] if facts else ""
         return Revision(
             revision,
             self._parents(revision),
             subject=f"llama-cpp-python {revision}",
             date=self._listing[revision]["date"][:10],
-            link=upstream and f"{UPSTREAM}/commit/{upstream}",
+            link=f"{UPSTREAM}/commit/{upstream}" if upstream else "",
             upstream=upstream,
         )
 
