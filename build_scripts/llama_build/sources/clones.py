@@ -2,7 +2,6 @@
 
 import logging
 import re
-from functools import partial
 from pathlib import Path
 
 import filelock
@@ -12,13 +11,10 @@ from llama_build.errors import HostError, InputError, first_error
 from llama_build.host import Host
 from llama_build.sources.base import parse_date
 from llama_build.sources.history import GitSource
-from llama_build.tree import File, Tree, is_relevant
-from llama_build.workspace import read_file
+from llama_build.sources.work_tree import WorkTree
+from llama_build.tree import Tree
 
 logger = logging.getLogger(__name__)
-
-# Untracked files count when a build could read them; models and logs lie around too.
-_SOURCE_FILE = re.compile(r"(\.(c|cc|cpp|cxx|cu|cuh|h|hpp|inc|in|py|cmake|jinja)|CMakeLists\.txt)$")
 
 
 class LocalClone(GitSource):
@@ -43,17 +39,8 @@ class LocalClone(GitSource):
         """The files as they are on disk, with uncommitted changes."""
         if not self._top:
             return super().work_tree()
-        store = partial(self._blobs, "HEAD")
-        rows = re.findall(r"(1[02]\d+) (\w+) \d\t([^\0]+)\0", self._text("ls-files", "-sz"))
-        index = Tree({path: File(blob, mode, store) for mode, blob, path in rows})
-        untracked = self._text("ls-files", "-oz", "--exclude-standard").split("\0")
-        edited = [
-            *self._text("ls-files", "-mz").split("\0"),
-            *filter(_SOURCE_FILE.search, untracked),
-        ]
-        return index.changed(
-            {p: read_file(self._folder / p) for p in edited if p and is_relevant(p)}
-        )
+        listing = self._text("ls-tree", "-r", "-z", "--name-only", "HEAD", check=False)
+        return WorkTree(self._folder, listing.split("\0")[:-1], self._host.cache.root).read()
 
 
 class RemoteClone(GitSource):
