@@ -6,6 +6,7 @@ from pathlib import Path
 from llama_build.errors import InputError
 from llama_build.host import Host
 from llama_build.sources.base import History, Revision, Source
+from llama_build.sources.urls import without_secrets
 
 __all__ = ["UPSTREAM", "History", "Revision", "Source", "open_source"]
 
@@ -15,11 +16,8 @@ UPSTREAM = "https://github.com/ggml-org/llama.cpp"
 def _enclosing_clone() -> Path | None:
     for folder in (Path.cwd(), *Path.cwd().parents):
         if (folder / ".git").exists():
-            return (
-                folder
-                if any((folder / h).is_file() for h in ("include/llama.h", "llama.h"))
-                else None
-            )
+            headers = (folder / "include/llama.h", folder / "llama.h")
+            return folder if any(header.is_file() for header in headers) else None
     return None
 
 
@@ -36,4 +34,4 @@ def open_source(host: Host, repo: str | Path | None = None) -> Source:
         return LocalClone(host, Path(location).resolve())
     if re.match(r"\w[\w+.-]*://|\w[\w.-]*@[\w.-]+:", location):
         return RemoteClone(host, location)
-    raise InputError(f"{location} is not a folder, a git URL or the word pypi")
+    raise InputError(f"{without_secrets(location)} is not a folder, a git URL or the word pypi")

@@ -11,6 +11,7 @@ from llama_build.errors import HostError, InputError, first_error
 from llama_build.host import Host
 from llama_build.sources.base import parse_date
 from llama_build.sources.history import GitSource
+from llama_build.sources.urls import without_secrets
 from llama_build.sources.work_tree import WorkTree
 from llama_build.tree import Tree
 
@@ -45,7 +46,7 @@ class LocalClone(GitSource):
 
 class RemoteClone(GitSource):
     def __init__(self, host: Host, url: str) -> None:
-        self.name = re.sub(r"(?<=://)[^/@]*:[^/@]*@", "", url)  # reports must not show a password
+        self.name = without_secrets(url)
         self._fresh = False
 
         def clone(folder: Path) -> None:
@@ -61,7 +62,9 @@ class RemoteClone(GitSource):
             ]
             done = host.runner.run(command, env={"GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C"})
             if done.status:
-                raise HostError(f"cannot clone {self.name}: {first_error(done.log)}")
+                raise HostError(
+                    f"cannot clone {self.name}: {first_error(without_secrets(done.log))}"
+                )
             self._fresh = True
 
         while True:
