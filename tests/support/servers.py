@@ -41,10 +41,13 @@ def serve(answer):
             server.shutdown()
 
 
-def git_host(root):
-    """git's own smart HTTP backend over the repositories in `root`."""
+def git_host(root, token=None):
+    """git's own smart HTTP backend over the repositories in `root`, for those with `token`."""
 
     def answer(request):
+        if token and request.headers.get("Authorization") != f"Bearer {token}":
+            request.send_error(403)
+            return
         path, _, query = request.path.partition("?")
         env = {
             "PATH": os.environ["PATH"],

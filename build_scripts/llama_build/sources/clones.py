@@ -1,16 +1,20 @@
 """The user's clone, which is only read, and our own blobless clone of a URL."""
 
+import contextlib
 import logging
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import filelock
 
 from llama_build.cache import digest
-from llama_build.errors import HostError, InputError, first_error
+from llama_build.errors import InputError
 from llama_build.host import Host
 from llama_build.sources.base import parse_date
 from llama_build.sources.history import GitSource
+from llama_build.sources.names import split_steps
+from llama_build.sources.repository import GitRefused, Repository
 from llama_build.sources.urls import without_secrets
 from llama_build.sources.work_tree import WorkTree
 from llama_build.tree import Tree
@@ -20,79 +24,98 @@ logger = logging.getLogger(__name__)
 
 class LocalClone(GitSource):
     def __init__(self, host: Host, folder: Path) -> None:
-        self.name = str(folder)
-        super().__init__(host, folder)
-        if not self._text("rev-parse", "--git-dir", check=False):
-            raise InputError(f"{folder} is not a git repository that git will open")
-        self._top = self._text("rev-parse", "--show-toplevel", check=False)
-        self._folder = Path(self._top or folder)
-        if self._promisor:
-            # Blobs that a partial clone lacks are fetched into the cache, not into the clone.
-            theirs = self._text("rev-parse", "--path-format=absolute", "--git-path", "objects")
-            ours = host.cache.ensure(
-                "clones", digest("blobs", theirs), lambda _: None, growing=True
-            )
-            (ours.path / "info").mkdir(exist_ok=True)
-            (ours.path / "info" / "alternates").write_text(theirs + "\n")
-            self._env["GIT_OBJECT_DIRECTORY"] = str(ours.path)
+        self._top = Repository(host, folder).ask("rev-parse", "--show-toplevel")
+        repository = Repository(host, Path(self._top or folder))
+        try:
+            _ = repository.git_folder
+        except GitRefused as error:
+            raise InputError(
+                f"{folder} is not a git repository that git will open ({error.reason})"
+            ) from error
+        super().__init__(str(folder), repository, ours=False)
 
     def work_tree(self) -> Tree:
         """The files as they are on disk, with uncommitted changes."""
         if not self._top:
             return super().work_tree()
-        listing = self._text("ls-tree", "-r", "-z", "--name-only", "HEAD", check=False)
-        return WorkTree(self._folder, listing.split("\0")[:-1], self._host.cache.root).read()
+        head = self._repository.commit("HEAD")
+        committed = [path for *_, path in self._entries(head)] if head else []
+        return WorkTree(Path(self._top), committed, self._repository.host.cache.root).read()
 
 
 class RemoteClone(GitSource):
     def __init__(self, host: Host, url: str) -> None:
-        self.name = without_secrets(url)
+        name = without_secrets(url)
         self._fresh = False
 
         def clone(folder: Path) -> None:
-            logger.info("Cloning %s (history only)", self.name)
-            command = [
-                "git",
-                "clone",
-                "--bare",
-                "--filter=blob:none",
-                "--",
-                url,
-                str(folder / "git"),
-            ]
-            done = host.runner.run(command, env={"GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C"})
-            if done.status:
-                raise HostError(
-                    f"cannot clone {self.name}: {first_error(without_secrets(done.log))}"
-                )
+            logger.info("Cloning %s (history only)", name)
+            Repository(host, folder).write(
+                f"cannot clone {name}",
+                *("clone", "--bare", "--template=", "--filter=blob:none", "--", url, "git"),
+                settings=[("clone.defaultRemoteName", "origin")],
+            )
             self._fresh = True
 
         while True:
             entry = host.cache.ensure("clones", digest(url), clone, growing=True)
-            if (entry.path / "git").is_dir():
-                super().__init__(host, entry.path / "git")
-                self._env["GIT_DIR"] = str(self._folder)
-                if self._fresh or self._text("rev-list", "-1", "--branches", check=False):
-                    break
+            folder = entry.path / "git"
+            repository = Repository(host, folder, {"GIT_DIR": str(folder)})
+            if self._fresh or repository.ask("rev-list", "-1", "--branches"):
+                break
             host.cache.discard(entry)  # damaged
-
-    def _refresh(self) -> None:
-        if not self._fresh:
-            logger.info("Fetching %s", self.name)
-            with filelock.FileLock(self._folder.parent / "fetching"):
-                # A fetch that was killed leaves locks behind; no other can be under way now.
-                for lock in (*self._folder.glob("*.lock"), *self._folder.glob("refs/**/*.lock")):
-                    lock.unlink()
-                self._fetch("--force", "--tags", "origin", "refs/heads/*:refs/heads/*")
-            self._fresh = True
+        super().__init__(name, repository, ours=True)
 
     def resolve(self, revision: str) -> str:
-        name = re.split(r"[~^@]", revision)[0] or "HEAD"
-        if not self._find(revision):
-            self._refresh()
-        elif name == "HEAD" or parse_date(revision) or self._commit(f"refs/heads/{name}"):
-            try:  # these move
+        if self._fresh:
+            return super().resolve(revision)
+        if self._moves(revision):
+            try:
                 self._refresh()
-            except HostError as error:
+            except GitRefused as error:
                 logger.warning("Using %s as last fetched: %s", revision, error)
+            return super().resolve(revision)
+        with contextlib.suppress(InputError):
+            return self._names.resolve(revision)
+        self._refresh()
         return super().resolve(revision)
+
+    def _moves(self, revision: str) -> bool:
+        name, _ = split_steps(revision)
+        if name in ("HEAD", "@") or parse_date(name):
+            return True
+        branch = name.removeprefix("refs/").removeprefix("heads/")
+        return "\0" not in branch and bool(self._repository.commit(f"refs/heads/{branch}"))
+
+    def _refresh(self) -> None:
+        logger.info("Fetching %s", self.name)
+        refs = ("refs/heads/*:refs/heads/*", "refs/tags/*:refs/tags/*")
+        with self._alone():
+            # Without pruning, a deleted branch `a/b` stands in the way of a new `a/b/c`.
+            self._repository.fetch(self.name, "--force", "--prune", "origin", *refs)
+            if not self._repository.commit("HEAD"):
+                self._follow_default_branch()
+        self._fresh = True
+
+    def _follow_default_branch(self) -> None:
+        attempt = f"cannot find the default branch of {self.name}"
+        listing = self._repository.write(attempt, "ls-remote", "--symref", "origin", "HEAD")
+        if default := re.match(r"ref: (refs/heads/\S+)", listing):
+            self._repository.write(attempt, "symbolic-ref", "HEAD", default[1])
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        """Wait for other runs' fetches, and clear away the locks of one that was killed."""
+        folder = self._repository.folder
+        turn = filelock.FileLock(folder.parent / "fetching")
+        while not turn.is_locked:
+            self._repository.host.runner.check()
+            with contextlib.suppress(filelock.Timeout):
+                turn.acquire(timeout=0.1)
+        try:
+            for pattern in ("*.lock", "refs/**/*.lock", "reftable/*.lock", "packed-refs.new"):
+                for lock in folder.glob(pattern):
+                    lock.unlink()
+            yield
+        finally:
+            turn.release()
