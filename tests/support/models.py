@@ -138,6 +138,58 @@ def llama3_folder(folder, vocabulary):
     )
 
 
+def _message(*fields):
+    """A protocol buffer from pairs of a field's number and its value."""
+
+    def varint(number):
+        if number < 128:
+            return bytes([number])
+        return bytes([number % 128 + 128]) + varint(number // 128)
+
+    def field(number, value):
+        if isinstance(value, bytes):
+            return varint(number * 8 + 2) + varint(len(value)) + value
+        if isinstance(value, float):
+            return varint(number * 8 + 5) + struct.pack("<f", value)
+        return varint(number * 8) + varint(value)
+
+    return b"".join(field(number, value) for number, value in fields)
+
+
+def llama2_folder(folder, vocabulary):
+    """Llama 2's SentencePiece model, rebuilt from upstream's `ggml-vocab-llama-spm.gguf`."""
+    metadata = read_metadata(vocabulary)
+    columns = [metadata[f"tokenizer.ggml.{name}"] for name in ("tokens", "scores", "token_type")]
+    pieces = [
+        (1, _message((1, text), (2, score), (3, kind)))
+        for text, score, kind in zip(*columns, strict=True)
+    ]
+    bpe_with_byte_fallback = _message((3, 2), (4, len(pieces)), (35, 1))
+    keep_all_spaces = _message((1, b"identity"), (3, 1), (4, 0))
+    write_json(
+        folder,
+        config={
+            "architectures": ["LlamaForCausalLM"],
+            "model_type": "llama",
+            "vocab_size": len(pieces),
+            "bos_token_id": 1,
+            "eos_token_id": 2,
+            **SHAPE,
+        },
+        tokenizer_config={
+            "tokenizer_class": "LlamaTokenizer",
+            "add_bos_token": True,
+            "unk_token": "<unk>",
+            "bos_token": "<s>",
+            "eos_token": "</s>",
+        },
+    )
+    (folder / "tokenizer.model").write_bytes(
+        _message(*pieces, (2, bpe_with_byte_fallback), (3, keep_all_spaces))
+    )
+    return folder
+
+
 def plamo3_folder(folder):
     """A made-up PLaMo-3 whose tokenizer brings its own code."""
     rows = [[f"<|plamo:{name}|>", 0, "CONTROL"] for name in ("unk", "bos", "eos", "pad", "tag")]

@@ -6,14 +6,17 @@ import logging
 import re
 import shutil
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from llama_build.cache import digest
 from llama_build.convert import launcher
+from llama_build.convert.blame import Copies, blame_us, cause_of
 from llama_build.convert.environment import Environment
-from llama_build.convert.folders import ModelFolder
-from llama_build.errors import HostError, blame_host, first_error
+from llama_build.convert.folders import ModelFolder, is_copied
+from llama_build.convert.scripts import LLAMA_SCRIPT, Script, choose_script
+from llama_build.errors import HostError, first_error
 from llama_build.host import Host
 from llama_build.process import Finished
 from llama_build.tree import Tree
@@ -22,7 +25,7 @@ from llama_build.workspace import Workspace
 logger = logging.getLogger(__name__)
 
 CONVERTER_FILES = re.compile(r"convert[^/]*\.py$|conversion/|gguf-py/(?!tests|examples).*\.py$")
-_SCRIPTS = ("convert_hf_to_gguf.py", "convert-hf-to-gguf.py", "convert.py")
+_RECIPE = 2  # part of the key: raise it when this package would convert the same files otherwise
 _TIMEOUT = 900  # a vocabulary takes seconds
 
 
@@ -39,7 +42,12 @@ class Conversion:
 
 def launch(environment: Environment, folder: ModelFolder, script: Path) -> list[str | Path]:
     trust = "trusted" if folder.trusted else "untrusted"
-    return [environment.python, "-I", launcher.__file__, trust, script]
+    return [environment.python, "-I", "-X", "utf8", launcher.__file__, trust, script]
+
+
+def _is_given(path: str) -> bool:
+    """A converter is given these files and no others, so they are all that it can depend on."""
+    return bool(CONVERTER_FILES.match(path)) or path.startswith(("gguf-py/", "models/templates/"))
 
 
 @dataclass(frozen=True)
@@ -49,20 +57,18 @@ class Converter:
     folder: ModelFolder
 
     def convert(self, tree: Tree) -> Conversion:
-        # The converter is given these files and no others, so they are all that it can depend on.
-        tree = tree.only(
-            lambda path: (
-                CONVERTER_FILES.match(path) or path.startswith(("gguf-py/", "models/templates/"))
-            )
-        )
-        key = digest(tree.key, self.folder.key, self.folder.trusted, self.environment.versions)
-        entry = self.host.cache.ensure("conversions", key, lambda out: self._make(tree, out))
+        tree = tree.only(_is_given)
+        folder = self.folder
+        # Only convert.py looks at the name of the folder's parent.
+        names = folder.place if LLAMA_SCRIPT in tree.files else folder.place[-1:]
+        key = digest(_RECIPE, tree.key, folder.key, names, folder.trusted, self.environment.key)
+        entry = self.host.cache.ensure("conversions", key, partial(self._make, tree, names))
         path = None if entry.facts["error"] else entry.path / "vocab.gguf"
         return Conversion(path, log=entry.path / "convert.log", **entry.facts)
 
-    def _make(self, tree: Tree, out: Path) -> dict[str, Any]:
+    def _make(self, tree: Tree, names: tuple[str, ...], out: Path) -> dict[str, Any]:
         target = out / "vocab.gguf"
-        script = next((name for name in _SCRIPTS if name in tree.files), None)
+        script = choose_script(tree, self.folder)
         if not script:
             (out / "convert.log").touch()
             return {"key": "", "error": "it has no converter", "note": ""}
@@ -70,27 +76,25 @@ class Converter:
         with self.host.cache.temporary() as scratch:
             workspace = Workspace(scratch)
             workspace.sync(tree)
-            model = shutil.copytree(self.folder.path, scratch / "model")
-            done, note = self._run(workspace, script, model, target), ""
+            model = shutil.copytree(self.folder.path, scratch.joinpath("models", *names))
+            done, note = self._run(workspace, script, model, target), script.note
             if refused := re.search(r"(\w+)ForMaskedLM\W* (is )?not supported", done.log):
-                config = {
-                    **self.folder.read_json("config.json"),
-                    "architectures": [f"{refused[1]}Model"],
-                }
+                base = f"{refused[1]}Model"
+                config = {**self.folder.read_json("config.json"), "architectures": [base]}
                 (model / "config.json").write_text(json.dumps(config))
-                note = f"converted as {refused[1]}Model: the converter lacks its masked-LM head"
+                note = f"converted as {base}: the converter lacks its masked-LM head"
                 done = self._run(workspace, script, model, target)
         self.host.counts["conversions"] += 1
         (out / "convert.log").write_text(done.log)
         if done.status or not target.is_file() or not target.stat().st_size:
-            error = first_error(done.log.strip().rpartition("\n")[2]).replace(str(scratch), "")
+            error = first_error(cause_of(done).replace(str(scratch), ""))
             return {"key": "", "error": error, "note": note}
         return {"key": hashlib.sha256(target.read_bytes()).hexdigest(), "error": "", "note": note}
 
-    def _run(self, workspace: Workspace, script: str, model: Path, target: Path) -> Finished:
-        command = launch(self.environment, self.folder, workspace.source / script)
+    def _run(self, workspace: Workspace, script: Script, model: Path, target: Path) -> Finished:
+        command = launch(self.environment, self.folder, workspace.source / script.name)
         done = self.host.runner.run(
-            [*command, model, "--vocab-only", "--outfile", target],
+            [*command, model, *script.arguments, "--vocab-only", "--outfile", target],
             cwd=workspace.source,
             env=self.environment.variables(workspace.root),
             timeout=_TIMEOUT,
@@ -99,12 +103,9 @@ class Converter:
             raise self.folder.refusal()
         if done.timed_out:
             raise HostError(f"the converter did not finish in {_TIMEOUT} s")
-        blame_host("the converter", done.status, done.log)
-        missing = re.search(r"No module named '(?!gguf|conver)(\w+).*\s*\Z", done.log)
-        if done.status and missing:
-            raise HostError(
-                f"this conversion needs the Python package {missing[1]}"
-                + ", which we leave out" * (missing[1] == "torch")
-                + "; --converter-python names an environment that has it"
-            )
+        copies: Copies = {
+            workspace.source: _is_given,
+            model: partial(is_copied, trusted=self.folder.trusted),
+        }
+        blame_us(done, copies, self.environment.is_users_own)
         return done

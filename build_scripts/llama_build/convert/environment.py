@@ -1,5 +1,6 @@
 """The Python environment in which converters and reference tokenizers run."""
 
+import json
 import logging
 import os
 import shutil
@@ -15,13 +16,13 @@ from llama_build.host import Host
 
 logger = logging.getLogger(__name__)
 
-# No torch: a vocabulary conversion only imports it (see launcher.py).
+# No torch and no mistral_common: most conversions only import them (see launcher.py).
 _PACKAGES = ("transformers>=5,<6", "sentencepiece", "protobuf", "tiktoken", "jinja2", "requests")
-_VERSIONS = """
-import importlib.metadata as m
-names = {"transformers", "tokenizers", "sentencepiece", "protobuf", "numpy", "tiktoken"}
-found = {d.name.lower(): d.version for d in m.distributions() if d.name.lower() in names}
-print(", ".join(f"{name} {version}" for name, version in sorted(found.items())))
+_REPORTED = ("numpy", "protobuf", "sentencepiece", "tiktoken", "tokenizers", "transformers")
+_LIST_INSTALLED = """
+import importlib.metadata, json, platform
+found = {str(d.metadata["Name"]).lower(): d.version for d in importlib.metadata.distributions()}
+print(json.dumps({**found, "python": platform.python_version()}))
 """
 
 
@@ -34,6 +35,10 @@ class Environment:
         self._lock = threading.Lock()
         if python and not self._own:
             raise InputError(f"{python} is not a Python interpreter")
+
+    @property
+    def is_users_own(self) -> bool:
+        return bool(self._own)
 
     @property
     def python(self) -> Path:
@@ -59,12 +64,22 @@ class Environment:
                 )
 
     @cached_property
-    def versions(self) -> str:
-        """Of the packages that can change a result."""
-        done = self._host.runner.run([self.python, "-I", "-c", _VERSIONS])
-        if done.status or b"transformers" not in done.output:
+    def _installed(self) -> dict[str, str]:
+        done = self._host.runner.run([self.python, "-I", "-c", _LIST_INSTALLED])
+        if done.status or b'"transformers"' not in done.output:
             raise InputError(f"{self.python} needs transformers, sentencepiece and protobuf")
-        return done.output.decode().strip()
+        return dict(json.loads(done.output.splitlines()[-1]))
+
+    @property
+    def versions(self) -> str:
+        """Of the packages that are likeliest to change a result."""
+        installed = self._installed
+        return ", ".join(f"{name} {installed[name]}" for name in _REPORTED if name in installed)
+
+    @property
+    def key(self) -> str:
+        """A digest of the versions of Python and of all its packages."""
+        return digest(sorted(self._installed.items()), self.is_users_own)
 
     @staticmethod
     def variables(scratch: Path) -> dict[str, str]:

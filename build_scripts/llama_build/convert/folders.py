@@ -4,8 +4,8 @@ import fnmatch
 import hashlib
 import json
 import logging
+import os
 import re
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,11 @@ from llama_build.host import Host
 
 logger = logging.getLogger(__name__)
 
-_WANTED = ["*.json", "*.jsonl", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken", "*.py"]
+_MODEL_CARD = "README.md"  # converters take the model's name from it, and the library acts on that
+_WANTED = [
+    *("*.json", "*.jsonl", "*.txt", "*.jinja", "*.py", _MODEL_CARD),
+    *("*.model", "tokenizer.model.*", "*.spm", "*.tiktoken"),
+]
 _UNWANTED = ["*.index.json", "onnx/*", "coreml/*", "openvino/*", "original/*", ".*"]
 LFS_POINTER = b"version https://git-lfs"
 
@@ -28,10 +32,22 @@ class ModelFolder:
     path: Path
     """Our copy. It holds the model's own code only if that is trusted."""
     trusted: bool
+    place: tuple[str, ...] = ("model",)
+    """The last two names in the path of the user's folder. Converters name the model by them."""
 
     @property
     def key(self) -> str:
+        """A digest of the files."""
         return self.path.parent.name
+
+    @property
+    def architecture(self) -> str:
+        """The class that `config.json` names; empty if it names none."""
+        match self.read_json("config.json").get("architectures"):
+            case [str(first), *_]:
+                return first
+            case _:
+                return ""
 
     def read_json(self, name: str) -> dict[str, Any]:
         """One of the model's JSON files; empty if there is none."""
@@ -73,31 +89,53 @@ def _download(model_id: str) -> Path:
         raise HostError(f"cannot fetch {model_id}: {str(error).splitlines()[0]}") from error
 
 
-def open_folder(host: Host, model: str | Path, trusted: bool = False) -> ModelFolder:
-    """Copy what a tokenizer needs from a folder or a hub id into the cache."""
-    name, origin = str(model), Path(model)
-    if not origin.is_dir():
-        if origin.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
-            raise InputError(f"{name} is neither a Hugging Face folder nor a model id")
-        origin = _download(name)
-    files = {}
+def is_copied(inner: str, trusted: bool) -> bool:
+    """Whether a file at this path in a model's folder belongs in our copy."""
+    wanted = any(fnmatch.fnmatch(inner, pattern) for pattern in _WANTED)
+    unwanted = any(fnmatch.fnmatch(inner, pattern) for pattern in _UNWANTED)
+    is_near = inner.count("/") < 2
+    return wanted and not unwanted and is_near and (trusted or not inner.endswith(".py"))
+
+
+def _locate(name: str) -> tuple[Path, tuple[str, ...]]:
+    """The folder that holds a model's files, and its `ModelFolder.place`."""
+    origin = Path(name)
+    if origin.is_dir():
+        spelt = Path(os.path.abspath(origin))  # a link keeps its own name, as it does by hand
+        return origin, (spelt.parent.name, spelt.name)
+    if origin.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+        raise InputError(f"{name} is neither a Hugging Face folder nor a model id")
+    return _download(name), tuple(name.split("/"))
+
+
+def _checksums(origin: Path, trusted: bool) -> dict[str, str]:
+    checksums = {}
     for path in sorted((*origin.glob("*"), *origin.glob("*/*"))):
-        inner = str(path.relative_to(origin))
-        wanted = any(fnmatch.fnmatch(inner, pattern) for pattern in _WANTED)
-        unwanted = any(fnmatch.fnmatch(inner, pattern) for pattern in _UNWANTED)
-        if wanted and not unwanted and path.is_file() and (trusted or path.suffix != ".py"):
+        inner = path.relative_to(origin).as_posix()
+        if is_copied(inner, trusted) and path.is_file():
             data = path.read_bytes()
             if data.startswith(LFS_POINTER):
                 raise InputError(f"{path} is a Git LFS pointer: run git lfs pull")
-            files[inner] = hashlib.sha256(data).hexdigest()
-    if not files:
+            checksums[inner] = hashlib.sha256(data).hexdigest()
+    return checksums
+
+
+def open_folder(host: Host, model: str | Path, trusted: bool = False) -> ModelFolder:
+    """Copy what a tokenizer needs from a folder or a hub id into the cache."""
+    name = str(model)
+    origin, place = _locate(name)
+    checksums = _checksums(origin, trusted)
+    if checksums.keys() <= {_MODEL_CARD}:
         raise InputError(f"{name} holds no tokenizer files")
 
     def copy(folder: Path) -> None:
-        for inner in files:
-            (folder / "model" / inner).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(origin / inner, folder / "model" / inner)
+        for inner, checksum in checksums.items():
+            data = (origin / inner).read_bytes()
+            if hashlib.sha256(data).hexdigest() != checksum:
+                raise HostError(f"{origin / inner} changed while it was being read")
+            target = folder / "model" / inner
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.write_bytes(data)
 
-    return ModelFolder(
-        name, host.cache.ensure("models", digest(files), copy).path / "model", trusted
-    )
+    entry = host.cache.ensure("models", digest(checksums), copy)
+    return ModelFolder(name, entry.path / "model", trusted, place)
