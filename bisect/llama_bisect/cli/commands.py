@@ -10,6 +10,7 @@ import click
 
 import llama_bisect as api
 from llama_bisect.cli import options as shared
+from llama_bisect.cli import streams
 
 if TYPE_CHECKING:
     from llama_bisect.cli.invocation import Invocation
@@ -74,9 +75,8 @@ def run(
     """
     if not line and (match or exit_code or targets):
         raise click.UsageError("--match, --exit-code and --target go with --exec")
-    with _invoke(
-        {**options, "command": line and api.Command(line, match, exit_code, targets)}
-    ) as call:
+    command = api.Command(line, match, exit_code, targets) if line else None
+    with _invoke({**options, "command": command}) as call:
         result = call.result = api.run(
             call.lab, good, bad, call.cases, explain=explain, budget=budget
         )
@@ -101,7 +101,11 @@ def check(good: str | None, **options: Any) -> int:
 @click.argument("revision")
 @shared.targets
 @click.option(
-    "--prefix", type=click.Path(file_okay=False), help="Install lib/, include/ and bin/ here."
+    "--prefix",
+    type=click.Path(file_okay=False),
+    multiple=True,
+    callback=shared.only_one,
+    help="Install lib/, include/ and bin/ here.",
 )
 @click.option("--full", is_flag=True, hidden=True)  # harmless: this build is always full
 @shared.building
@@ -160,7 +164,8 @@ def timeline(first: str, last: str, exhaustive: bool, seed: int, **options: Any)
 @click.option(
     "--save",
     type=shared.FILE,
-    callback=shared.writable(".jsonl", ".inp", ".out"),
+    multiple=True,
+    callback=shared.case_file,
     help="Write the findings as FILE.jsonl, or as a FILE.inp and FILE.out pair.",
 )
 @shared.seed
@@ -181,7 +186,9 @@ def _parse_size(text: str) -> int:
     size = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]?)(i?)b?", text.strip().lower())
     if not size:
         raise click.UsageError(f"{text!r} is not a size such as 500MB or 20GB")
-    return int(float(size[1]) * (1024 if size[3] else 1000) ** " kmgt".index(size[2] or " "))
+    number, prefix, is_binary = size.groups()
+    power = ["", "k", "m", "g", "t"].index(prefix)
+    return int(float(number) * (1024 if is_binary else 1000) ** power)
 
 
 @cli.command()
@@ -206,23 +213,14 @@ def cache(action: str, size: str | None, as_json: bool) -> int:
     total = sum(used for _, used in usage.values())
     if as_json:
         kinds = {kind: {"entries": count, "bytes": used} for kind, (count, used) in usage.items()}
-        click.echo(
-            json.dumps(
-                {
-                    "format": 1,
-                    "path": str(store.root),
-                    "bytes": total,
-                    "limit": store.limit,
-                    "freed": freed,
-                    "kinds": kinds,
-                }
-            )
-        )
-        return 0
-    click.echo(
-        f"{store.root}: {total / 1e6:,.0f} MB of {store.limit / 1e6:,.0f} MB"
-        + f" ({freed / 1e6:,.0f} MB freed)" * bool(freed)
-    )
-    for kind, (count, used) in usage.items():
-        click.echo(f"  {kind:<13}{count:>6}{used / 1e6:>10,.1f} MB")
+        sizes = {"bytes": total, "limit": store.limit, "freed": freed}
+        lines = [json.dumps({"format": 1, "path": str(store.root), **sizes, "kinds": kinds})]
+    else:
+        lines = [f"{store.root}: {total / 1e6:,.0f} MB of {store.limit / 1e6:,.0f} MB"]
+        if freed:
+            lines[0] += f" ({freed / 1e6:,.0f} MB freed)"
+        for kind, (count, used) in usage.items():
+            lines.append(f"  {kind:<13}{count:>6}{used / 1e6:>10,.1f} MB")
+    with streams.printing():
+        print(*lines, sep="\n")
     return 0

@@ -1,28 +1,23 @@
 """Turn parsed options into a lab and its cases, and print what comes back."""
 
 import contextlib
-import json
 import logging
 import os
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
+import click
 from rich.console import Console
 from rich.text import Text
 
+from llama_bisect.cli.outputs import Terminal, deliver, refuse_overwriting
 from llama_bisect.inputs.cases import Case, read_cases, read_prompt
 from llama_bisect.inputs.chat import read_messages
 from llama_bisect.inputs.ids import read_ids
 from llama_bisect.inputs.settings import parse_pairs, parse_value
 from llama_bisect.lab import Lab
 from llama_bisect.quoting import printable
-from llama_bisect.reports.data import to_json
-from llama_bisect.reports.formats import render
-from llama_bisect.reports.pages import page
-from llama_bisect.reports.terminal import show
 from llama_bisect.results import Result
 from llama_build import Build, InputError
 
@@ -51,7 +46,7 @@ class _Progress(logging.Handler):
 
 @contextlib.contextmanager
 def _progress(quiet: bool) -> Iterator[None]:
-    handler = _Progress(Console(stderr=True))
+    handler = _Progress(Terminal(stderr=True))
     loggers = [logging.getLogger(name) for name in ("llama_bisect", "llama_build")]
     for logger in loggers:
         logger.setLevel(logging.WARNING if quiet else logging.INFO)
@@ -76,29 +71,21 @@ class Invocation:
     """Set this, and it is printed when the `with` block ends."""
 
 
-def _print(result: Result | Build, as_json: bool, report: Path | None) -> None:
-    if as_json:
-        print(json.dumps(to_json(result)))
-    elif isinstance(result, Build):
-        print(result.library)
-    else:
-        show(page(result, whole=False), Console())
-    sys.stdout.flush()
-    if report and isinstance(result, Result):
-        report.write_text(render(result, report.suffix.lower()[1:]), encoding="utf-8")
+def _read_cases(options: dict[str, Any]) -> list[Case]:
+    cases = [Case(os.fsencode(text)) for text in options.pop("texts", ())]
+    cases += map(read_prompt, options.pop("files", ()))
+    for path in options.pop("case_files", ()):
+        cases += read_cases(path)
+    return cases
 
 
 @contextlib.contextmanager
 def invoke(options: dict[str, Any]) -> Iterator[Invocation]:
     """What is left in `options` once inputs and outputs are taken out goes to `Lab`."""
-    as_json, quiet, report = (
-        options.pop("as_json"),
-        options.pop("quiet"),
-        options.pop("report", None),
-    )
-    cases = [Case(os.fsencode(text)) for text in options.pop("texts", ())]
-    cases += map(read_prompt, options.pop("files", ()))
-    cases += [case for path in options.pop("case_files", ()) for case in read_cases(path)]
+    refuse_overwriting(click.get_current_context().params)
+    as_json, quiet = options.pop("as_json"), options.pop("quiet")
+    reports = options.pop("reports", ())
+    cases = _read_cases(options)
     chats = [(path, read_messages(path)) for path in options.pop("chats", ())]
     expected = list(map(read_ids, options.pop("expectations", ())))
     if expected and len(expected) != len(cases) + len(chats):
@@ -117,4 +104,4 @@ def invoke(options: dict[str, Any]) -> Iterator[Invocation]:
         invocation = Invocation(lab, cases)
         yield invocation
     assert invocation.result
-    _print(invocation.result, as_json, report)
+    deliver(invocation.result, as_json, reports)

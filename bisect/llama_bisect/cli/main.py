@@ -1,17 +1,30 @@
 """The entry point, which turns every way of ending into the promised exit status."""
 
-import io
+import os
+import signal
 import sys
+import threading
+import time
 import traceback
+from queue import SimpleQueue
 
 import click
 
+from llama_bisect.cli import streams
 from llama_bisect.cli.commands import cli
 from llama_bisect.quoting import printable
 
 _CANNOT, _WRONG_USE, _OUR_FAILURE, _INTERRUPTED = 1, 2, 3, 130
 # `git bisect run` takes 1 to 127 for a verdict, and stops from 128 on.
 _UNDER_GIT = {_CANNOT: 128, _WRONG_USE: 129, _OUR_FAILURE: 128}
+_SECONDS_TO_TIDY = 3
+
+
+def _tell(line: str) -> None:
+    try:
+        click.echo(printable(line), err=True)
+    except OSError:
+        streams.discard(sys.stderr.fileno())
 
 
 def _report(error: BaseException) -> int:
@@ -20,12 +33,8 @@ def _report(error: BaseException) -> int:
         return _WRONG_USE
     if isinstance(error, click.Abort | KeyboardInterrupt):
         ranges = str(error.__cause__ or error)
-        click.echo(
-            "Interrupted."
-            + f" The range so far: {ranges}." * bool(ranges)
-            + " Run it again to resume.",
-            err=True,
-        )
+        progress = f" The range so far: {ranges}." if ranges else ""
+        _tell(f"Interrupted.{progress} Run it again to resume.")
         return _INTERRUPTED
 
     from llama_build import BuildError, InputError, Untestable
@@ -35,27 +44,48 @@ def _report(error: BaseException) -> int:
         return _OUR_FAILURE
     if isinstance(error, Untestable):
         for line in error.log.splitlines()[-20:]:
-            click.echo(printable(line), err=True)
-    click.echo(f"Error: {printable(str(error) or 'out of memory')}", err=True)
-    return (
-        _WRONG_USE
-        if isinstance(error, InputError)
-        else _CANNOT
-        if isinstance(error, Untestable)
-        else _OUR_FAILURE
-    )
+            _tell(line)
+    _tell(f"Error: {str(error) or 'out of memory'}")
+    if isinstance(error, InputError):
+        return _WRONG_USE
+    return _CANNOT if isinstance(error, Untestable) else _OUR_FAILURE
+
+
+def _make_interrupts_final() -> None:
+    """Python drops a `KeyboardInterrupt` that strikes in a finalizer, and tidying can hang.
+
+    To leave at once is safe: the guardian ends the children, and the cache has no half entries.
+    """
+    interrupts: SimpleQueue[None] = SimpleQueue()  # the one queue that a signal handler may use
+
+    def leave_in_time() -> None:
+        interrupts.get()
+        time.sleep(_SECONDS_TO_TIDY)
+        os._exit(_INTERRUPTED)
+
+    def interrupt(*_: object) -> None:
+        interrupts.put(None)
+        raise KeyboardInterrupt
+
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # as for a shell's background job
+        threading.Thread(target=leave_in_time, daemon=True).start()
+        signal.signal(signal.SIGINT, interrupt)
+
+
+def _may_run_under_git(words: list[str]) -> bool:
+    """True for `check`, and for whatever could be a mistyped `check`."""
+    return bool(words) and (words[0] == "check" or words[0] not in cli.commands)
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # tokens hold characters that a locale may lack
-        sys.stdout.reconfigure(errors="backslashreplace")
-    command = next((word for word in sys.argv[1:] if word in cli.commands), None)
     try:
+        streams.prepare()
+        _make_interrupts_final()
         status = cli.main(prog_name="llama-bisect", standalone_mode=False)
-    except SystemExit as stop:  # click's own: completion, or a closed pipe
-        status = _UNDER_GIT[_OUR_FAILURE] if stop.code and command == "check" else stop.code
+    except SystemExit as stop:  # click's own: completion, or help into a closed pipe
+        status = stop.code
     except (Exception, KeyboardInterrupt) as error:
         status = _report(error)
-        if command == "check":
+        if _may_run_under_git(sys.argv[1:]):
             status = _UNDER_GIT.get(status, status)
     sys.exit(status)

@@ -1,13 +1,14 @@
 """The options that commands share. Nothing heavy may be imported here."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
 F = TypeVar("F", bound=Callable[..., Any])
+Names = Sequence[str]
 
 FILE = click.Path(dir_okay=False, readable=False)  # the readers word their own errors
 
@@ -21,22 +22,30 @@ def group(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
     return apply
 
 
-def writable(*suffixes: str) -> Callable[[click.Context, click.Parameter, str | None], Path | None]:
+def _writable(value: str, suffixes: Sequence[str]) -> Path:
     """Refuse an output file now, and not after the builds."""
+    path = Path(value)
+    if path.suffix.lower() not in suffixes:
+        raise click.BadParameter(f"the name must end in {' or '.join(suffixes)}")
+    if not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise click.BadParameter(f"cannot write into {path.parent}")
+    return path
 
-    def check(_context: click.Context, _option: click.Parameter, value: str | None) -> Path | None:
-        if value is None:
-            return None
-        path = Path(value)
-        if path.suffix.lower() not in suffixes:
-            raise click.BadParameter(f"the name must end in {' or '.join(suffixes)}")
-        if not path.parent.is_dir() or not os.access(
-            path if path.exists() else path.parent, os.W_OK
-        ):
-            raise click.BadParameter(f"cannot write into {path.parent}")
-        return path
 
-    return check
+def _reports(_context: click.Context, _option: click.Parameter, values: Names) -> list[Path]:
+    return [_writable(value, (".md", ".html")) for value in values]
+
+
+def only_one(_context: click.Context, _option: click.Parameter, values: Names) -> str | None:
+    """For an output, where click's rule that the last one wins would drop a file unasked."""
+    if len(values) > 1:
+        raise click.BadParameter("give it once")
+    return values[0] if values else None
+
+
+def case_file(context: click.Context, option: click.Parameter, values: Names) -> Path | None:
+    value = only_one(context, option, values)
+    return None if value is None else _writable(value, (".jsonl", ".inp", ".out"))
 
 
 json_output = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
@@ -144,8 +153,10 @@ probing = group(
     ),
     click.option(
         "--report",
+        "reports",
+        multiple=True,
         type=FILE,
-        callback=writable(".md", ".html"),
+        callback=_reports,
         help="Also write FILE.md or FILE.html.",
     ),
     building,

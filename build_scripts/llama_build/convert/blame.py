@@ -28,9 +28,7 @@ def cause_of(done: Finished) -> str:
 def blame_us(done: Finished, copies: Copies, own_python: bool) -> None:
     """Raise `HostError` unless the converter would have ended like this when run by hand."""
     blame_host("the converter", done.status, done.log)
-    if (
-        done.status < 0
-    ):  # Python code does not crash: a package did, or the signal came from outside
+    if done.status < 0:  # Python code does not crash: a package did
         raise HostError(f"the converter's Python was ended by signal {-done.status}")
     if done.status == launcher.PACKAGE_LACKING:
         raise HostError(

@@ -1,0 +1,34 @@
+"""Standard streams that are closed, or whose reader has left, as in `llama-bisect run | head`."""
+
+import contextlib
+import io
+import os
+import sys
+from collections.abc import Iterator
+
+
+def prepare() -> None:
+    """Otherwise the next file that is opened would become the closed stream."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115 (open until we exit)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # tokens hold characters that a locale may lack
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def discard(stream: int) -> None:
+    """Send all that is still to come, Python's last flush too, nowhere."""
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), stream)
+
+
+@contextlib.contextmanager
+def printing() -> Iterator[None]:
+    """A reader that has seen enough is no failure of ours. A full disk is."""
+    try:
+        yield
+        sys.stdout.flush()
+    except OSError as error:
+        discard(sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):
+            raise
