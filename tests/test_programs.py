@@ -127,7 +127,7 @@ def test_cuda_gives_the_cpus_ids_or_says_that_there_is_no_driver():
     ("version", "level"), [("0.2.11", "lean"), ("0.2.11", "full"), ("0.3.6", "lean")]
 )
 def test_clang(version, level):
-    full = ["--full"] * (level == "full")
+    full = ["--full"] if level == "full" else []
     result = cli(
         "tokenize", version, "--repo", "pypi", *FOX, *full, "--json", CC="clang", CXX="clang++"
     ).json

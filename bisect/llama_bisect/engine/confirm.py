@@ -53,7 +53,7 @@ def confirm_by_repeating(search: Search, boundary: Boundary) -> None:
     case = search.cases[index] if search.cases else None
     seen = [search.probes[side].results[index] for side in sides]
     repeats = search.observer.oracle.repeats(case, seen)
-    logger.info("Repeating both sides of %s %d times", short(boundary.after), repeats.rounds)
+    logger.info("Repeating both sides of %s (rounds: %d)", short(boundary.after), repeats.rounds)
     repeat(search, sides, index, repeats)
 
 

@@ -66,4 +66,6 @@ def excerpt(rows: Alignment, most: int, context: int = 2) -> list[Row | int]:
     for index in sorted(keep) or range(min(len(rows), most)):
         shown += [index - at, rows[index]] if index > at else [rows[index]]
         at = index + 1
-    return shown + [len(rows) - at] * (at < len(rows))
+    if at < len(rows):
+        shown.append(len(rows) - at)
+    return shown

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from llama_bisect.quoting import printable, visible
-from llama_bisect.reports.align import Token
+from llama_bisect.reports.align import Row, Token
 from llama_bisect.reports.document import (
     Block,
     Code,
@@ -34,8 +34,9 @@ def _span(text: str) -> str:
     if not text:
         return ""
     # Markdown strips one space from both ends, and a backtick at an end would join the fence.
-    padded = "`" in (text[0], text[-1]) or (text[0] == text[-1] == " " and bool(text.strip()))
-    return f"{_fence(text, 1)}{' ' * padded}{text}{' ' * padded}{_fence(text, 1)}"
+    if "`" in (text[0], text[-1]) or (text[0] == text[-1] == " " and text.strip()):
+        text = f" {text} "
+    return f"{_fence(text, 1)}{text}{_fence(text, 1)}"
 
 
 def _literal(text: str) -> str:
@@ -48,8 +49,20 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def _cell(tokens: tuple[Token, ...]) -> str:
-    shown = (f"{token} {_literal(visible(piece))}" for token, piece in tokens[:_MOST_TOKENS])
-    return ", ".join(shown) + ", …" * (len(tokens) > _MOST_TOKENS)
+    shown = [f"{token} {_literal(visible(piece))}" for token, piece in tokens[:_MOST_TOKENS]]
+    if len(tokens) > _MOST_TOKENS:
+        shown.append("…")
+    return ", ".join(shown)
+
+
+def _token_row(row: Row | int) -> list[str]:
+    if isinstance(row, int):
+        return ["", f"… {row} more rows"]
+    return ["≠" if row.differs else "", *map(_cell, row.cells)]
+
+
+def _text_row(row: Sequence[str], literal: int | None) -> list[str]:
+    return [_literal(cell) if at == literal else _plain(cell) for at, cell in enumerate(row)]
 
 
 def _block(block: Block) -> str:
@@ -66,21 +79,9 @@ def _block(block: Block) -> str:
             body = "\n".join(map(printable, text.split("\n")))
             return f"{_fence(body, 3)}{language}\n{body}\n{_fence(body, 3)}"
         case Table(header, rows, literal):
-            return _table(
-                header,
-                (
-                    [_literal(c) if i == literal else _plain(c) for i, c in enumerate(r)]
-                    for r in rows
-                ),
-            )
+            return _table(header, (_text_row(row, literal) for row in rows))
         case Tokens(names, rows):
-            shown = (
-                ["", f"… {row} more rows"]
-                if isinstance(row, int)
-                else ["≠" * row.differs, *map(_cell, row.cells)]
-                for row in excerpt(rows, _MOST_ROWS)
-            )
-            return _table(["", *names], shown)
+            return _table(["", *names], map(_token_row, excerpt(rows, _MOST_ROWS)))
         case Grid(names, rows):
             return _table(
                 ["Case", *names],

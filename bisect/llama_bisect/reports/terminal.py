@@ -33,11 +33,9 @@ def _table(header: Iterable[str]) -> RichTable:
 
 def _cell(tokens: tuple[Token, ...]) -> Text:
     lines = [f"{token:>6} {quoted(piece)}" for token, piece in tokens[:_MOST_TOKENS]]
-    return Text(
-        "\n".join(
-            lines + [f"       … {len(tokens) - _MOST_TOKENS} more"] * (len(tokens) > _MOST_TOKENS)
-        )
-    )
+    if len(tokens) > _MOST_TOKENS:
+        lines.append(f"       … {len(tokens) - _MOST_TOKENS} more")
+    return Text("\n".join(lines))
 
 
 def _tokens(block: Tokens) -> RichTable:
@@ -45,8 +43,10 @@ def _tokens(block: Tokens) -> RichTable:
     for row in excerpt(block.rows, _MOST_ROWS if len(block.names) > 1 else 10 * _MOST_ROWS):
         if isinstance(row, int):
             table.add_row("", Text(f"       … {row} more rows", "dim"))
+        elif row.differs:
+            table.add_row("≠", *map(_cell, row.cells), style="yellow")
         else:
-            table.add_row("≠" * row.differs, *map(_cell, row.cells), style="yellow" * row.differs)
+            table.add_row("", *map(_cell, row.cells))
     return table
 
 
@@ -58,17 +58,15 @@ def show(blocks: Iterable[Block], console: Console) -> None:
         if isinstance(block, Heading):
             line("\n", (printable(block.text), "bold cyan"))
         elif isinstance(block, Paragraph):
-            line((printable(block.text), "bold" * block.strong))
+            line((printable(block.text), "bold" if block.strong else ""))
         elif isinstance(block, Facts):
             width = max((len(printable(name)) for name, _ in block.items), default=0)
             for name, value in block.items:
                 line((f"  {printable(name):<{width}}  ", "dim"), printable(value))
         elif isinstance(block, Code):
+            styles = _DIFF_STYLES if block.language == "diff" else {}
             for text in block.text.split("\n"):
-                line(
-                    "  ",
-                    (printable(text), _DIFF_STYLES.get(text[:1], "") * (block.language == "diff")),
-                )
+                line("  ", (printable(text), styles.get(text[:1], "")))
         elif isinstance(block, Table):
             table = _table(block.header)
             for row in block.rows:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from llama_bisect.inputs.gguf_metadata import Metadata
-from llama_bisect.quoting import quoted
+from llama_bisect.quoting import counted, quoted
 
 _TOKENS, _TYPES, _MERGES = (f"tokenizer.ggml.{name}" for name in ("tokens", "token_type", "merges"))
 _ADDED_TYPES = (3, 4)  # control, user-defined
@@ -44,8 +44,8 @@ def _per_token(key: str, old: Metadata, new: Metadata) -> Iterator[str]:
     for what, members in ranked[:_MOST_GROUPS]:
         added = all(token < len(types) and types[token] in _ADDED_TYPES for token in members)
         example = "".join(f" {quoted(text)}" for text in tokens[members[0] : members[0] + 1])
-        noun = "added " * added + "token" + "s" * (len(members) > 1)
-        yield f"{len(members)} {noun} {what} (first: {members[0]}{example})"
+        how_many = counted(len(members), "added token" if added else "token")
+        yield f"{how_many} {what} (first: {members[0]}{example})"
     if rest := sum(len(members) for _, members in ranked[_MOST_GROUPS:]):
         yield f"{rest} more entries of {key} changed in other ways"
     if len(old[key]) != len(new[key]):
@@ -60,12 +60,10 @@ def summarise(old: Metadata, new: Metadata) -> list[str]:
         a, b = old.get(key), new.get(key)
         if a == b:
             continue
-        if a is None or b is None:
-            lines.append(
-                f"{key} was added: {_show(b)}"
-                if a is None
-                else f"{key} was removed (it was {_show(a)})"
-            )
+        if a is None:
+            lines.append(f"{key} was added: {_show(b)}")
+        elif b is None:
+            lines.append(f"{key} was removed (it was {_show(a)})")
         elif not (isinstance(a, list) and isinstance(b, list)):
             lines.append(f"{key} went from {_show(a)} to {_show(b)}")
         elif key in (_TOKENS, _TYPES):
