@@ -22,24 +22,35 @@ def doubt_lean_crashes(probes: Sequence[Probe]) -> None:
             raise NeedsFullBuilds("An endpoint crashed or hung on a lean build")
 
 
-def _doubtful(search: Search, boundary: Boundary) -> list[str]:
-    """The revisions of a boundary that have to be observed on full builds."""
+def confirm_crashes(search: Search, revisions: Sequence[str]) -> None:
+    """For the revisions that set the question: a crash that is not real would set a wrong one."""
+    _confirm(search, [name for name in revisions if search.probes[name].results[0].broke])
+
+
+def confirm_on_full_builds(search: Search, boundary: Boundary) -> None:
     probes, sides = search.probes, [*boundary.before, boundary.after]
     # The two ends of a crashing stretch speak for it: each full build takes minutes.
     hiding = [name for name in boundary.candidates[:-1] if probes[name].results[0].broke]
-    doubtful = list(dict.fromkeys(hiding[:1] + hiding[-1:]))
+    _confirm(search, hiding[:1] + hiding[-1:])
     differing = search.differing(boundary)
     breaks = any(probes[side].results[index].broke for side in sides for index in differing)
     one_side_is_optimised = any(probes[side].level == Level.FULL for side in sides)
     if breaks or one_side_is_optimised:
-        doubtful += sides
-    return [name for name in doubtful if probes[name].level not in (Level.FULL, None)]
+        _confirm(search, sides)
+    if not boundary.proven and len(boundary.candidates) == 1:  # a crash on a branch may be why
+        confirm_crashes(search, list(probes))
 
 
-def confirm_on_full_builds(search: Search, boundary: Boundary) -> None:
-    if not (doubtful := _doubtful(search, boundary)):
+def _confirm(search: Search, revisions: Sequence[str]) -> None:
+    """Raise `NeedsFullBuilds` unless their full builds do what their cheaper builds did."""
+    doubtful = [
+        name
+        for name in dict.fromkeys(revisions)
+        if search.probes[name].level not in (Level.FULL, None)
+    ]
+    if not doubtful:
         return
-    logger.info("Confirming the change at %s on full builds", short(boundary.after))
+    logger.info("Confirming %s on full builds", ", ".join(map(short, doubtful)))
     probes = search.observer.observe_all(Job(name, search.cases, full=True) for name in doubtful)
     verdict = search.criterion.verdict
     for revision, probe in zip(doubtful, probes, strict=True):

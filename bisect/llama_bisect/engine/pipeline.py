@@ -158,6 +158,7 @@ class _Attempt:
                 f"The endpoints have diverged, and their merge base {short(base)} cannot be"
                 f" tested ({search.probes[base].results[0].summary}).",
             )
+        confirm.confirm_crashes(search, [*ends, base])
 
     def _find(self, search: Search) -> dict[str, tuple[History, list[Boundary]]]:
         question, found = self._question, {}

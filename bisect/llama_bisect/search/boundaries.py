@@ -69,8 +69,7 @@ class _Analysis:
         if self._ask_for([line[0], line[-1]]):
             return line[-1]
         judged = [at for at, revision in enumerate(line) if verdicts.get(revision) is not None]
-        is_uniform = len({verdicts[line[at]] for at in judged}) == 1
-        if outer and is_uniform:
+        if outer and verdicts[line[judged[0]]] != verdicts[outer]:
             judged.insert(0, 0)  # if the branch's base was skipped, the change may still lie on it
         last = None
         for start, end in pairwise(judged):
@@ -130,14 +129,21 @@ class _Analysis:
             if verdicts[revision] != verdicts[old] and revision not in line:
                 self.scan(self._branch(revision))  # a further behaviour
         for revision in carriers:
-            if revision not in line:
-                changed_at = self.scan(self._branch(revision), old)
-                if changed_at and changed_at not in line:
-                    return  # the change was made on that branch, and only arrives here
+            if revision not in line and self._changes_on_branch(revision, old, line):
+                return  # it only arrives here
         hidden = sorted(self._order.keys() & skipped, key=self._order.__getitem__)
         proven = not skipped and all(verdicts[revision] == verdicts[old] for revision in before)
         boundary = Boundary(tuple(others or [old]), after, (*hidden, after), proven)
         self._state.boundaries.append(boundary)
+
+    def _changes_on_branch(self, tip: str, old: str, line: set[str]) -> bool:
+        """Search a merged branch. True if it goes from the behaviour of `old` to that of `tip`."""
+        branch, verdicts = self._branch(tip), self._verdicts
+        changed_at = self.scan(branch, old)
+        if not changed_at or changed_at in line:
+            return False
+        has_the_old = any(verdicts.get(revision) == verdicts[old] for revision in branch)
+        return has_the_old or verdicts.get(branch[0]) is None
 
     def _branch(self, tip: str) -> list[str]:
         line = [tip]
