@@ -1,0 +1,151 @@
+"""Made-up histories for the real engine. Only the source, the builds and the runs are fakes."""
+
+import random
+from pathlib import Path
+from types import SimpleNamespace
+
+from llama_bisect import Case, Command, Observation, Outcome, Probe, Untestable
+from llama_bisect.engine.observer import Observer
+from llama_bisect.engine.pipeline import answer
+from llama_bisect.engine.regression import Regression
+from llama_bisect.engine.survey import Survey
+from llama_bisect.jobs import Needs
+from llama_bisect.oracles.command.oracle import CommandOracle
+from llama_bisect.oracles.tokens.oracle import TokenOracle
+from llama_bisect.providers import Provider
+from llama_bisect.settings import Settings
+from llama_build import Build, LeftOut, Level, Revision, Source, Tree
+from llama_build.sources import History
+from llama_build.tree import File
+
+VOCAB = "src/llama-vocab.cpp"
+CASE = Case(b"text", add_special=True, parse_special=True)
+# What a revision does is a word: one of these, or any other, which stands for some ids.
+BROKEN = "-"
+FAILURES = {
+    "crash": Observation(Outcome.CRASH, signal="SIGSEGV"),
+    "abort": Observation(Outcome.CRASH, signal="SIGABRT"),
+    "hang": Observation(Outcome.TIMEOUT),
+    "refuse": Observation(Outcome.LOAD_ERROR, detail="unknown architecture"),
+}
+LEFT_OUT = "left-out"
+
+
+def ids_of(word):
+    return Observation(Outcome.OK, tuple(word.encode()))
+
+
+def straight(length):
+    return {"0": ()} | {str(n): (str(n - 1),) for n in range(1, length)}
+
+
+class World(Source, Provider):
+    """`graph` gives each revision's parents, oldest first, and `does` its word.
+
+    `on_lean` overrides that for lean builds. `graft` gives the word for a donor's graft.
+    """
+
+    def __init__(self, graph, does, *, on_lean=(), likely=(), built=(), cores=1, graft=None):
+        self.graph, self.does, self.on_lean = graph, does, dict(on_lean)
+        self.likely, self.built, self.cores = set(likely), set(built), cores
+        self.graft = graft or does.get
+        self.jobs = []
+        self.ancestors = {}
+        for name, parents in graph.items():
+            self.ancestors[name] = {name}.union(*(self.ancestors[parent] for parent in parents))
+
+    def resolve(self, revision):
+        return revision
+
+    def describe(self, revision):
+        return Revision(revision, self.graph[revision])
+
+    def merge_base(self, one, other):
+        common = self.ancestors[one] & self.ancestors[other]
+        return next(name for name in reversed(self.graph) if name in common)
+
+    def history(self, old, new):
+        inside = self.ancestors[new] - self.ancestors[old]
+        parents = {name: self.graph[name] for name in self.graph if name in inside}
+        touched = {name: [VOCAB if name in self.likely else "README.md"] for name in parents}
+        return History(parents, touched)
+
+    def tree(self, job):
+        return Tree({VOCAB: File.of(job.subject.encode())})
+
+    def prepare(self, backends=()):
+        pass
+
+    def levels(self, job, needs):
+        return [Level.FULL] if job.full or needs.full else list(Level)
+
+    def already_built(self, full):
+        return self.built
+
+    def build(self, job, needs, level):
+        self.jobs.append(job)
+        if isinstance(job.subject, Tree):
+            [(_, donor)] = job.subject.read([VOCAB])
+            word = self.graft(donor.decode())
+        elif level == Level.LEAN:
+            word = self.on_lean.get(job.subject, self.does[job.subject])
+        else:
+            word = self.does[job.subject]
+        if word == BROKEN:
+            raise Untestable("it does not build")
+        if word == LEFT_OUT:
+            raise LeftOut("it reaches something")
+        return Build(Path(word), level)
+
+    def observer(self, oracle):
+        return Observer(self, self, oracle, self.cores, lambda work, jobs: list(map(work, jobs)))
+
+    def run(self, good, bad, expect=None):
+        expected = [ids_of(expect) if expect else None]
+        base = self.merge_base(good, bad)
+        return answer(Regression(self.observer(Tokens()), (good, bad), base, [CASE], expected))
+
+    def run_command(self, good, bad, status):
+        """`status` gives the command's exit status for a word, anew at each call."""
+        observer = self.observer(Script(status))
+        return answer(Regression(observer, (good, bad), self.merge_base(good, bad), []))
+
+    def timeline(self, old, new, exhaustive=False):
+        def nothing_known(cases):
+            return [None] * len(cases)
+
+        observer = self.observer(Tokens())
+        return answer(Survey(observer, (old, new), old, [CASE], nothing_known, exhaustive))
+
+
+class Tokens(TokenOracle):
+    def __init__(self):
+        super().__init__(SimpleNamespace(settings=Settings()))
+
+    def needs(self, job):
+        return Needs()
+
+    def observe(self, build, job, needs):
+        return Probe((FAILURES.get(build.key) or ids_of(build.key),) * job.size, build.level)
+
+
+class Script(CommandOracle):
+    def __init__(self, status):
+        super().__init__(SimpleNamespace(settings=Settings(command=Command("x", exit_code=True))))
+        self._status = status
+
+    def observe(self, build, job, needs):
+        return Probe((Observation(Outcome.OK, status=self._status(build.key)),), build.level)
+
+
+def random_graph(rng: random.Random):
+    """From a straight line to a thicket of merges."""
+    graph, merging = {"0": ()}, rng.choice([0, 0.1, 0.4])
+    for number in range(1, rng.randint(3, 60)):
+        recent = list(graph)[-6:]
+        if rng.random() < merging:
+            parents = rng.sample(recent, min(len(recent), rng.choice([1, 2, 2, 3])))
+        else:
+            parents = recent[-1:]
+        graph[str(number)] = tuple(parents)
+    return graph

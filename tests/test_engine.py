@@ -1,0 +1,219 @@
+"""A table of histories, each bisected by the real engine."""
+
+import math
+import random
+
+import pytest
+
+from llama_bisect import Interrupted
+from support.worlds import LEFT_OUT, World, straight
+
+pytestmark = pytest.mark.quick
+
+
+def line(words, **more):
+    """Revisions 0, 1, 2... `A*3` is three that do A."""
+    does = []
+    for part in words.split():
+        word, _, count = part.partition("*")
+        does += [word] * int(count or 1)
+    return World(straight(len(does)), {str(n): word for n, word in enumerate(does)}, **more)
+
+
+def graph(text):
+    """`name=word<parent,parent`, oldest first."""
+    parents, does = {}, {}
+    for part in text.split():
+        head, _, tail = part.partition("<")
+        name, does[name] = head.split("=")
+        parents[name] = tuple(tail.split(",")) if tail else ()
+    return World(parents, does)
+
+
+def told(result):
+    """The status, then the culprit or the candidates."""
+    names = [revision.id for revision in result.culprit.candidates] if result.culprit else []
+    if len(names) > 2:
+        names = [names[0], "..", names[-1]]
+    return " ".join([result.status, *(["fix"] if result.is_fix else []), *names])
+
+
+LINES = {
+    "one change": ("A*5 B*5", "found 5"),
+    "neighbours": ("A B", "found 1"),
+    "no change": ("A B A", "no-change"),
+    "skips beside the change": ("A -*3 A B -*3 B", "found 5"),
+    "skips over the change": ("A*3 -*3 B*3", "range 3 .. 6"),
+    "a crashing stretch over the change": ("A*10 crash*10 B*5", "range 10 .. 20"),
+    "a crashing stretch before the change": ("A crash*10 A*2 B*2", "found 13"),
+    "a crashing stretch after the change": ("A*2 B*2 crash*10 B", "found 2"),
+    "hangs and load errors over the change": ("A*2 hang refuse B*2", "range 2 .. 4"),
+    "the bad end crashes": ("A*4 crash*3", "found 4"),
+    "the ids drift before the crash": ("A*2 B*6 crash*2", "found 8"),
+    "another crash hides the bad end's": ("A*2 abort*3 crash*2", "range 2 .. 5"),
+    "the bad end does not load": ("A*3 refuse*2", "found 3"),
+    "wrong ids drift to other wrong ids": ("A*2 B*5 C*2", "found 2"),
+    "an earlier change is undone": ("A B*8 A*2 C*2", "found 11"),
+    "the good end crashes": ("crash A", "good-fails"),
+    "the model is too new": ("refuse A", "model-too-new"),
+    "an end does not build": ("A B -", "untestable"),
+}
+
+
+@pytest.mark.parametrize("cores", [1, 32])
+@pytest.mark.parametrize(("words", "answer"), LINES.values(), ids=LINES)
+def test_a_straight_history(words, answer, cores):
+    world = line(words, cores=cores)
+    assert told(world.run("0", list(world.graph)[-1])) == answer
+
+
+GRAPHS = {
+    "on a merged branch": ("good=A a=A<good x=B<good y=B<x bad=B<a,y", "found x"),
+    "in the merge itself": ("good=A a=A<good x=A<good bad=B<a,x", "found bad"),
+    "on a branch that does not build": ("good=A a=A<good x=-<good bad=B<a,x", "range x bad"),
+    "a branch predates an earlier fix": (
+        "root=B good=A<root x=B<root merge=A<good,x fault=B<merge bad=B<fault",
+        "found fault",
+    ),
+    "a merge of unlike sides is not blamed": (
+        "root=Z good=A<root x=Z<root bad=B<good,x",
+        "range bad",
+    ),
+    "on a branch from a base that does not build": (
+        "root=- good=A<root x=B<root drift=C<x bad=C<good,drift",
+        "range x",
+    ),
+    "a merge mends the crash and brings other ids": (
+        "root=Z bad=crash<root x=A<root good=A<bad,x",
+        "range fix good",
+    ),
+    "the good end is newer": ("bad=B x=B<bad fix=A<x good=A<fix", "found fix fix"),
+    "diverged, the bad side changed": ("base=A good=A<base x=B<base bad=B<x", "found x"),
+    "diverged, the good side has the fix": ("base=B x=A<base good=A<x bad=B<base", "found fix x"),
+    "diverged, with the fix and a drift": (
+        "base=B x=A<base good=A<x drift=C<base bad=C<drift",
+        "found fix x",
+    ),
+    "diverged, with a drift and the bad side's crash": (
+        "base=B drift=A<base good=A<drift x=crash<base bad=crash<x",
+        "found x",
+    ),
+    "diverged from a base that does not build": ("base=- good=A<base bad=B<base", "untestable"),
+    "diverged from a base that crashes": ("base=crash good=A<base bad=B<base", "untestable"),
+}
+
+
+@pytest.mark.parametrize("expect", [None, "A"])
+@pytest.mark.parametrize(("text", "answer"), GRAPHS.values(), ids=GRAPHS)
+def test_a_history_with_branches(text, answer, expect):
+    assert told(graph(text).run("good", "bad", expect)) == answer
+
+
+@pytest.mark.parametrize(("expect", "status"), [("B", "swapped"), ("C", "never-right")])
+def test_an_expectation_that_the_good_end_misses(expect, status):
+    assert line("A B").run("0", "1", expect).status == status
+
+
+def test_other_changes_and_crashes_are_told_apart_from_the_culprit():
+    result = line("A B*8 A*2 C*2").run("0", "12")
+    assert [change.revision.id for change in result.changes] == ["1", "9", "11"]
+    [note] = line("A*10 crash*10 B*5").run("0", "24").notes
+    assert "9 more could not be judged" in note
+    assert "SIGSEGV" in note
+
+
+def test_no_change_says_what_was_watched_and_what_was_not():
+    world = line("A A")
+    for result in (world.run("0", "1"), world.run_command("0", "1", lambda _: 0)):
+        assert any(
+            note.startswith("watched: ") and "not watched: " in note for note in result.notes
+        )
+
+
+LEAN = {
+    "a crash at the bad end": ("A*4", {"3": "crash"}, "no-change"),
+    "a crash at the good end": ("A*2 B*2", {"0": "crash"}, "found 2"),
+    "a crash over the change": ("A*2 B*2", {"1": "crash", "2": "crash"}, "found 2"),
+    "a crash that comes early": ("A*3 crash", {"1": "crash", "2": "crash"}, "found 3"),
+    "the bad end's crash, like a real one": ("A crash A B", {"3": "crash"}, "found 3"),
+    "something left out": ("A*2 B*2", {"1": LEFT_OUT, "2": LEFT_OUT}, "found 2"),
+}
+
+
+@pytest.mark.parametrize(("words", "on_lean", "answer"), LEAN.values(), ids=LEAN)
+def test_what_only_a_lean_build_does_is_no_verdict(words, on_lean, answer):
+    assert told(line(words, on_lean=on_lean).run("0", "3")) == answer
+
+
+def revisions_built(world):
+    return {job.subject for job in world.jobs if isinstance(job.subject, str)}
+
+
+def test_a_true_graft_leaves_two_builds_and_a_false_one_does_not_decide():
+    likely = [str(n) for n in range(10, 200, 10)]
+    world = line("A*130 B*70", likely=likely)
+    assert told(world.run("0", "199")) == "found 130"
+    assert revisions_built(world) == {"0", "129", "130", "199"}
+    world = line("A*133 B*67", likely=likely, graft=lambda donor: "B" if int(donor) >= 50 else "A")
+    assert told(world.run("0", "199")) == "found 133"
+    assert "50" in revisions_built(world)
+
+
+def test_a_wrong_guess_costs_at_most_twice_plain_bisection():
+    likely = [str(n) for n in random.Random(1).sample(range(1, 257), 16)]
+    costs = {}
+    for fault in [*map(int, likely), *range(1, 257, 11)]:
+        world = line(f"A*{fault} B*{257 - fault}", likely=likely, graft=lambda _: "-")
+        assert told(world.run("0", "256")) == f"found {fault}"
+        costs[str(fault)] = len(revisions_built(world)) - 2
+    assert max(costs.values()) <= 2 * math.log2(256)
+    assert sum(costs[name] for name in likely) / len(likely) < 6
+
+
+def test_a_stretch_that_does_not_build_is_stepped_around():
+    result = line("A*400 -*200 A*300 B*101").run("0", "1000")
+    assert (told(result), len(result.path) < 20) == ("found 900", True)
+
+
+def test_a_commands_boundary_is_repeated_on_both_sides():
+    world = line("0*5 1*5")
+    assert told(world.run_command("0", "9", int)) == "found 5"
+    runs = [job.subject for job in world.jobs]
+    assert runs.count("4") == runs.count("5") == 7
+
+
+def test_a_command_that_passes_by_luck_names_nobody():
+    luck = iter([0, 0, 1])
+    world = line("good*2 lucky*3 bad*5")
+    result = world.run_command("0", "9", lambda w: next(luck) if w == "lucky" else int(w == "bad"))
+    assert (result.status, result.changes) == ("unstable", [])
+
+
+def test_a_timeline_lists_crashes_and_changes_that_are_undone():
+    def changes(result):
+        return [change.revision.id for change in result.changes]
+
+    world = line("A B A crash A*3 C A*2", likely=["1", "2", "3", "4"])
+    assert changes(world.timeline("0", "9")) == ["1", "2", "3", "4"]
+    assert changes(world.timeline("0", "9", exhaustive=True)) == ["1", "2", "3", "4", "7", "8"]
+
+
+def test_an_interrupt_at_any_step_tells_a_range_that_holds_the_change():
+    whole, sizes = line("A*21 B*20"), []
+    whole.run("0", "40")
+    for step in range(len(whole.jobs)):
+        world = line("A*21 B*20")
+
+        def build(*arguments, world=world, step=step):
+            if len(world.jobs) == step:
+                raise KeyboardInterrupt
+            return World.build(world, *arguments)
+
+        world.build = build
+        with pytest.raises(Interrupted) as caught:
+            world.run("0", "40")
+        [(old, new)] = caught.value.ranges
+        assert int(old) < 21 <= int(new)
+        sizes.append(int(new) - int(old))
+    assert sizes == sorted(sizes, reverse=True)
+    assert (sizes[0], sizes[-1]) == (40, 1)
