@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 import threading
 import time
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from llama_build.errors import HostError
 from llama_build.system import reaper
 
 T = TypeVar("T")
+Child = subprocess.Popen[bytes]
 
 OUTPUT_LIMIT = 16 << 20
 # These point at some other repository when we run under a git alias or hook.
@@ -39,7 +41,7 @@ class Finished:
         return (self.output + self.errors).decode(errors="backslashreplace")
 
 
-def _end(child: "subprocess.Popen[bytes]") -> None:
+def _end(child: Child) -> None:
     if child.poll() is None:
         reaper.end_tree(child.pid)
     else:
@@ -51,9 +53,10 @@ class Runner:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._children: set[subprocess.Popen[bytes]] = set()
-        self._guardian: subprocess.Popen[bytes] | None = None
+        self._children: set[Child] = set()
+        self._guardian: Child | None = None
         self._stopped = False
+        self._mark = f"LLAMA_BISECT_RUN_{uuid.uuid4().hex}"
 
     def check(self) -> None:
         """Make a thread that is still at work give up once the runner has been stopped."""
@@ -77,40 +80,44 @@ class Runner:
 
     def start(
         self, command: Sequence[str | Path], env: Mapping[str, str] | None = None, **popen: Any
-    ) -> "subprocess.Popen[bytes]":
+    ) -> Child:
         """Start a child, with `env` on top of our environment. Hand it back to `reap`."""
         ours = {k: v for k, v in os.environ.items() if k not in GIT_LOCATIONS}
-        whole = {**ours, **(env or {})}
+
+        def launch(mark: Mapping[str, str]) -> Child:
+            whole = {**ours, **(env or {}), **mark}
+            return subprocess.Popen(command, env=whole, start_new_session=True, **popen)
+
         try:
-            return self.adopt(
-                lambda: subprocess.Popen(command, env=whole, start_new_session=True, **popen)
-            )
+            return self.adopt(launch)
         except OSError as error:
             raise HostError(f"cannot start {command[0]}: {error.strerror}") from error
 
-    def adopt(self, launch: "Callable[[], subprocess.Popen[bytes]]") -> "subprocess.Popen[bytes]":
-        """Look after a child that `launch` starts in a new session. Hand it back to `reap`."""
+    def adopt(self, launch: Callable[[Mapping[str, str]], Child]) -> Child:
+        """Look after a child that `launch` starts in a new session. Hand it back to `reap`.
+
+        `launch` adds its argument to the child's environment. If we are killed, the guardian finds
+        our children by that, even one that we had no time to tell it of.
+        """
         with self._lock:
             self.check()
             self._guardian = self._guardian or subprocess.Popen(
-                reaper.command("guard"),
+                reaper.command("guard", self._mark),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 bufsize=0,
                 start_new_session=True,
             )
-            child = launch()
+            child = launch({self._mark: "1"})
             self._children.add(child)
-            self._tell_guardian()
         return child
 
-    def reap(self, child: "subprocess.Popen[bytes]") -> int:
+    def reap(self, child: Child) -> int:
         """End a child and whatever it started, and return its status."""
         _end(child)
         with contextlib.suppress(BrokenPipeError), child, self._lock:
             self._children.discard(child)
-            self._tell_guardian()
         return child.wait()
 
     def run(
@@ -142,15 +149,10 @@ class Runner:
             for child in self._children:
                 _end(child)
             self._children.clear()
-            self._tell_guardian()
             if self._guardian:
+                self._guardian.kill()
                 self._guardian.communicate()
                 self._guardian = None
-
-    def _tell_guardian(self) -> None:
-        if self._guardian and self._guardian.stdin:
-            pids = b" ".join(b"%d" % child.pid for child in self._children)
-            self._guardian.stdin.write(pids + b"\n")
 
 
 _STOPPED = "a child process was stopped from outside (SIGSTOP), and timed out"
@@ -173,9 +175,7 @@ class _StopWatch:
         self._next_look = time.monotonic() + self._interval
 
 
-def _drain(
-    child: "subprocess.Popen[bytes]", timeout: float | None, patience: float
-) -> tuple[bytes, bytes, bool]:
+def _drain(child: Child, timeout: float | None, patience: float) -> tuple[bytes, bytes, bool]:
     """Read a child's output and errors until it ends. The third value says that it timed out."""
     deadline = time.monotonic() + (timeout or float("inf"))
     watch = _StopWatch(child.pid, patience)

@@ -1,7 +1,6 @@
 """Run git on one repository, as a child that ends when we do."""
 
 import os
-import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -10,7 +9,7 @@ from typing import IO, Any, cast
 
 from llama_build.errors import HostError, first_error
 from llama_build.host import Host
-from llama_build.process import GIT_LOCATIONS
+from llama_build.process import GIT_LOCATIONS, Child
 from llama_build.sources.urls import without_secrets
 
 try:
@@ -150,13 +149,14 @@ class Repository:
 
     def _execute(self, arguments: Sequence[str], stdin: IO[bytes]) -> tuple[int, bytes, bytes]:
         env = {**self.env, **_READING}
-        options: dict[str, Any] = {"istream": stdin, "env": env, "start_new_session": True}
         handles = []  # GitPython ends a process when its handle is dropped
 
-        def launch() -> "subprocess.Popen[bytes]":
-            handle = git.Git().execute(self._command(arguments, env), as_process=True, **options)
+        def launch(mark: Mapping[str, str]) -> Child:
+            options: dict[str, Any] = {"istream": stdin, "env": {**env, **mark}}
+            command = self._command(arguments, env)
+            handle = git.Git().execute(command, as_process=True, start_new_session=True, **options)
             handles.append(handle)
-            return cast("subprocess.Popen[bytes]", handle.proc)
+            return cast(Child, handle.proc)
 
         runner = self.host.runner
         try:

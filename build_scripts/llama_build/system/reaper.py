@@ -2,7 +2,7 @@
 
 This file is also a program, and imports nothing of ours so that it starts quickly:
 
-    reaper.py guard           Read lines of process ids. When the input ends, end those of the last.
+    reaper.py guard VARIABLE  When the input ends, end every process that has this variable.
     reaper.py keep COMMAND... Run a command, and end what it leaves behind.
 """
 
@@ -73,13 +73,14 @@ def stopped_members(leader: int) -> set[tuple[int, float]]:
     return found
 
 
-def _guard() -> None:
+def _guard(mark: str) -> None:
     """Our parent's end of the pipe closes even if it is killed and can clean up nothing."""
-    live: list[str] = []
-    for line in sys.stdin:
-        live = line.split()
-    for leader in live:
-        end_tree(int(leader))
+    sys.stdin.read()
+    import psutil
+
+    for process in psutil.process_iter(["environ"]):
+        if mark in (process.info["environ"] or ()):
+            end_tree(process.pid)
 
 
 def _keep(arguments: list[str]) -> int:
@@ -103,7 +104,7 @@ def _keep(arguments: list[str]) -> int:
 
 if __name__ == "__main__":
     if sys.argv[1] == "guard":
-        _guard()
+        _guard(sys.argv[2])
     else:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # a traceback would pass for the command's
         sys.exit(_keep(sys.argv[2:]))
