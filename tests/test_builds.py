@@ -10,9 +10,8 @@ import pytest
 
 from llama_bisect import Lab, tokenize
 from support.command import cli, wrapper
-from support.standins import IDS, TEXT, VOCAB, cmake, tokenizing
+from support.standins import IDS, SHIFTED, TEXT, VOCAB, cmake, tokenizing
 
-SHIFTED = [token + 1 for token in IDS]
 COMMENT = (VOCAB, None, "// A comment.\n")
 # The script writes a header into the build folder, from a file that CMake never hears of.
 SCRIPT = """#!/bin/sh
@@ -227,28 +226,24 @@ def test_after_random_edits_each_cached_build_behaves_as_one_from_nothing(
     assert len(answers) > 3
 
 
-def ids(done):
-    return done.json["results"][0]["ids"]
-
-
 def test_an_edited_toolchain_file_is_honoured_and_so_is_what_it_includes(standin, tmp_path):
     standin.commit("Prepare", tokenizing("shift += EXTRA;"))
     (tmp_path / "toolchain.cmake").write_text(f"include({tmp_path}/more.cmake)\n")
     for amount, right in ((0, IDS), (1, SHIFTED)):
         (tmp_path / "more.cmake").write_text(f"set(CMAKE_CXX_FLAGS_INIT -DEXTRA={amount})\n")
-        assert ids(standin.tokenize(f"-DCMAKE_TOOLCHAIN_FILE={tmp_path}/toolchain.cmake")) == right
+        assert standin.tokenize(f"-DCMAKE_TOOLCHAIN_FILE={tmp_path}/toolchain.cmake").ids == right
 
 
 @pytest.mark.parametrize("level", [(), ("--full",)])
 def test_a_compilers_own_arguments_are_honoured(standin, level):
     standin.commit("Prepare", tokenizing("\n#ifdef EXTRA\nshift++;\n#endif"))
-    assert ids(standin.tokenize(*level, CXX="c++ -DEXTRA")) == SHIFTED
+    assert standin.tokenize(*level, CXX="c++ -DEXTRA").ids == SHIFTED
 
 
 def test_a_build_for_another_processor_is_not_reused(standin, tmp_path):
     standin.commit("Prepare", tokenizing("shift += PROCESSOR;"))
     env = wrapper(tmp_path, "c++", 'set -- "-DPROCESSOR=$PROCESSOR" "$@"')
-    seen = [ids(standin.tokenize("--full", **env, PROCESSOR=number)) for number in (0, 1)]
+    seen = [standin.tokenize("--full", **env, PROCESSOR=number).ids for number in (0, 1)]
     assert seen == [IDS, SHIFTED]
 
 
@@ -291,6 +286,6 @@ def test_without_glibc_the_full_build_is_used(standin, monkeypatch):
 def test_a_workaround_is_applied_when_its_error_shows(standin, edit, cure):
     standin.commit("Rely on an old tool", edit)
     done = standin.tokenize()
-    assert ids(done) == IDS
+    assert done.ids == IDS
     assert cure in done.err
     assert cure not in standin.tokenize().err

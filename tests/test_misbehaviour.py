@@ -3,38 +3,37 @@
 import pytest
 
 from llama_bisect import Lab, run, tokenize
-from support.repos import Repo, before_tokenizing
+from support.standins import tokenizing
 
 MISCHIEF = r"""
-    if (raw_text == "crash") abort();
-    if (raw_text == "exit") exit(0);
-    if (raw_text == "hang") for (;;) sleep(1);
-    if (raw_text == "flood") for (;;) fprintf(stderr, "%4000s\n", "noise");
-    if (raw_text == "eat") for (;;) { char * volatile more = new char[1 << 28]; *more = 1; }
-    if (raw_text == "vary") output.push_back(std::random_device()() % 30000);
+    auto is = [&](const char * word) { return !strncmp(text, word, text_len); };
+    if (is("crash")) abort();
+    if (is("exit")) exit(0);
+    if (is("hang")) for (;;) sleep(1);
+    if (is("slow")) sleep(1);
+    if (is("flood")) for (;;) fprintf(stderr, "%4000s\n", "noise");
+    if (is("gorge")) for (;;) { char * volatile more = new char[1 << 28]; *more = 1; }
+    if (is("vary")) shift = getpid();
 #ifndef __OPTIMIZE__
-    if (raw_text == "lean only") abort();
+    if (is("lean only")) abort();
 #endif
 """
 
 
-@pytest.fixture(scope="module")
-def mischief(tmp_path_factory):
-    repo = Repo(tmp_path_factory.mktemp("mischief"), "0.2.11")
-    repo.notes(2)
-    repo.fault = repo.commit("Misbehave", before_tokenizing(MISCHIEF))
-    repo.notes(2)
-    return repo
+@pytest.fixture
+def fault(standin):
+    standin.notes(1)
+    return standin.commit("Misbehave", tokenizing(MISCHIEF))
 
 
 @pytest.fixture
-def lab(mischief):
-    with Lab(repo=mischief.path, model="vocab:llama-spm", timeout=2) as lab:
+def lab(standin, fault):
+    with Lab(repo=standin.path, model=standin.model, timeout=0.5) as lab:
         yield lab
 
 
 def test_one_bad_case_loses_no_other(lab):
-    results = tokenize(lab, "master", ["crash", "a", "exit", "hang", "flood", "eat", "a"]).results
+    results = tokenize(lab, "master", ["crash", "a", "exit", "hang", "flood", "gorge", "a"]).results
     assert [(seen.outcome, seen.signal) for seen in results] == [
         *[("crash", "SIGABRT"), ("ok", ""), ("crash", "exit 0")],
         *[("timeout", ""), ("timeout", ""), ("crash", "SIGABRT"), ("ok", "")],
@@ -43,26 +42,26 @@ def test_one_bad_case_loses_no_other(lab):
 
 
 @pytest.mark.parametrize(("text", "outcome"), [("crash", "crash"), ("hang", "timeout")])
-def test_crashes_and_hangs_are_bisected_and_confirmed_on_full_builds(lab, mischief, text, outcome):
-    change = run(lab, mischief.base, "master", text).culprit
-    assert (change.revision.id, change.after.outcome, change.level) == (
-        mischief.fault,
-        outcome,
-        "full",
-    )
+def test_crashes_and_hangs_are_bisected_and_confirmed_on_full_builds(
+    lab, standin, fault, text, outcome
+):
+    change = run(lab, standin.base, "master", text).culprit
+    assert (change.revision.id, change.after.outcome, change.level) == (fault, outcome, "full")
 
 
-def test_a_crash_that_only_the_lean_build_has_is_no_verdict(lab, mischief):
-    result = run(lab, mischief.base, "master", "lean only")
-    assert (result.status, result.changes) == ("no-change", [])
+@pytest.mark.parametrize(("text", "status"), [("lean only", "no-change"), ("vary", "unstable")])
+def test_a_lean_builds_own_crash_and_an_answer_that_varies_blame_nobody(lab, standin, text, status):
+    result = run(lab, standin.base, "master", text)
+    assert (result.status, result.changes) == (status, [])
 
 
-def test_a_revision_that_answers_differently_twice_is_not_blamed(lab, mischief):
-    result = run(lab, mischief.base, "master", "vary")
-    assert (result.status, result.changes) == ("unstable", [])
+def test_neither_a_time_out_nor_an_answer_under_a_longer_one_is_reused(standin, fault):
+    def ask(seconds):
+        with Lab(repo=standin.path, model=standin.model, timeout=seconds) as lab:
+            result = tokenize(lab, "master", "slow")
+        return result.results[0].outcome, result.stats["probes"]
 
-
-def test_time_outs_are_not_reused_across_runs(mischief):
-    for _ in range(2):
-        with Lab(repo=mischief.path, model="vocab:llama-spm", timeout=0.2) as lab:
-            assert tokenize(lab, "master", "hang").stats["probes"] == 1
+    assert list(map(ask, [30, 30, 0.2, 0.2])) == [
+        *[("ok", 1), ("ok", 0)],
+        *[("timeout", 1), ("timeout", 1)],
+    ]

@@ -1,4 +1,4 @@
-"""Full builds, CUDA, and bisecting any command."""
+"""Full builds and programs of real trees, for the CPU and CUDA."""
 
 import ctypes.util
 import os
@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from llama_bindings import Tokenizer
-from llama_bisect import Command, Lab, build
+from llama_bisect import Lab, build
 from llama_build.native.cuda import find_switch, holds_cuda_code
 from support.command import FOX, FOX_IDS, cli
 from support.repos import SPACE_FAULT, Repo, write_llama_cpp_python, write_release
@@ -19,15 +19,6 @@ needs_cuda = pytest.mark.skipif(
     not os.environ.get("CUDACXX"), reason="CUDACXX names no nvcc with cuBLAS"
 )
 HAS_DRIVER = bool(ctypes.util.find_library("cuda"))
-
-
-def test_the_programs_of_a_command_are_its_bare_words():
-    line = "llama-cli -m a/llama-2 --x=llama-y | llama-tokenize -m llama-3.gguf; llama-bisect"
-    assert Command(line, targets=["llama-bench"]).programs == [
-        "llama-bench",
-        "llama-cli",
-        "llama-tokenize",
-    ]
 
 
 def test_an_install_works_from_anywhere_under_todays_names(tmp_path, spm):
@@ -48,29 +39,6 @@ def test_an_install_works_from_anywhere_under_todays_names(tmp_path, spm):
     assert str(moved) in subprocess.check_output(["ldd", moved / "bin/llama-cli"], text=True)
     with Tokenizer(spm, moved / "lib/libllama.so") as tokenizer:
         assert tokenizer.encode(FOX[-1]) == FOX_IDS
-
-
-def test_exec_compares_output_or_exit_status_and_refuses_what_varies(repo, spm):
-    repo.notes(1)
-    fault = repo.commit("Fault", SPACE_FAULT)
-    code = "import sys, llama_bindings as b; print(b.Tokenizer(*sys.argv[1:]).encode('The'))"
-    line = f'{sys.executable} -c "{code}" {spm} "$LLAMA_BISECT_PREFIX/lib/libllama.so"'
-
-    def bisect(*arguments):
-        return cli(
-            "run", "--repo", repo, "--good", repo.base, "--bad", "master", "--exec", *arguments
-        )
-
-    noisy = f"{line}; echo seed $$"
-    refused = bisect(noisy)
-    assert refused.status == 1
-    assert "answers differently" in refused.out
-    assert "+seed" in refused.out
-    assert bisect(noisy, "--match", r"\[.*\]", "--json").named == [fault]
-    assert bisect(f"{noisy} >&2; {line} | grep -q 450", "--exit-code", "--json").named == [fault]
-    assert "finds nothing" in bisect(line, "--match", "zzz").out
-    assert bisect("./no-such-script", "--json").json["status"] == "good-fails"
-    assert bisect("exit 200", "--exit-code").refused(3, "stops a bisect")
 
 
 @pytest.mark.parametrize(

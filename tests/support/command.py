@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -29,6 +30,11 @@ class Done:
         """The revisions that a `--json` run names."""
         return [change["revision"] for change in self.json["changes"]]
 
+    @property
+    def ids(self):
+        """The first case's, from `tokenize --json`."""
+        return self.json["results"][0]["ids"]
+
     def refused(self, status, cause):
         """Whether it ended with one line that names the cause."""
         *_, last = self.err.splitlines()
@@ -36,13 +42,21 @@ class Done:
         return self.status == status and last.startswith("Error: ") and cause in last
 
 
-def cli(*arguments, cwd=None, **env):
+def heed_interrupts():
+    """For a child: a shell has its background jobs ignore Ctrl-C, and `nohup` a hang-up."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
+def cli(*arguments, cwd=None, shell=None, **env):
+    """`shell` is a line for bash in which `"$@"` stands for the command."""
     done = subprocess.run(
-        [*COMMAND, *map(str, arguments)],
+        [*(["bash", "-c", shell, "-"] if shell else []), *COMMAND, *map(str, arguments)],
         cwd=cwd,
         env={**os.environ, **{name: str(value) for name, value in env.items()}},
         capture_output=True,
         text=True,
+        preexec_fn=heed_interrupts,
     )
     print(done.stderr, done.stdout[:3000], file=sys.stderr)
     return Done(done.returncode, done.stdout, done.stderr)

@@ -10,6 +10,7 @@ from support.repos import Repo
 FOLDER = Path(__file__).with_name("standin")
 VOCAB = "src/llama-vocab.cpp"
 TEXT, IDS = "ab", [97, 98]
+SHIFTED = [98, 99]
 BREAK = (VOCAB, "extern int base;", "extern broken int base;")
 
 
@@ -30,6 +31,7 @@ def cmake(code):
 
 FAULT = tokenizing("shift += 1;")
 CRASH = tokenizing("abort();")
+OUTSIDE_FAULT = loading("base += 2;")
 
 
 def files():
@@ -37,14 +39,16 @@ def files():
     return {str(path.relative_to(FOLDER)): path.read_bytes() for path in paths}
 
 
-def write_model(path, base=0):
-    """A GGUF whose ids start from `base`."""
+def write_model(path, base=0, numbers=None):
+    """A GGUF whose ids start from `base`, with `numbers` as further metadata."""
 
     def string(text):
-        return struct.pack("<Q", len(text)) + text
+        return struct.pack("<Q", len(text)) + text.encode()
 
-    value = string(b"general.name") + struct.pack("<I", 8) + string(b"base=%d" % base)
-    path.write_bytes(struct.pack("<4sIQQ", b"GGUF", 3, 0, 1) + value)
+    values = [string("general.name") + struct.pack("<I", 8) + string(f"base={base}")]
+    for key, number in (numbers or {}).items():
+        values.append(string(key) + struct.pack("<IH", 2, number))
+    path.write_bytes(struct.pack("<4sIQQ", b"GGUF", 3, 0, len(values)) + b"".join(values))
     return path
 
 

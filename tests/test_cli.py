@@ -1,0 +1,66 @@
+"""Exit statuses, streams and output files."""
+
+import pytest
+
+from support.command import cli
+from support.repos import Repo
+from support.standins import FAULT, IDS
+
+
+@pytest.fixture
+def bisect(standin):
+    standin.commit("Fault", FAULT)
+    return "run", *standin.ends(), *standin.input
+
+
+@pytest.mark.parametrize(
+    "shell", ['"$@" | true; exit $PIPESTATUS', '"$@" >&-', '"$@" 2>&-', '"$@" <&- >&- 2>&-']
+)
+def test_every_report_is_written_whatever_became_of_the_streams(bisect, tmp_path, shell):
+    reports = [tmp_path / "bug.md", tmp_path / "bug.html"]
+    done = cli(*bisect, "--report", reports[0], "--report", reports[1], shell=shell)
+    assert (done.status, "Traceback" in done.err) == (0, False)
+    assert all("first bad revision" in report.read_text() for report in reports)
+
+
+def test_an_answer_that_cannot_be_stored_is_a_failure(bisect):
+    assert cli(*bisect, "--json", shell='"$@" > /dev/full').refused(3, "No space left")
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("notes.md", "tokenize v --file notes.md --report ./notes.md"),
+        ("notes.md", "tokenize v --text a --patch notes.md --report link.md"),
+        ("notes.md", "compare v+notes.md --text a --report notes.md"),
+        ("notes.md", "run --good v --bad w --exec cat<notes.md --report notes.md"),
+        ("README.md", "tokenize v --convert . --text a --report README.md"),
+        ("cases.out", "audit v --against w --cases cases.out --save cases.inp"),
+    ],
+)
+def test_no_output_overwrites_an_input(tmp_path, name, words):
+    (tmp_path / name).write_text("mine")
+    (tmp_path / "link.md").symlink_to(name)
+    assert cli(*words.split(), "--repo", ".", cwd=tmp_path).refused(2, "would overwrite")
+    assert (tmp_path / name).read_text() == "mine"
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("words", "status", "cause"),
+    [
+        ("chekc --text a", 129, "No such command"),
+        ("--quiet check", 129, "No such option"),
+        ("tokenize v --repo . --text a --timeout nan", 2, "--timeout"),
+        ("audit v --repo . --save a.jsonl --save b.jsonl", 2, "give it once"),
+        ("build v --repo . --prefix a --prefix b", 2, "give it once"),
+    ],
+)
+def test_wrong_use_is_never_taken_for_a_verdict(tmp_path, words, status, cause):
+    assert cli(*words.split(), cwd=tmp_path).refused(status, cause)
+
+
+def test_check_outside_llama_cpp_is_wrong_use(standin, tmp_path):
+    other = Repo(tmp_path / "other").path
+    assert cli("check", *standin.input, "--expect", IDS, cwd=other).refused(129, "not a llama.cpp")

@@ -1,0 +1,162 @@
+"""A run that is interrupted ends soon and leaves no process. The next one resumes it."""
+
+import contextlib
+import os
+import random
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from llama_bisect import Case, Lab
+from support.command import COMMAND, cli, heed_interrupts, wrapper
+from support.servers import Index, serve
+from support.standins import FAULT, VOCAB, files, tokenizing
+
+SIGNALS = pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "SIGKILL"])
+HUNG = 20  # seconds after the signal
+
+
+def start(arguments, **env):
+    return psutil.Popen(
+        [*COMMAND, *map(str, arguments)],
+        env={**os.environ, **env},
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=heed_interrupts,
+    )
+
+
+def stop(process, how):
+    """Signal the command's process group, as a terminal does. Return what it printed."""
+    children = process.children(recursive=True)
+    os.killpg(process.pid, how)
+    try:
+        errors = process.communicate(timeout=HUNG)[1]
+    except subprocess.TimeoutExpired:
+        process.kill()
+        raise
+    deadline = time.monotonic() + HUNG
+    while alive := list(filter(is_alive, children)):
+        assert time.monotonic() < deadline, [child.cmdline() for child in alive]
+        time.sleep(0.01)
+    return errors
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def interrupt(arguments, how, when, **env):
+    """Stop the command once `when` is true or, for a string, is in a child's command line."""
+    process = start(arguments, **env)
+
+    def reached():
+        if callable(when):
+            return when()
+        with contextlib.suppress(psutil.Error):
+            return any(when in " ".join(child.cmdline()) for child in process.children(True))
+
+    while not reached():
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.005)
+    errors = stop(process, how)
+    if how == signal.SIGINT:
+        assert (process.returncode, "Traceback" in errors) == (130, False), errors
+    return errors
+
+
+@SIGNALS
+def test_interrupted_during_checkout_compile_and_probe(standin, tmp_path, how):
+    good = standin.commit("Prepare", tokenizing('if (getenv("STALL")) system("/bin/sleep 603");'))
+    fault = standin.commit("Fault", FAULT)
+    bisect = ("run", *standin.ends(good), *standin.input, "--json", "--jobs", 1)
+    wrapper(tmp_path, "git", 'case "$STALL $*" in git*cat-file*) sleep 601;; esac')
+    env = wrapper(tmp_path, "c++", 'case "$STALL $*" in c++*-O0*) sleep 602;; esac')
+    interrupt(bisect, how, "sleep 601", STALL="git", **env)
+    interrupt(bisect, how, "sleep 602", STALL="c++", **env)  # while another unit waits its turn
+    errors = interrupt(bisect, how, "sleep 603", STALL="probe", **env)
+    if how == signal.SIGINT:
+        assert f"The range so far: {good[:10]}.." in errors
+    done = cli(*bisect, **env)
+    assert done.named == [fault]
+    assert done.json["stats"]["builds"] < 2
+    assert not list(Path(os.environ["LLAMA_BISECT_CACHE"], "runs").iterdir())
+
+
+@SIGNALS
+def test_interrupted_during_a_download(standin, how, monkeypatch):
+    good = files()
+    bad = {**good, VOCAB: good[VOCAB].replace(*(text.encode() for text in FAULT[1:]))}
+    index = Index({"1.0": good, "1.1": bad})
+    arguments = ("run", "--repo", "pypi", "--good", "1.0", "--bad", "1.1", *standin.input, "--json")
+    with serve(index) as server:
+        monkeypatch.setenv("PIP_INDEX_URL", f"{server.url}/simple")
+        index.trouble = "stall"
+        interrupt(arguments, how, index.stalled.is_set)
+        index.trouble = "drop"
+        assert cli(*arguments).refused(3, "cannot download")
+        index.trouble = None
+        assert cli(*arguments).named == ["1.1"]
+        server.requests.clear()
+        assert cli(*arguments).named == ["1.1"]
+        assert server.requests == []
+
+
+@pytest.mark.slow
+@SIGNALS
+def test_interrupted_during_a_conversion(llama3, tmp_path, how):
+    folder = shutil.copytree(llama3, tmp_path / "model")
+    (folder / "unique.txt").write_text(f"{tmp_path} {time.time()}")
+    arguments = ("tokenize", "0.3.6", "--repo", "pypi", "--convert", folder, "--text", "Hi")
+    interrupt(arguments, how, "launcher.py")
+    assert cli(*arguments, "--json").ids == [128000, 13347]
+
+
+def test_after_ctrl_c_a_reference_answers_the_next_text_and_not_the_last(plamo3, monkeypatch):
+    def interrupted(_file):
+        raise KeyboardInterrupt
+
+    with Lab(reference=plamo3, trust_remote_code=True, add_special=False) as lab:
+
+        def ids(text):
+            return lab.expected(lab.settle([Case(text)]))[0].ids
+
+        right = ids(b"oooo")
+        assert ids(b"hell") != right
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr("pickle.load", interrupted)
+            ids(b"hell")
+        assert ids(b"oooo") == right
+
+
+@pytest.mark.parametrize("count", [4, pytest.param(200, marks=pytest.mark.slow)])
+def test_interrupts_at_random_moments(standin, tmp_path, count):
+    """Most runs start from an empty cache, and the others from what an interrupted one left."""
+    for number in range(4):
+        standin.commit("Tidy", (VOCAB, None, f"int tidy{number};\n"))
+    fault = standin.commit("Fault", FAULT)
+    rng, waits = random.Random(count), []
+    ways = [standin.input, (*standin.input, "--full"), ("--exec", "llama-tokenize ab")]
+    while len(waits) < count:
+        cache = str(tmp_path / f"cache {rng.randrange(count)}")
+        bisect = ("run", *standin.ends(), *rng.choice(ways), "--json", "-j", rng.choice([1, 4]))
+        process = start(bisect, LLAMA_BISECT_CACHE=cache)
+        assert "Testing" in process.stderr.readline()
+        time.sleep(rng.uniform(0, 2.5))
+        if process.poll() is None:
+            began = time.monotonic()
+            errors = stop(process, signal.SIGINT)
+            waits.append(time.monotonic() - began)
+            # It may have been in Python's own last steps already.
+            assert process.returncode in (0, 130, -signal.SIGINT), errors
+    print(f"the longest of {count} waits: {max(waits):.2f} s")
+    assert cli(*bisect, LLAMA_BISECT_CACHE=cache).named == [fault]
