@@ -26,6 +26,7 @@ def cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LLAMA_BISECT_CACHE", str(folder))
         patch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # or each command compiles anew
         yield folder
     if not kept:
         shutil.rmtree(folder)

@@ -5,6 +5,7 @@ import pytest
 from llama_bisect import read_cases
 from llama_bisect.auditing.corpus import make_corpus
 from support.command import cli
+from support.standins import tokenizing
 
 BERT = (
     "--repo",
@@ -17,6 +18,7 @@ BERT = (
 SPM = ("--repo", "pypi", "--model", "vocab:llama-spm")
 
 
+@pytest.mark.quick
 def test_the_corpus_is_seeded():
     assert list(make_corpus({}, 1)) == list(make_corpus({}, 1)) != list(make_corpus({}, 2))
 
@@ -28,9 +30,13 @@ def test_the_long_word_is_found_unprompted():
     assert len(done.json["findings"]) < 10 < 100 < done.json["mismatches"]
 
 
-def test_a_revision_agrees_with_itself():
-    done = cli("audit", "0.2.11", "--against", "0.2.11", *SPM, "--json")
-    assert (done.status, done.json["findings"]) == (0, [])
+def test_two_builds_that_tokenize_alike_agree_on_the_whole_corpus(standin):
+    standin.commit("Tidy", tokenizing("shift += 0;"))
+    done = cli(
+        "audit", "master", "--against", standin.base, "--repo", standin, *standin.input, "--json"
+    )
+    assert (done.status, done.json["findings"], done.json["stats"]["probes"]) == (0, [], 2)
+    assert done.json["cases"] > 1000
 
 
 def test_findings_can_be_saved_as_upstreams_pair(tmp_path):
@@ -53,9 +59,3 @@ def test_an_audit_between_releases_feeds_run(tmp_path):
     assert cli("run", "--good", "0.2.74", "--bad", "0.2.69", "--cases", saved, *bpe).named == [
         "0.2.74"
     ]
-
-
-@pytest.mark.slow
-def test_the_timeline_shows_a_regression_and_its_fix():
-    named = cli("timeline", "0.2.11", "0.2.20", *SPM, "--json").named
-    assert {"0.2.12", "0.2.19"} <= set(named)

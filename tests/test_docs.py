@@ -13,23 +13,18 @@ from support import examples
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-# Sections whose builds no other default test makes.
-SLOW = re.compile("both sides|real model|safe to upgrade|between two versions|own command")
+# Sections whose builds no other default test makes. `.ci/run` runs them after the default tests.
+SLOW = re.compile("converter|both sides|safe to upgrade|between two versions|own command")
 
 
 def transcripts():
     """Each section's `console` blocks, as pairs of a command and lines of its output."""
     for page in PAGES:
-        for title, text in re.findall(
-            r"^#+ (.*)\n((?:(?!#+ ).*\n)*)", page.read_text(), re.MULTILINE
-        ):
-            blocks = "".join(re.findall(r"```console\n(.*?)```", text, re.DOTALL)).replace(
-                "\\\n", ""
-            )
-            if steps := re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", blocks, re.MULTILINE):
-                yield pytest.param(
-                    steps, id=title, marks=[pytest.mark.slow] * bool(SLOW.search(title))
-                )
+        for title, text in re.findall(r"(?m)^#+ (.*)\n((?:(?!#+ ).*\n)*)", page.read_text()):
+            blocks = "".join(re.findall(r"(?s)```console\n(.*?)```", text)).replace("\\\n", "")
+            marks = [pytest.mark.slow] if SLOW.search(title) else []
+            if steps := re.findall(r"(?m)^\$ (.*)\n((?:(?!\$ ).*\n)*)", blocks):
+                yield pytest.param(steps, id=title, marks=marks)
 
 
 @pytest.fixture(scope="module")
@@ -40,8 +35,8 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize("steps", list(transcripts()))
 def test_commands_print_what_the_manual_shows(steps, folder):
     for command, shown in steps:
-        done = subprocess.run(["bash", "-c", command], cwd=folder, capture_output=True, text=True)
-        assert done.returncode in (0, 1), done.stderr
+        done = subprocess.run(["bash", "-ec", command], cwd=folder, capture_output=True, text=True)
+        assert done.returncode == (1 if command.endswith("# exits 1") else 0), done.stderr
         output = " ".join(done.stdout.split())
         for line in shown.splitlines():
             pattern = ".*".join(map(re.escape, " ".join(line.split()).split("...")))
@@ -56,6 +51,7 @@ def test_the_python_examples(folder, monkeypatch):
     assert failed == 0 < attempted
 
 
+@pytest.mark.quick
 def test_every_option_is_in_the_manual():
     manual = (ROOT / "docs/commands.md").read_text()
     for command in cli.commands.values():
@@ -64,12 +60,14 @@ def test_every_option_is_in_the_manual():
             assert not name.startswith("-") or f"`{name}" in manual
 
 
+@pytest.mark.quick
 def test_links_lead_somewhere():
     for page in PAGES:
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), (page, target)
 
 
+@pytest.mark.quick
 def test_shell_completion():
     env = {
         "_LLAMA_BISECT_COMPLETE": "bash_complete",

@@ -52,23 +52,24 @@ def test_each_way_in_which_endpoints_can_be_wrong(ends, more, status, words):
 
 @slow
 @pytest.mark.parametrize(
-    ("vocabulary", "text", "bad", "good", "fix", "before", "build"),
+    ("vocabulary", "text", "releases", "before", "after"),
     [
-        ("llama-bpe", " Việt".encode(), "0.2.69", "0.2.78", "0.2.74", [11655, 26298, 83], "lean"),
-        ("llama-bpe", b"\xe6\xad", "0.3.5", "0.3.9", "0.3.8", "SIGABRT", "full"),
-        ("qwen2", b"A" * 43000, "0.3.19", "0.3.22", "0.3.21", "SIGSEGV", "full"),
+        ("llama-bpe", " Việt".encode(), "0.2.69 0.2.74 0.2.78", [11655, 26298, 83], (101798, 1)),
+        ("llama-bpe", b"\xe6\xad", "0.3.5 0.3.8 0.3.9", "SIGABRT", (10178, 1)),
+        ("qwen2", b"A" * 43000, "0.3.19 0.3.21 0.3.22", "SIGSEGV", (57905, 5375)),
     ],
     ids=["viet", "abort", "segfault"],
 )
-def test_known_fixes(tmp_path, vocabulary, text, bad, good, fix, before, build):
+def test_known_fixes(tmp_path, vocabulary, text, releases, before, after):
+    bad, fix, good = releases.split()
     (tmp_path / "text").write_bytes(text)
     model = ("--model", f"vocab:{vocabulary}", "--file", tmp_path / "text", "--no-add-special")
-    [change] = cli("run", "--repo", "pypi", "--good", good, "--bad", bad, *model, "--json").json[
-        "changes"
-    ]
-    assert (change["revision"], change["build"]) == (fix, build)
+    done = cli("run", "--repo", "pypi", "--good", good, "--bad", bad, *model, "--json")
+    [change] = done.json["changes"]
+    assert (change["revision"], change["build"]) == (fix, "full" if "SIG" in before else "lean")
     assert (change["before"]["ids"] or change["before"]["signal"]) == before
-    assert change["after"]["ids"] in ([101798], [10178]) or len(change["after"]["ids"]) == 5375
+    token, count = after
+    assert change["after"]["ids"] == [token] * count
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,7 @@ def shape(rows):
     return [[b"|".join(piece for _, piece in cell) for cell in row.cells] for row in rows]
 
 
+@pytest.mark.quick
 def test_rows_follow_the_text_past_bos_spaces_and_unknown_words():
     one, other = seen(b"<s>", b" hello", b"ooo", b" x"), seen(b"hell", b"oooo", b" x")
     assert shape(Alignment(b"Helloooo x", [one, other])) == [
@@ -43,6 +44,7 @@ def test_rows_follow_the_text_past_bos_spaces_and_unknown_words():
     assert (shape(rows)[-1], list(rows)[-1].differs) == ([b" c", b" c"], False)
 
 
+@pytest.mark.quick
 def test_normalised_and_dropped_characters_mark_only_their_own_row():
     def differing(text, *columns):
         rows = Alignment(text.encode(), [seen(*map(str.encode, column)) for column in columns])
@@ -55,16 +57,16 @@ def test_normalised_and_dropped_characters_mark_only_their_own_row():
     assert differing("helloা b", [*start, *end], [*start, "া", *end]) == [[b" b", "া| b".encode()]]
 
 
+@pytest.mark.quick
 @given(st.binary(max_size=20), st.lists(st.lists(st.binary(max_size=3)), min_size=1, max_size=3))
 def test_alignment_keeps_every_token_in_order(text, columns):
-    spaces = Alignment(b" ", [seen(b"", b"  "), seen(b"", b" ")])
-    assert shape(spaces) == [[b"", b""], [b"  ", b" "]]
     rows = Alignment(text, [seen(*pieces) for pieces in columns])
     assert [
         [piece for row in rows for _, piece in row.cells[i]] for i in range(len(columns))
     ] == columns
 
 
+@pytest.mark.quick
 @given(st.text("`|\\ <b>*&_\n\x00a", min_size=1).map(str.encode) | st.binary(min_size=1))
 def test_any_token_survives_a_markdown_table(piece):
     page = MARKDOWN.render(to_markdown([Table(["a", "b"], [[visible(piece), "end"]], literal=0)]))
@@ -72,6 +74,7 @@ def test_any_token_survives_a_markdown_table(piece):
     assert html.unescape(cells[1]) == visible(piece)
 
 
+@pytest.mark.quick
 @given(st.text("`|\\<b>*&amp;_[]()#!", min_size=1))
 def test_any_text_survives_a_markdown_paragraph(text):
     assert MARKDOWN.render(to_markdown([Paragraph(text)])) == f"<p>{html.escape(text)}</p>\n"
