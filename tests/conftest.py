@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -19,17 +20,22 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    """This runs first in the main process, so that its workers inherit the variable."""
+    if not os.environ.get("LLAMA_BISECT_TEST_CACHE"):
+        folder = os.environ["LLAMA_BISECT_TEST_CACHE"] = tempfile.mkdtemp(prefix="llama-bisect-")
+        config.add_cleanup(lambda: shutil.rmtree(folder))
+
+
 @pytest.fixture(scope="session", autouse=True)
-def cache(tmp_path_factory):
-    kept = os.environ.get("LLAMA_BISECT_TEST_CACHE")
-    folder = Path(kept or tmp_path_factory.mktemp("cache"))
+def cache():
+    folder = Path(os.environ["LLAMA_BISECT_TEST_CACHE"])
+    folder.mkdir(parents=True, exist_ok=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LLAMA_BISECT_CACHE", str(folder))
         patch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
         patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # or each command compiles anew
         yield folder
-    if not kept:
-        shutil.rmtree(folder)
 
 
 @pytest.fixture
@@ -71,13 +77,17 @@ def repo(tmp_path):
 def standin(tmp_path, cache, monkeypatch):
     """A stand-in's repository, and an empty cache but for the bindings' parsed headers."""
     own = tmp_path / "the caché"
-    own.mkdir()
-    (cache / "declarations").mkdir(exist_ok=True)
-    shutil.copytree(cache / "declarations", own / "declarations")
+    copy_declarations(cache, own)
     monkeypatch.setenv("LLAMA_BISECT_CACHE", str(own))
     yield StandIn(tmp_path)
-    if (own / "declarations").is_dir():
-        shutil.copytree(own / "declarations", cache / "declarations", dirs_exist_ok=True)
+    copy_declarations(own, cache)
+
+
+def copy_declarations(source, target):
+    (target / "declarations").mkdir(parents=True, exist_ok=True)
+    for path in source.glob("declarations/[0-9a-f]*"):
+        if not (target / "declarations" / path.name).exists():
+            shutil.copy(path, target / "declarations")
 
 
 @pytest.fixture(scope="session")

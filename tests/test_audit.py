@@ -5,7 +5,7 @@ import pytest
 from llama_bisect import read_cases
 from llama_bisect.auditing.corpus import make_corpus
 from support.command import cli
-from support.standins import tokenizing
+from support.standins import FAULT, tokenizing
 
 BERT = (
     "--repo",
@@ -15,7 +15,6 @@ BERT = (
     "--reference",
     "google-bert/bert-base-uncased",
 )
-SPM = ("--repo", "pypi", "--model", "vocab:llama-spm")
 
 
 @pytest.mark.quick
@@ -39,13 +38,13 @@ def test_two_builds_that_tokenize_alike_agree_on_the_whole_corpus(standin):
     assert done.json["cases"] > 1000
 
 
-def test_findings_can_be_saved_as_upstreams_pair(tmp_path):
-    cli("audit", "0.2.12", "--against", "0.2.11", *SPM, "--save", tmp_path / "found.inp")
-    cases = read_cases(tmp_path / "found.inp")
-    seen = cli("tokenize", "0.2.11", *SPM, "--cases", tmp_path / "found.inp", "--json").json[
-        "results"
-    ]
-    assert [list(case.ids) for case in cases] == [result["ids"] for result in seen]
+def test_findings_can_be_saved_as_upstreams_pair(standin, tmp_path):
+    standin.commit("Fault", FAULT)
+    given, saved = ("--repo", standin, "--model", standin.model), tmp_path / "found.inp"
+    cli("audit", "master", "--against", standin.base, *given, "--save", saved)
+    cases = read_cases(saved)
+    assert cases
+    assert [list(case.ids) for case in cases] == [list(case.text) for case in cases]
 
 
 @pytest.mark.slow

@@ -13,8 +13,8 @@ from support import examples
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-# Sections whose builds no other default test makes. `.ci/run` runs them after the default tests.
-SLOW = re.compile("converter|both sides|safe to upgrade|between two versions|own command")
+# `.ci/run` runs these sections after the default tests.
+SLOW = re.compile("converter|both sides|patch|real model|Hunt|upgrade|two versions|own command")
 
 
 def transcripts():

@@ -11,7 +11,7 @@ import pytest
 from llama_bindings import Tokenizer
 from llama_bisect import Lab, build
 from llama_build.native.cuda import find_switch, holds_cuda_code
-from support.command import FOX, FOX_IDS, cli
+from support.command import FOX, FOX_IDS, FOX_WRONG_IDS, cli
 from support.repos import SPACE_FAULT, Repo, write_llama_cpp_python, write_release
 
 slow = pytest.mark.slow
@@ -24,7 +24,7 @@ HAS_DRIVER = bool(ctypes.util.find_library("cuda"))
 def test_an_install_works_from_anywhere_under_todays_names(tmp_path, spm):
     done = cli(
         "build",
-        "0.2.11",
+        "0.2.12",
         "--repo",
         "pypi",
         "--target",
@@ -38,7 +38,7 @@ def test_an_install_works_from_anywhere_under_todays_names(tmp_path, spm):
     assert "usage" in subprocess.check_output([moved / "bin/llama-cli", "--help"], text=True)
     assert str(moved) in subprocess.check_output(["ldd", moved / "bin/llama-cli"], text=True)
     with Tokenizer(spm, moved / "lib/libllama.so") as tokenizer:
-        assert tokenizer.encode(FOX[-1]) == FOX_IDS
+        assert tokenizer.encode(FOX[-1]) == FOX_WRONG_IDS
 
 
 @pytest.mark.parametrize(
