@@ -151,8 +151,9 @@ def test_no_change_escapes_a_build(standin, scene, level):
     assert seen == [IDS, SHIFTED]
 
 
-def test_a_command_is_bisected_to_the_header_that_hides_another(standin):
-    good, fault = plant(standin, hiding_header)
+@pytest.mark.parametrize("scene", [hiding_header, retargeted_link])
+def test_a_command_is_bisected_to_a_change_that_ninja_would_miss(standin, scene):
+    good, fault = plant(standin, scene)
     standin.git("reset", "-q", "--hard", fault)
     standin.notes(3)
     standin.commit("Comment", COMMENT)

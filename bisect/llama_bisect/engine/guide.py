@@ -45,25 +45,29 @@ class Guide:
 
     def choose(self, gap: Sequence[str], verdicts: Verdicts, count: int) -> list[str]:
         has_a_free_step = any(name in self._built and name not in verdicts for name in gap)
-        if not has_a_free_step:
-            self._guess(gap, verdicts)
+        if not has_a_free_step and (culprit := self._guess(gap, verdicts)):
+            # They share most units, and built side by side they leave no core idle.
+            pair = gap[gap.index(culprit) - 1], culprit
+            if untested := [revision for revision in pair if revision not in verdicts]:
+                return untested
         return choose(gap, verdicts, self._weights, self._built, count)
 
     def steps_left(self, gaps: Sequence[Sequence[str]]) -> int:
         return sum(steps_left(gap, self._weights) for gap in gaps)
 
-    def _guess(self, gap: Sequence[str], verdicts: Verdicts) -> None:
-        """Let grafts move the weights, once for each change."""
+    def _guess(self, gap: Sequence[str], verdicts: Verdicts) -> str | None:
+        """Ask grafts for the culprit, once for each change."""
         change = verdicts[gap[0]], verdicts[gap[-1]]
         if not self._grafts or change in self._guessed or change[0] is None:
-            return
+            return None
         suspects = [revision for revision in gap[1:] if revision in self._likely]
         guess = self._grafts.guess(gap[0], suspects)
         if not guess.is_known:
-            return
+            return None
         self._guessed.add(change)
         if guess.culprit:
             self._weights[guess.culprit] = _CERTAIN
         else:
             self._likely.difference_update(suspects)
             self._weights = weigh(self._revisions, self._likely, self._related)
+        return guess.culprit
