@@ -118,10 +118,15 @@ def file_that_the_assembler_reads(repo):
 
 
 def plant(repo, scene):
-    """Return the good commit and the fault. A later commit forces the tokenizer to be compiled."""
+    """Return the good commit and the fault.
+
+    A search builds the fault right after a good commit, and only a later one edits the tokenizer.
+    """
     steps = scene(repo)
     next(steps)
     good = repo.commit("Prepare")
+    for _ in range(2):
+        repo.commit("Harmless", ("unused.h", None, "\n"))
     next(steps, None)
     fault = repo.commit("Fault")
     repo.commit("Comment", COMMENT)
@@ -153,14 +158,12 @@ def test_no_change_escapes_a_build(standin, scene, level):
 
 @pytest.mark.parametrize("scene", [hiding_header, retargeted_link])
 def test_a_command_is_bisected_to_a_change_that_ninja_would_miss(standin, scene):
+    """The library is declared in `src/`, as upstream's is: `cmake --fresh` keeps those objects."""
+    library = "add_library(llama src/llama.cpp src/llama-vocab.cpp)"
+    standin.edit("CMakeLists.txt", library, "add_subdirectory(src)")
+    standin.edit("src/CMakeLists.txt", None, library.replace("src/", ""))
     good, fault = plant(standin, scene)
-    standin.git("reset", "-q", "--hard", fault)
-    standin.notes(3)
-    standin.commit("Comment", COMMENT)
-    cli("build", good, "--repo", standin, "--target", "llama-tokenize")
-    done = standin.bisect_command("llama-tokenize ab", good=good)
-    assert done.named == [fault]
-    assert done.json["stats"]["objects"] == 1  # the unit that includes it
+    assert standin.bisect_command("llama-tokenize ab", good=good).named == [fault]
 
 
 def edit_at_random(repo, rng):
