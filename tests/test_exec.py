@@ -45,6 +45,7 @@ def test_output_that_varies_is_refused_until_it_is_narrowed(standin, fault):
     assert standin.bisect_command(f"{noisy}; {IS_RIGHT}", "--exit-code").named == [fault]
     assert "finds nothing" in standin.bisect_command(LINE, "--match", "zzz").json["message"]
     assert standin.bisect_command("./no-such-script").json["status"] == "good-fails"
+    assert "fails alike" in standin.bisect_command("exit 2").json["message"]
     assert standin.bisect_command("exit 200", "--exit-code").refused(3, "stops a bisect")
 
 

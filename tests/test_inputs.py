@@ -356,3 +356,10 @@ def test_vocabulary_differences_are_summarised():
         '2 added tokens gained the prefix "!" (first: 1 "<x>")',
         "gone was removed (it was 1)",
     ]
+
+
+def test_our_own_line_of_ids_is_read_whole_or_refused():
+    assert parse_ids('  input  "a"\n  b100   2 tokens: 1 450\n\n   450 " a"\n') == (1, 450)
+    for text in ("3 tokens: 1 450 …", "3 tokens: 1 450", "before 1 token: 1\nafter 1 token: 2"):
+        with pytest.raises(InputError, match=r"--json has|two lists"):
+            parse_ids(text)

@@ -51,6 +51,8 @@ def test_a_senseless_change_is_refused_and_can_be_taken_back(lab):
     with pytest.raises(InputError, match="not both"):
         ids(lab)
     lab.convert = None
+    with pytest.raises(InputError, match="is it add_special"):
+        lab.add_specal = False
     assert ids(lab) == IDS
 
 

@@ -45,6 +45,17 @@ def test_rows_follow_the_text_past_bos_spaces_and_unknown_words():
 
 
 @pytest.mark.quick
+def test_an_expected_id_that_no_revision_gave_has_no_piece_and_a_row_of_its_own():
+    ours = seen(b"", b"The", b" quick", b" fox")
+    expected = Observation(Outcome.OK, (0, 450, ours.ids[2], 451))
+    rows = [(row.cells[0], row.differs) for row in Alignment(b"The quick fox", [expected, ours])]
+    assert rows == [
+        *[(((0, b""),), False), (((450, None),), True)],
+        *[(((ours.ids[2], b" quick"),), False), (((451, None),), True)],
+    ]
+
+
+@pytest.mark.quick
 def test_normalised_and_dropped_characters_mark_only_their_own_row():
     def differing(text, *columns):
         rows = Alignment(text.encode(), [seen(*map(str.encode, column)) for column in columns])

@@ -1,7 +1,8 @@
 """The settings of a piece of work, and all that they open."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Self
 
@@ -31,6 +32,13 @@ class Lab(Settings):
     def __post_init__(self) -> None:
         settings = self.snapshot()
         self._open(settings, _open_host(settings), host_is_new=True)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        settings = [item.name for item in fields(Settings)]
+        is_new = name not in settings and not name.startswith("_") and not hasattr(type(self), name)
+        if is_new and (meant := get_close_matches(name, settings, 1, cutoff=0.85)):
+            raise InputError(f"a Lab has no setting {name}: is it {meant[0]}?")
+        super().__setattr__(name, value)
 
     def _open(self, settings: Settings, host: Host, host_is_new: bool) -> None:
         try:

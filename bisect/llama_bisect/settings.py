@@ -35,8 +35,9 @@ class Settings:
         """A copy that no later change reaches. Raises `InputError` for senseless settings."""
         if self.model and self.convert:
             raise InputError("give --model or --convert, not both")
-        if self.timeout is not None and not 0 <= self.timeout < math.inf:
-            raise InputError(f"--timeout takes a number of seconds, not {self.timeout}")
+        seconds = self.timeout or 0
+        if not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:
+            raise InputError(f"--timeout takes a number of seconds, not {seconds!r}")
         copy = Settings(**{item.name: getattr(self, item.name) for item in fields(Settings)})
         copy.overrides, copy.defines = dict(self.overrides), dict(self.defines)
         copy.patches = (self.patches,) if isinstance(self.patches, str | Path) else (*self.patches,)

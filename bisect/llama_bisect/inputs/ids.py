@@ -23,6 +23,7 @@ _ELISION = re.compile(
 _ROW = re.compile(r"(?<![\w.,+-])(?P<id>[0-9]+)\s*->\s*(?P<quote>['(])")
 _DAMAGED_ROW = re.compile(r"^\W*[0-9]+\s*(->|→|=>|-$)|[0-9]\s*(->|→|=>|-&gt;)\s*(['\"‘]|$)")
 _BARE_IDS = re.compile(r"[\[({]?[0-9][0-9\s,;]*[\])}]?$|\[[0-9]+(, ?[0-9]+)+\]$")
+_OUR_OWN = re.compile(r"(?<!\S)([0-9]{1,10}) tokens?:((?: +[0-9]+)+(?: …)?) *$")
 
 _ID_COLUMN = re.compile(r"(token ?)?ids?")
 _INDEX_COLUMN = re.compile(r"index|idx|pos|position")
@@ -169,6 +170,15 @@ def _from_list(lines: list[str]) -> list[str]:
     return words
 
 
+def _from_our_output(rows: list[re.Match[str]]) -> list[str]:
+    if len(rows) > 1:
+        raise InputError("there are two lists of ids: give only the right one")
+    count, words = int(rows[0][1]), rows[0][2].split()
+    if count != len(words) or rows[0][2].endswith("…"):
+        raise InputError(f"not all of the {count} ids are there: --json has them all")
+    return words
+
+
 def _check_count(lines: list[str], found: int) -> None:
     counts = [int(count[1]) for line in lines if (count := _COUNT.search(line.rstrip()))]
     if len(counts) > 1:
@@ -178,18 +188,20 @@ def _check_count(lines: list[str], found: int) -> None:
 
 
 def parse_ids(text: str) -> tuple[int, ...]:
-    """Read `1, 2`, `1 2`, `[1, 2]`, llama-tokenize's output or a Markdown table."""
+    """Read `1, 2`, `1 2`, `[1, 2]`, our output or llama-tokenize's, or a Markdown table."""
     # Not `splitlines`, which would also cut at a piece's form feed or U+2028.
     lines = re.split(r"\r*\n|\r", _COLOUR.sub("", text))
     if listing := {at: row for at, line in enumerate(lines) if (row := _ROW.search(line))}:
         words = _from_listing(lines, listing)
+    elif "|" not in text and (ours := list(filter(None, map(_OUR_OWN.search, lines)))):
+        words = _from_our_output(ours)
     elif table := [at for at, line in enumerate(lines) if "|" in line]:
         words = _from_table(lines, table)
     else:
         words = _from_list(lines)
     for word in words:
         if not _ID.fullmatch(word):
-            raise InputError(f"{word[:40]!r} is not a token id")
+            raise InputError(f"{word[:40]!r} is not a token id; write ids as 1 450 4996")
     _check_count(lines, len(words))
     return tuple(map(int, words))
 

@@ -115,7 +115,12 @@ def open_model(host: Host, model: str | Path) -> ModelFile:
     try:
         start, key = _identify(path)
     except OSError as error:
-        raise InputError(f"cannot read the model {name}: {error.strerror}") from error
+        hint = (
+            f"; for a test vocabulary, write vocab:{name}"
+            if re.fullmatch(r"[a-z][a-z\d-]*", name)
+            else ""
+        )
+        raise InputError(f"cannot read the model {name}: {error.strerror}{hint}") from error
     opened = ModelFile(path, key, "llama", is_gguf=start.startswith(b"GGUF"), stamps=stamps)
     if start.startswith(LFS_POINTER):
         raise InputError(f"{name} is a Git LFS pointer, not the model: run git lfs pull")

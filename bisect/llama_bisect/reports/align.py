@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from llama_bisect.observations import Observation
 
-Token = tuple[int, bytes]
+Token = tuple[int, bytes | None]
+"""An id and its piece, which is unknown for an expected id that no revision gave."""
 
 # After a token that is not in the text (unknown, or normalised), how far to look for the next.
 _LOOKAHEAD = 256
@@ -26,10 +27,18 @@ class Row:
         return any(cell != self.cells[0] for cell in self.cells)
 
 
-def _ends(text: bytes, pieces: Sequence[bytes]) -> Sequence[int]:
+def _ends(text: bytes, pieces: Sequence[bytes | None]) -> Sequence[int]:
     """Twice the offset at which each token ends; one more for a token that is not in the text."""
     folded, at, lost, ends = text.lower(), 0, False, array("q")
+    unknown = 0  # tokens that end wherever the next known piece starts
     for index, piece in enumerate(pieces):
+        if piece is None or (unknown and not piece):
+            unknown += 1
+            continue
+        if unknown:
+            at = max(at, text.find(piece, at + 1, at + unknown * _LOOKAHEAD + len(piece)))
+            ends.extend([2 * at] * unknown)
+            unknown = 0
         start = at
         if text.startswith(piece, at):
             at += len(piece)
@@ -43,6 +52,7 @@ def _ends(text: bytes, pieces: Sequence[bytes]) -> Sequence[int]:
             at += len(stretch) - len(stretch.lstrip())
         lost = at == start and index > 0  # the first token is usually BOS
         ends.append(2 * at + lost)
+    ends.extend([2 * len(text) + lost] * unknown)
     return ends
 
 
@@ -54,13 +64,13 @@ class Alignment:
 
     def __init__(self, text: bytes, columns: Sequence[Observation]) -> None:
         self._ids = [seen.ids for seen in columns]
-        self._pieces: list[Sequence[bytes]] = [seen.pieces for seen in columns]
+        self._pieces: list[Sequence[bytes | None]] = [seen.pieces for seen in columns]
         for i, seen in enumerate(columns):
             if not seen.pieces:  # expected ids come without text: borrow it
                 known = {
                     t: p for other in columns for t, p in zip(other.ids, other.pieces, strict=False)
                 }
-                self._pieces[i] = [known.get(token, b"") for token in seen.ids]
+                self._pieces[i] = [known.get(token) for token in seen.ids]
         ends = [_ends(text, pieces) for pieces in self._pieces]
         shared = bytearray(2 * len(text) + 2)  # how many columns have a boundary at each place
         for count, column in enumerate(ends):

@@ -49,7 +49,10 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def _cell(tokens: tuple[Token, ...]) -> str:
-    shown = [f"{token} {_literal(visible(piece))}" for token, piece in tokens[:_MOST_TOKENS]]
+    shown = [
+        str(token) if piece is None else f"{token} {_literal(visible(piece))}"
+        for token, piece in tokens[:_MOST_TOKENS]
+    ]
     if len(tokens) > _MOST_TOKENS:
         shown.append("…")
     return ", ".join(shown)

@@ -32,7 +32,10 @@ def _table(header: Iterable[str]) -> RichTable:
 
 
 def _cell(tokens: tuple[Token, ...]) -> Text:
-    lines = [f"{token:>6} {quoted(piece)}" for token, piece in tokens[:_MOST_TOKENS]]
+    lines = [
+        f"{token:>6} {'?' if piece is None else quoted(piece)}"
+        for token, piece in tokens[:_MOST_TOKENS]
+    ]
     if len(tokens) > _MOST_TOKENS:
         lines.append(f"       … {len(tokens) - _MOST_TOKENS} more")
     return Text("\n".join(lines))

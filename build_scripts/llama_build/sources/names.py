@@ -43,6 +43,8 @@ class Names:
 
     def _unknown(self, revision: str, why: str = "") -> InputError:
         hint = self._repository.shallow_hint()
+        if re.fullmatch(r"0\.\d\.\d+", revision):
+            hint = "; a version of llama-cpp-python needs --repo pypi"
         return InputError(f"unknown revision {revision!r} in {self._source_name}{why}{hint}")
 
     def _find(self, name: str) -> str:
@@ -102,7 +104,7 @@ class Names:
         if not line or not (builds := self._numbered(line)):
             return "the commits cannot be counted"
         if number > max(builds):
-            return f"{line.name} ends at b{max(builds)}"
+            return f"by the count of its commits {line.name} ends at b{max(builds)}"
         before = max(other for other in builds if other < number)
         after = min(other for other in builds if other > number)
         return f"a merge takes {line.name} from b{before} to b{after}"

@@ -143,6 +143,8 @@ class CommandOracle(Oracle):
         )
 
     def remark_on_agreement(self, good: Probe) -> str | None:
+        if status := good.results[0].status:
+            return f"The command fails alike at both endpoints, with exit status {status}."
         if self._command.match and not good.results[0].output:
             return "--match finds nothing in the standard output of either endpoint."
         return None

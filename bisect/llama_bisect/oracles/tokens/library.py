@@ -28,6 +28,7 @@ _SECONDS, _SECONDS_PER_MB = 60, 120
 # more than this gets `bad_alloc`, which is its own crash, before the kernel kills at random.
 _MEMORY, _MEMORY_PER_BYTE = 4 << 30, 500
 _TIMED_OUT = -signal.SIGALRM
+_MAY_BE_SPECIAL = re.compile(rb"[<\[]")
 
 Record = tuple[Any, ...]
 """`(kind, case index, *values)`, as `child` writes them."""
@@ -81,7 +82,9 @@ def _failure(kind: str, values: Sequence[Any], level: Level) -> Observation:
     return Observation(Outcome(kind), detail=values[0])
 
 
-def _interpret(records: Sequence[Record], count: int, level: Level, model: ModelFile) -> Probe:
+def _interpret(
+    records: Sequence[Record], cases: Sequence[Case], level: Level, model: ModelFile
+) -> Probe:
     results: dict[int | None, Observation] = {}
     parses = renders = True
     for kind, index, *values in records:
@@ -100,8 +103,12 @@ def _interpret(records: Sequence[Record], count: int, level: Level, model: Model
         else:
             results[index] = _failure(kind, values, level)
     failure_to_load = results.get(None)
-    observations = tuple(failure_to_load or results[index] for index in range(count))
-    notes = () if parses else ("before November 2023, llama.cpp read special tokens as plain text",)
+    observations = tuple(failure_to_load or results[index] for index in range(len(cases)))
+    notes: tuple[str, ...] = ()
+    if not parses and any(
+        case.parse_special and _MAY_BE_SPECIAL.search(case.text) for case in cases
+    ):
+        notes = ("before November 2023, llama.cpp read special tokens as plain text",)
     return Probe(observations, level, notes, model, renders)
 
 
@@ -126,7 +133,7 @@ class LibraryProber:
                     _blame_machine(records, _memory_for(cases))
                     if all(map(_lasts, records)):
                         cache.put("probes", key, folder, None)
-        return _interpret(records, len(cases), build.level, model)
+        return _interpret(records, cases, build.level, model)
 
     def _request(self, build: Build, model: ModelFile, cases: Sequence[Case]) -> bytes:
         def seconds(case: Case) -> float:
