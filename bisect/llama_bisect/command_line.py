@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from llama_bisect.inputs.cases import Case
 from llama_bisect.lab import Lab
-from llama_bisect.quoting import shell_command
+from llama_build.system.shells import shell_command
 
 
 def command_line(lab: Lab, task: Sequence[str], case: Case) -> str:
