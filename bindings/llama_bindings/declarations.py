@@ -7,18 +7,17 @@ valid C does no harm.
 import io
 import os
 import re
-import shlex
-import subprocess
-import tempfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any
 
 import cffi
 import cffi.recompiler
+import pcpp
 
 from llama_bindings.errors import HeaderError
 
-_MACROS = ["-D__attribute__(x)=", "-D__declspec(x)=", "-D__restrict__=", "-D__extension__="]
+_MACROS = ["__attribute__(x)", "__declspec(x)", "__restrict__", "__extension__"]
 _DEFINITIONS = [
     re.compile(r"^(?:typedef )?((?:struct|union|enum) \w+) ?\{"),
     re.compile(r"^typedef [^{]*?\( ?\* ?(\w+) ?\) ?\("),
@@ -31,25 +30,35 @@ _REFERENCE = re.compile(r"(?:struct|union) \w+ ?\*|(?:struct|union|enum) \w+|\w+
 _EXTRA_TYPES = ["struct llama_model_kv_override"]
 
 
+class _Preprocessor(pcpp.Preprocessor):  # type: ignore[misc]
+    """Reads only the given texts, by their include names, so it needs no compiler."""
+
+    def __init__(self, texts: dict[str, bytes]) -> None:
+        super().__init__()
+        self._texts = {os.path.abspath(name): text for name, text in texts.items()}
+        self.line_directive = None
+        for macro in _MACROS:
+            self.define(f"{macro} ")
+
+    def on_file_open(self, _is_system_include: bool, path: str) -> io.StringIO:
+        if path not in self._texts:
+            raise FileNotFoundError(path)
+        return io.StringIO(self._texts[path].decode("utf-8-sig", "replace"), newline=None)
+
+    def on_error(self, file: str, line: int, message: str) -> None:
+        raise HeaderError(f"cannot preprocess llama.h: {Path(file).name}:{line}: {message}")
+
+    def on_directive_unknown(self, directive: Any, words: list[Any], *_: object) -> bool:
+        if directive.value == "error":
+            self.on_error(directive.source, directive.lineno, "".join(w.value for w in words))
+        return True  # drops it
+
+
 def _preprocess(texts: dict[str, bytes]) -> str:
-    compiler = shlex.split(os.environ.get("CC") or "cc")
-    with tempfile.TemporaryDirectory() as folder:
-        for name, text in texts.items():
-            path = Path(folder, name).resolve()
-            if not path.is_relative_to(Path(folder).resolve()):
-                raise HeaderError(f"llama.h includes {name}, outside its own folder")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(text)
-        command = [*compiler, "-E", "-P", "-w", "-nostdinc", "-I.", *_MACROS, "-xc", "llama.h"]
-        try:
-            done = subprocess.run(command, cwd=folder, capture_output=True, errors="replace")
-        except OSError as error:
-            raise HeaderError(f"reading llama.h needs a C compiler: {error}") from error
-    if done.returncode:
-        lines = done.stderr.splitlines() or [f"{compiler[0]} exited with {done.returncode}"]
-        cause = next((line for line in lines if "error" in line), lines[0])
-        raise HeaderError(f"cannot preprocess llama.h: {cause}")
-    return done.stdout
+    preprocessor, output = _Preprocessor(texts), io.StringIO()
+    preprocessor.parse('#include "llama.h"\n')
+    preprocessor.write(output)
+    return output.getvalue()
 
 
 def _statements(source: str) -> Iterator[str]:

@@ -46,6 +46,6 @@ class Observer:
             except LeftOut as error:
                 reason = str(error)
                 logger.info("The %s build will not do: %s", level, reason)
-        if "cannot open shared object" in reason or "needs a C compiler" in reason:
+        if "cannot open shared object" in reason:
             raise HostError(reason)
         raise Untestable(f"its library cannot be used: {reason}")
