@@ -33,17 +33,17 @@ def received(shell, command):
 @given(ARGUMENTS)
 @example([b"a\nb", b"=ls", b"-\t", b"\n", b"a\n\n", b"\x1b7", b""])
 def test_any_argument_survives_the_shell(shell, arguments):
-    assert received(shell, " ".join(map(shells.shell_word, words(arguments)))) == arguments
+    assert received(shell, " ".join(map(shells.sh_word, words(arguments)))) == arguments
 
 
 @given(ARGUMENTS)
 @example([b"\n", b"a\tb\n\n", b"$nl"])
 def test_any_command_is_one_printable_line(shell, arguments):
-    command = shells.shell_command(words(arguments))
+    command = shells.sh_command(words(arguments))
     assert command.isprintable()
     assert received(shell, command) == arguments
 
 
 def test_a_command_stays_readable():
-    command = shells.shell_command(["run", "a b", "Việt\n\tNam"])
+    command = shells.sh_command(["run", "a b", "Việt\n\tNam"])
     assert command == r"""run 'a b' "$(printf 'Việt\n\tNam')" """.rstrip()

@@ -1,12 +1,12 @@
 """One opened libllama: which of its functions does each job, and how to call it."""
 
-import ctypes
 import logging
 from collections.abc import Callable
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+from llama_bindings import linking
 from llama_bindings.concurrency import loading
 from llama_bindings.errors import HeaderError, LibraryError, UnsupportedError
 from llama_bindings.header import find_header, load_declarations
@@ -52,7 +52,7 @@ class Library:
         self.ffi = declarations.ffi
         self._parameters = declarations.parameters
         try:
-            exported = ctypes.CDLL(str(path))
+            exported = linking.load(path)
             self._lib = self.ffi.dlopen(str(path))
         except OSError as error:
             raise LibraryError(f"cannot open the library: {error}") from error
@@ -86,6 +86,7 @@ class Library:
             self._level_names = enum_names(callback_type.args[0])
             self._callback = self.ffi.callback(callback_type, self._log)
             self.bind("log", "log_callback", "user_data")(self._callback, self.ffi.NULL)
+        linking.load_plug_ins(path)
         if self.has("init"):
             self.bind("init", "numa")(False)
 

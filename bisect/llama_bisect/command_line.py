@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from llama_bisect.inputs.cases import Case
 from llama_bisect.lab import Lab
-from llama_build.system.shells import shell_command
+from llama_build.system.shells import users_shell
 
 
 def command_line(lab: Lab, task: Sequence[str], case: Case) -> str:
@@ -30,4 +30,4 @@ def command_line(lab: Lab, task: Sequence[str], case: Case) -> str:
     for key, override in settings.overrides.items():
         words += ["--override", f"{key}={type(override).__name__}:{override}"]
     words += [switch for switch, is_on in switches.items() if is_on]
-    return shell_command([*words, *lab.oracle.options(case)])
+    return users_shell().command([*words, *lab.oracle.options(case)])

@@ -80,7 +80,7 @@ class Resources:
         converting = Job(job.converter_from) if job.converter_from else job
         conversion = self.model.convert(self.provider.tree(converting))
         if not conversion.path:
-            raise ConversionFailed(conversion.error, conversion.log.read_text())
+            raise ConversionFailed(conversion.error, conversion.log.read_text(encoding="utf-8"))
         if conversion.key not in self._converted:
             name = architecture(read_metadata(conversion.path))
             self._converted[conversion.key] = ModelFile(conversion.path, conversion.key, name)

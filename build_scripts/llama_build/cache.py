@@ -197,8 +197,9 @@ class Cache:
             total = start = sum(sizes.values())
             for path in paths:
                 if total > limit and f"{path.parent.name}/{path.name}" not in held:
-                    self._remove(path)
-                    total -= sizes[path]
+                    with contextlib.suppress(PermissionError):  # on Windows: a program uses it
+                        self._remove(path)
+                        total -= sizes[path]
             if not limit:
                 self._remove_declarations()
         return start - total
@@ -210,8 +211,8 @@ class Cache:
                 self._grew = False
                 self.prune(self.limit)
         finally:
-            shutil.rmtree(self._run, ignore_errors=True)
             self._alive.release()
+            shutil.rmtree(self._run, ignore_errors=True)
 
     def _hold(self, path: Path) -> None:
         with (self._run / "held").open("a") as file:
@@ -223,10 +224,10 @@ class Cache:
 
     def _remove(self, path: Path) -> None:
         self._held.pop(path, None)
-        trash = self._run / "trash"
+        trash = self.scratch() / "trash"
         with contextlib.suppress(FileNotFoundError):
             path.rename(trash)  # in one step, so that no half of an entry is ever left
-        shutil.rmtree(trash, ignore_errors=True)
+        shutil.rmtree(trash.parent, ignore_errors=True)
 
     def _remove_declarations(self) -> None:
         for path in self.root.glob("declarations/*"):
@@ -243,9 +244,11 @@ class Cache:
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                 try:
                     with filelock.FileLock(run / "alive", timeout=0):
-                        shutil.rmtree(run, ignore_errors=True)
+                        pass
                 except filelock.Timeout:
                     held.update((run / "held").read_text().split())
+                else:  # only now, since Windows cannot remove a file that is open
+                    shutil.rmtree(run, ignore_errors=True)
         return held
 
     @staticmethod

@@ -31,7 +31,7 @@ class LeftOut(BuildError):
 
 DISK_TROUBLE = re.compile(
     r"No space left on device|Disk quota exceeded|File size limit exceeded|File too large"
-    r"|Too many open files|Input/output error"
+    r"|Too many open files|Input/output error|not enough space on the disk"
 )
 _MEMORY_TROUBLE = (
     r"cc1\w*: out of memory|virtual memory exhausted|Cannot allocate memory|^MemoryError"
@@ -53,7 +53,7 @@ _HOST_TROUBLE = re.compile(
 
 def blame_signal(what: str, status: int) -> None:
     """Raise `HostError` if a process was ended from outside."""
-    if signals.was_killed(status):
+    if status in signals.KILLED:
         raise HostError(f"{what} was killed, probably for lack of memory; try a lower --jobs")
     if signals.came_from_outside(status):
         raise HostError(f"{what} was ended by {signals.ending(status)} from outside")

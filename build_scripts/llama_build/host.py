@@ -41,8 +41,11 @@ class Host:
         self._pools.append(pool)
         futures = [pool.submit(function, item) for item in items]
         try:
-            for future in wait(futures, return_when=FIRST_EXCEPTION).done:
-                future.result()
+            pending = set(futures)
+            while pending:  # on Windows, a wait without end would not hear Ctrl-C
+                done, pending = wait(pending, 0.1, FIRST_EXCEPTION)
+                for future in done:
+                    future.result()
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
         self._pools.remove(pool)

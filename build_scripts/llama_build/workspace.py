@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path, PurePosixPath
 
 from llama_build.errors import Untestable
+from llama_build.system.files import HAS_LINKS
 from llama_build.tree import EXECUTABLE, LINK, REGULAR, File, Tree
 
 Stamp = tuple[int, int, int, int]
@@ -35,7 +36,7 @@ def read_file(path: Path) -> File | None:
 
 def write_file(path: Path, data: bytes, mode: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    if mode == LINK:
+    if mode == LINK and HAS_LINKS:  # otherwise a file holds its target, as git would have it
         path.symlink_to(os.fsdecode(data))
         return
     path.write_bytes(data)

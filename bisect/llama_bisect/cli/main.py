@@ -81,7 +81,9 @@ def main() -> None:
     try:
         streams.prepare()
         _make_interrupts_final()
-        status = cli.main(prog_name="llama-bisect", standalone_mode=False)
+        status = cli.main(
+            prog_name="llama-bisect", standalone_mode=False, windows_expand_args=False
+        )
     except SystemExit as stop:  # click's own: completion, or help into a closed pipe
         status = stop.code
     except (Exception, KeyboardInterrupt) as error:

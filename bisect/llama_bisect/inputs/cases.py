@@ -166,4 +166,4 @@ def write_cases(path: StrPath, cases: Sequence[Case]) -> None:
         cases = [Case(b"", ()), *cases]
     path.with_suffix(".inp").write_bytes(b"".join(case.text + _SEPARATOR for case in cases))
     lines = ("".join(f" {token}" for token in case.ids or ()) + "\n" for case in cases)
-    path.with_suffix(".out").write_text("".join(lines))
+    path.with_suffix(".out").write_text("".join(lines), newline="")

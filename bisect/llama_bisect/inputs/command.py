@@ -11,7 +11,7 @@ from llama_build import InputError, upstream
 @dataclass(frozen=True)
 class Command:
     line: str
-    """Run by `sh` in the current directory."""
+    """Run in the current directory by `sh`, or on Windows by the user's shell."""
     match: str | None = None
     """Compare only what this regular expression finds in the output."""
     exit_code: bool = False

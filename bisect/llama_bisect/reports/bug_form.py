@@ -8,6 +8,7 @@ from llama_bisect.oracles import ORACLES
 from llama_bisect.reports.changes import explanation, location
 from llama_bisect.reports.document import Block, Code, Facts, Heading, Paragraph
 from llama_bisect.results import Bisection, Change, short
+from llama_build.system.shells import users_shell
 
 
 def _versions(result: Bisection) -> Facts:
@@ -29,7 +30,7 @@ def bug_form(result: Bisection, change: Change) -> Iterator[Block]:
     yield from (Heading("Models"), Paragraph(result.model or "As in the command below."))
 
     yield Heading("Problem description & steps to reproduce")
-    yield from (Paragraph(result.message), Code(result.command, "sh"))
+    yield from (Paragraph(result.message), Code(result.command, users_shell().language))
     yield from oracle.show_in_issue(change, place)
     yield from explanation(oracle, change)
 

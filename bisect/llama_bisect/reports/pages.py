@@ -9,6 +9,7 @@ from llama_bisect.quoting import counted, quoted
 from llama_bisect.reports.changes import explanation, location
 from llama_bisect.reports.document import Block, Code, Facts, Grid, Heading, Paragraph, Table
 from llama_bisect.results import Audit, Bisection, Change, Check, Column, Comparison, Result, short
+from llama_build.system.shells import users_shell
 
 _MOST_CASES, _MOST_FINDINGS, _CASES_PER_PATTERN, _LOG_LINES = 20, 8, 6, 15
 _VERDICTS = {
@@ -101,7 +102,7 @@ def _bisection(oracle: type[Oracle], result: Bisection, whole: bool) -> Iterator
     if whole and result.path:
         yield from (Heading("The search's path"), _path(result))
     if whole and result.command:
-        yield from (Heading("To reproduce"), Code(result.command, "sh"))
+        yield from (Heading("To reproduce"), Code(result.command, users_shell().language))
 
 
 def _audit(oracle: type[Oracle], result: Audit, whole: bool) -> Iterator[Block]:

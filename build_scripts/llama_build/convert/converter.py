@@ -85,7 +85,7 @@ class Converter:
                 note = f"converted as {base}: the converter lacks its masked-LM head"
                 done = self._run(workspace, script, model, target)
         self.host.counts["conversions"] += 1
-        (out / "convert.log").write_text(done.log)
+        (out / "convert.log").write_text(done.log, encoding="utf-8")
         if done.status or not target.is_file() or not target.stat().st_size:
             error = first_error(cause_of(done).replace(str(scratch), ""))
             return {"key": "", "error": error, "note": note}

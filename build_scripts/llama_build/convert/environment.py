@@ -13,6 +13,7 @@ from pathlib import Path
 from llama_build.cache import digest
 from llama_build.errors import HostError, InputError, first_error
 from llama_build.host import Host
+from llama_build.system.files import HAS_LINKS, VENV_PYTHON
 
 logger = logging.getLogger(__name__)
 
@@ -48,12 +49,12 @@ class Environment:
     @cached_property
     def _managed(self) -> Path:
         key = digest(_PACKAGES, sys.version, sys.base_prefix)
-        return self._host.cache.ensure("environments", key, self._install).path / "bin" / "python"
+        return self._host.cache.ensure("environments", key, self._install).path / VENV_PYTHON
 
     def _install(self, folder: Path) -> None:
         logger.info("Setting up Python for converters and references (once, about 300 MB)")
-        venv.create(folder, symlinks=True)
-        python = folder / "bin" / "python"
+        venv.create(folder, symlinks=HAS_LINKS)
+        python = folder / VENV_PYTHON
         steps = (["ensurepip"], ["pip", "install", "--no-input", "--no-compile", *_PACKAGES])
         for step in steps:
             done = self._host.runner.run([python, "-I", "-m", *step])

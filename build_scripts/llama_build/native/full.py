@@ -101,7 +101,7 @@ def build_full(
             targets = read_targets(workspace)
             named = {name: _program(name, targets) for name in programs}
             roots = ["llama", *named.values()]
-            (folder / "build.log").write_text(log + cmake.build(workspace, roots))
+            (folder / "build.log").write_text(log + cmake.build(workspace, roots), encoding="utf-8")
             _gather_libraries(workspace, _needed(roots, targets), folder / "lib")
             _gather_programs(workspace, {n: targets[t] for n, t in named.items()}, folder / "bin")
         write_headers(tree, folder / "include")

@@ -1,9 +1,12 @@
 """What to build, and what was built."""
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+
+from llama_build import upstream
+from llama_build.system import files
 
 
 class Level(enum.StrEnum):
@@ -38,8 +41,25 @@ class Build:
 
     @property
     def library(self) -> Path:
-        dylib = self.prefix / "lib" / "libllama.dylib"
-        return dylib if dylib.exists() else dylib.with_suffix(".so")
+        places = [self.prefix / name for name in files.LIBRARIES]
+        return next(filter(Path.exists, places), places[0])
+
+    @property
+    def program_folders(self) -> list[Path]:
+        return [self.prefix / name for name in files.PROGRAM_FOLDERS]
+
+    def program(self, name: str) -> Path | None:
+        """A program by its current name, whatever it is called here."""
+        for spelling in (name, *upstream.targets_of(name)):
+            for folder in self.program_folders:
+                if (path := folder / (spelling + files.PROGRAM_SUFFIX)).is_file():
+                    return path
+        return None
+
+    def environment(self, first_on_path: Sequence[Path] = ()) -> dict[str, str]:
+        """Variables under which its programs and libraries win over any of the user's."""
+        programs = [*first_on_path, *self.program_folders]
+        return {**files.search_paths(programs, [self.library.parent]), "GGML_NO_BACKTRACE": "1"}
 
     @property
     def log(self) -> Path:

@@ -9,8 +9,9 @@ from typing import IO, Any, cast
 
 from llama_build.errors import HostError, first_error
 from llama_build.host import Host
-from llama_build.process import GIT_LOCATIONS, Child
+from llama_build.process import GIT_LOCATIONS
 from llama_build.sources.urls import without_secrets
+from llama_build.system.children import Child
 
 try:
     import git
@@ -143,18 +144,18 @@ class Repository:
 
     def _command(self, arguments: Sequence[str], env: Mapping[str, str]) -> list[str]:
         # GitPython cannot remove variables, and runs in our own folder if it cannot enter another.
-        unset = [f"-u{name}" for name in _REDIRECTIONS if name not in env]
+        unset = [f"-u{name}" for name in _REDIRECTIONS if name in os.environ and name not in env]
+        start = ["env", *unset] if unset else []  # on Windows only git's own hooks have `env`
         settings = [word for setting in _SETTINGS for word in ("-c", setting)]
-        return ["env", *unset, "git", "-C", str(self.folder), *settings, *arguments]
+        return [*start, "git", "-C", str(self.folder), *settings, *arguments]
 
     def _execute(self, arguments: Sequence[str], stdin: IO[bytes]) -> tuple[int, bytes, bytes]:
         env = {**self.env, **_READING}
         handles = []  # GitPython ends a process when its handle is dropped
 
-        def launch(mark: Mapping[str, str]) -> Child:
-            options: dict[str, Any] = {"istream": stdin, "env": {**env, **mark}}
-            command = self._command(arguments, env)
-            handle = git.Git().execute(command, as_process=True, start_new_session=True, **options)
+        def launch(variables: Mapping[str, str], popen: Mapping[str, Any]) -> Child:
+            options = {"istream": stdin, "env": {**env, **variables}, **popen}
+            handle = git.Git().execute(self._command(arguments, env), as_process=True, **options)
             handles.append(handle)
             return cast(Child, handle.proc)
 

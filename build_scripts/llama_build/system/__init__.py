@@ -1,1 +1,1 @@
-"""What depends on the operating system: process trees, signals and limits."""
+"""All that differs between Linux, macOS and Windows."""

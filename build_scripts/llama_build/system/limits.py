@@ -1,15 +1,57 @@
-"""The limits that this process hands down to its children."""
+"""The limits on memory and time that a process has, hands down, or sets itself."""
 
-import resource
+import sys
 
+CAN_FORK = sys.platform == "linux"
+"""macOS's frameworks, such as Metal, do not survive a fork."""
 _USUAL_STACK = 8_000_000  # a little under the 8 MiB of Linux and macOS
-_KINDS = {"-v": resource.RLIMIT_AS, "-d": resource.RLIMIT_DATA, "-s": resource.RLIMIT_STACK}
 
+if sys.platform == "win32":
+    import os
+    import threading
+    import time
 
-def memory_limits() -> dict[str, int]:
-    """The limits that are set, in bytes, by their option of `ulimit`."""
-    soft = {option: resource.getrlimit(kind)[0] for option, kind in _KINDS.items()}
-    return {option: size for option, size in soft.items() if size != resource.RLIM_INFINITY}
+    from llama_build.system.signals import TIMED_OUT
+
+    _deadline = float("inf")
+
+    def memory_limits() -> dict[str, int]:
+        return {}
+
+    def confine(memory: int) -> None:
+        def watch() -> None:
+            while time.monotonic() < _deadline:
+                time.sleep(0.02)
+            os._exit(TIMED_OUT)
+
+        threading.Thread(target=watch, daemon=True).start()
+
+    def end_after(seconds: float) -> None:
+        global _deadline
+        _deadline = time.monotonic() + (seconds or float("inf"))
+
+else:
+    import resource
+    import signal
+
+    _KINDS = {"-v": resource.RLIMIT_AS, "-d": resource.RLIMIT_DATA, "-s": resource.RLIMIT_STACK}
+
+    def memory_limits() -> dict[str, int]:
+        """The limits that are set, in bytes, by their option of `ulimit`."""
+        soft = {option: resource.getrlimit(kind)[0] for option, kind in _KINDS.items()}
+        return {option: size for option, size in soft.items() if size != resource.RLIM_INFINITY}
+
+    def confine(memory: int) -> None:
+        """Ready this process to crash or hang. Only Linux holds it to `memory` bytes."""
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        allowed, most = resource.getrlimit(resource.RLIMIT_DATA)
+        is_tighter = allowed == resource.RLIM_INFINITY or memory < allowed
+        if is_tighter and sys.platform == "linux":
+            resource.setrlimit(resource.RLIMIT_DATA, (memory, most))
+
+    def end_after(seconds: float) -> None:
+        """End this process with `TIMED_OUT`, unless this is called again. 0 means never."""
+        signal.setitimer(signal.ITIMER_REAL, seconds)
 
 
 def tight_limit(wanted: float) -> str | None:

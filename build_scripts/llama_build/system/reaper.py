@@ -1,4 +1,4 @@
-"""End a process together with all that it started, in whatever group or session.
+"""On POSIX, end a process with all that it started, in whatever group or session.
 
 This file is also a program, and imports nothing of ours so that it starts quickly:
 
@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import psutil
+
+assert sys.platform != "win32"
 
 _SET_CHILD_SUBREAPER = 36  # for Linux's prctl
 

@@ -14,11 +14,12 @@ from llama_bisect.reports.document import Block, Code, Facts
 from llama_bisect.resources import Resources
 from llama_bisect.settings import Settings
 from llama_build import Build, InputError, Level, upstream
+from llama_build.system.files import write_alias
+from llama_build.system.shells import users_shell
 
 logger = logging.getLogger(__name__)
 
 _TIMEOUT = 600
-_NOT_RUN = (126, 127)  # the shell could not find or start the command
 _MOST_LINES = 40
 _UNUSED = (
     "the command uses nothing of the build: name a program such as llama-cli without a path, or"
@@ -102,7 +103,7 @@ class CommandOracle(Oracle):
         watch = ReadWatch(build)
         with host.cache.temporary() as aliases:
             if self._cli_means_completion:
-                (aliases / "llama-cli").symlink_to(build.prefix / "bin" / "llama-completion")
+                write_alias(aliases, "llama-cli", build.prefix / "bin" / "llama-completion")
                 notes.append(_CHAT)
             timeout = self.settings.timeout or _TIMEOUT
             seen = run_command(host, self._command, build, timeout, [aliases] if notes else [])
@@ -124,7 +125,7 @@ class CommandOracle(Oracle):
     def can_be_good(self, seen: Observation) -> bool:
         if self._command.exit_code:
             return seen.ok and not seen.status
-        return seen.ok and seen.status not in _NOT_RUN
+        return seen.ok and seen.status not in users_shell().not_found
 
     def repeats(self, case: Case | None, sides: Sequence[Observation]) -> Repeats:
         return Repeats(ROUNDS_AGAINST_LUCK)

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import signal
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,7 +11,9 @@ from llama_bisect.observations import Observation, Outcome
 from llama_build import Build, Host, HostError
 from llama_build.errors import DISK_TROUBLE, blame_limits, blame_signal
 from llama_build.process import Finished
-from llama_build.system import reaper, signals
+from llama_build.system import signals
+from llama_build.system.children import leaving_nothing
+from llama_build.system.shells import users_shell
 
 _SKIP = 125
 _ENOUGH_MEMORY = 4 << 30  # under a lower limit, no failure is believed
@@ -22,16 +23,8 @@ _OUT_OF_MEMORY = re.compile(r"bad_alloc|(cannot|failed to) (allocate|map)|out of
 def run_command(
     host: Host, command: Command, build: Build, timeout: float, first_on_path: Sequence[Path] = ()
 ) -> Observation:
-    def search_path(variable: str, *folders: Path) -> str:
-        return os.pathsep.join(filter(None, [*map(str, folders), os.getenv(variable)]))
-
-    env = {
-        "PATH": search_path("PATH", *first_on_path, build.prefix / "bin"),
-        "LD_LIBRARY_PATH": search_path("LD_LIBRARY_PATH", build.prefix / "lib"),
-        "LLAMA_BISECT_PREFIX": str(build.prefix),
-        "GGML_NO_BACKTRACE": "1",
-    }
-    shell = reaper.command("keep", "/bin/sh", "-c", command.line)
+    env = {**build.environment(first_on_path), "LLAMA_BISECT_PREFIX": str(build.prefix)}
+    shell = leaving_nothing(users_shell().running(command.line))
     done = host.runner.run(shell, env=env, timeout=timeout)
     host.counts["probes"] += 1
     if done.timed_out:
@@ -45,7 +38,7 @@ def _blame_machine(status: int, errors: str) -> None:
         raise HostError(errors.rpartition("\n")[2])
     if trouble := DISK_TROUBLE.search(errors):
         raise HostError(f"the command failed on this machine: {trouble[0]}")
-    may_be_memory = status in (-signal.SIGSEGV, -signal.SIGABRT) or _OUT_OF_MEMORY.search(errors)
+    may_be_memory = status in signals.MAY_LACK_MEMORY or _OUT_OF_MEMORY.search(errors)
     blame_limits("the command", float("inf") if may_be_memory else _ENOUGH_MEMORY)
 
 

@@ -1,14 +1,14 @@
 """The process that loads libllama, so that llama.cpp's crashes and hangs stay out of ours.
 
 Usage: python child.py REQUEST RECORDS. The model is loaded once. The cases run in a forked
-worker; when that dies, the death is recorded and a new worker takes the next case.
+worker; when that dies, the death is recorded and a new worker takes the next case. Where there
+is no fork they run here, and our parent does that.
 Records are pickled `(kind, case index, *values)`; the index is None for the load.
 """
 
 import mmap
 import os
 import pickle
-import resource
 import signal
 import sys
 import traceback
@@ -22,13 +22,14 @@ from llama_bindings import (
     Tokenizer,
     UnsupportedError,
 )
+from llama_build.system.limits import confine, end_after
 
 OUR_FAULT = 113  # exit status
 _KEPT_OUTPUT = 4096
 
 
 def _emit(records: BinaryIO, *record: Any) -> None:
-    signal.setitimer(signal.ITIMER_REAL, 0)  # never die in the middle of a record
+    end_after(0)  # never die in the middle of a record
     pickle.dump(record, records)
     records.flush()
 
@@ -38,12 +39,12 @@ def _work(tokenizer: Tokenizer, request: Any, records: BinaryIO, position: memor
         position[0] = index
         text, add_special, parse_special, timeout = request["cases"][index]
         try:
-            signal.setitimer(signal.ITIMER_REAL, timeout)  # SIGALRM ends the process
+            end_after(timeout)
             ids = tokenizer.encode(
                 text, add_special=add_special, parse_special=None if parse_special else False
             )
             _emit(records, "ids", index, ids)
-            signal.setitimer(signal.ITIMER_REAL, timeout)
+            end_after(timeout)
             pieces = tokenizer.pieces(ids)
             _emit(
                 records,
@@ -66,6 +67,10 @@ def _work(tokenizer: Tokenizer, request: Any, records: BinaryIO, position: memor
 
 def _supervise(tokenizer: Tokenizer, request: Any, records: BinaryIO) -> None:
     position = memoryview(mmap.mmap(-1, 8)).cast("q")  # shared with the workers
+    position[0] = request["first"]
+    if sys.platform == "win32" or not request["fork"]:
+        _work(tokenizer, request, records, position)
+        return
     while position[0] < len(request["cases"]):
         reader, writer = os.pipe()
         if not (worker := os.fork()):
@@ -88,12 +93,8 @@ def _supervise(tokenizer: Tokenizer, request: Any, records: BinaryIO) -> None:
 
 
 def _main(request: Any, records: BinaryIO) -> None:
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    allowed, most = resource.getrlimit(resource.RLIMIT_DATA)
-    is_tighter = allowed == resource.RLIM_INFINITY or request["memory"] < allowed
-    if is_tighter and sys.platform == "linux":
-        resource.setrlimit(resource.RLIMIT_DATA, (request["memory"], most))
-    signal.setitimer(signal.ITIMER_REAL, request["load_timeout"])
+    confine(request["memory"])
+    end_after(request["load_timeout"])
     try:
         tokenizer = Tokenizer(request["model"], request["library"], overrides=request["overrides"])
     except (HeaderError, LibraryError) as error:

@@ -3,7 +3,6 @@
 import os
 import pickle
 import re
-import signal
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,15 +18,15 @@ from llama_build import Build, Host, HostError, LeftOut, Level
 from llama_build.cache import digest
 from llama_build.errors import blame_limits, blame_log, blame_signal, first_error
 from llama_build.native.link import LEFT_OUT_MARK
-from llama_build.system.limits import memory_limits
-from llama_build.system.signals import ending
+from llama_build.process import Finished
+from llama_build.system.limits import CAN_FORK, memory_limits
+from llama_build.system.signals import TIMED_OUT, ending
 
 # Unoptimised code takes about 5 s a megabyte, and a slow machine must not pass for a hang.
 _SECONDS, _SECONDS_PER_MB = 60, 120
 # Regular expressions take a few hundred bytes for each byte of text. A revision that wants
 # more than this gets `bad_alloc`, which is its own crash, before the kernel kills at random.
 _MEMORY, _MEMORY_PER_BYTE = 4 << 30, 500
-_TIMED_OUT = -signal.SIGALRM
 _MAY_BE_SPECIAL = re.compile(rb"[<\[]")
 
 Record = tuple[Any, ...]
@@ -47,7 +46,7 @@ def _memory_for(cases: Sequence[Case]) -> int:
 def _blame_machine(records: Sequence[Record], memory: int) -> None:
     """Raise `HostError` if any failure may be the doing of this machine or of an outside signal."""
     for kind, _, *values in records:
-        if kind == "died" and values[0] != _TIMED_OUT and LEFT_OUT_MARK not in values[1]:
+        if kind == "died" and values[0] != TIMED_OUT and LEFT_OUT_MARK not in values[1]:
             blame_signal("a probe", values[0])
             blame_limits(f"a probe ({ending(values[0])})", memory)
         elif kind in ("error", "load-error", "unusable"):
@@ -58,13 +57,13 @@ def _blame_machine(records: Sequence[Record], memory: int) -> None:
 def _lasts(record: Record) -> bool:
     """A time-out depends on the machine's load, and a load error on files outside the key."""
     kind, _, *values = record
-    return kind not in ("unusable", "load-error") and (kind, values[0]) != ("died", _TIMED_OUT)
+    return kind not in ("unusable", "load-error") and (kind, values[0]) != ("died", TIMED_OUT)
 
 
 def _death(status: int, output: str) -> Observation:
     if LEFT_OUT_MARK in output:
         raise LeftOut(f"it reaches {output.rpartition(LEFT_OUT_MARK)[2].strip()}")
-    if status == _TIMED_OUT:
+    if status == TIMED_OUT:
         return Observation(Outcome.TIMEOUT)
     lines = [line.strip() for line in output.splitlines() if line.strip()] or [""]
     telling = [line for line in lines if "what():" in line or "ASSERT" in line or "fatal" in line]
@@ -127,15 +126,16 @@ class LibraryProber:
             if entry := cache.get("probes", key):
                 records = list(_read_records(entry.path / "records"))
             else:
-                with cache.temporary() as folder:
-                    records = self._run(build, model, cases, folder / "records")
-                    model.require_unchanged()
-                    _blame_machine(records, _memory_for(cases))
-                    if all(map(_lasts, records)):
+                records = self._run(build, model, cases)
+                model.require_unchanged()
+                _blame_machine(records, _memory_for(cases))
+                if all(map(_lasts, records)):
+                    with cache.temporary() as folder:
+                        (folder / "records").write_bytes(b"".join(map(pickle.dumps, records)))
                         cache.put("probes", key, folder, None)
         return _interpret(records, cases, build.level, model)
 
-    def _request(self, build: Build, model: ModelFile, cases: Sequence[Case]) -> bytes:
+    def _request(self, build: Build, model: ModelFile, cases: Sequence[Case], first: int) -> bytes:
         def seconds(case: Case) -> float:
             return self.timeout or _SECONDS + _SECONDS_PER_MB * len(case.text) / 1e6
 
@@ -144,44 +144,47 @@ class LibraryProber:
             "model": str(model.path),
             "overrides": self.overrides,
             "cases": [(c.text, c.add_special, c.parse_special, seconds(c)) for c in cases],
+            "first": first,
+            "fork": CAN_FORK,
             "load_timeout": max(self.timeout or 0, _SECONDS),
             "memory": _memory_for(cases),
         }
         return pickle.dumps(request)
 
-    def _environment(self, build: Build) -> dict[str, str]:
-        # The build's own libggml must win over any that the user's settings would load.
-        libraries = [str(build.library.parent), os.getenv("LD_LIBRARY_PATH")]
-        return {
+    def _run_child(self, build: Build, request: bytes) -> tuple[list[Record], Finished]:
+        env = {
+            **build.environment(),
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, filter(None, sys.path))),
             "LLAMA_BISECT_CACHE": str(self.host.cache.root),
-            "GGML_NO_BACKTRACE": "1",
-            "LD_LIBRARY_PATH": os.pathsep.join(filter(None, libraries)),
         }
-
-    def _run(
-        self, build: Build, model: ModelFile, cases: Sequence[Case], path: Path
-    ) -> list[Record]:
-        """Have the child write its records to `path`."""
+        command = [sys.executable, "-P", child.__file__, "request", "records"]
         with self.host.cache.temporary() as scratch:
-            (scratch / "request").write_bytes(self._request(build, model, cases))
-            done = self.host.runner.run(
-                [sys.executable, "-P", child.__file__, "request", path],
-                cwd=scratch,
-                env=self._environment(build),
-                patience=self.timeout or _SECONDS,
-            )
+            (scratch / "request").write_bytes(request)
+            patience = self.timeout or _SECONDS
+            done = self.host.runner.run(command, cwd=scratch, env=env, patience=patience)
+            blame_signal("a probe", done.status)
+            if done.status == child.OUR_FAULT or not (scratch / "records").exists():
+                raise HostError(f"the probe itself failed: {first_error(done.log)}")
+            return list(_read_records(scratch / "records")), done
+
+    def _run(self, build: Build, model: ModelFile, cases: Sequence[Case]) -> list[Record]:
+        """Start a child, and another for the remaining cases whenever one dies."""
         self.host.counts["probes"] += 1
-        blame_signal("a probe", done.status)
-        if done.status == child.OUR_FAULT or not path.exists():
-            raise HostError(f"the probe itself failed: {first_error(done.log)}")
-        records = list(_read_records(path))
-        if not records:  # it died while loading
-            records = [("died", None, done.status, done.log[-4096:])]
-            path.write_bytes(pickle.dumps(records[0]))
-        elif done.status:
-            raise HostError(f"the probe itself ended with {ending(done.status)}")
-        kind, _, detail, *_ = records[0]
-        if kind == "load-error" and str(model.path) in detail and done.log.strip():
-            return [(kind, None, first_error(done.log))]  # eras without a log callback
+        records: list[Record] = []
+        first = 0
+        while first < len(cases):
+            new, done = self._run_child(build, self._request(build, model, cases, first))
+            last_words = done.log[-4096:]
+            if not new:  # it died while loading
+                return [("died", None, done.status, last_words)]
+            kind, _, detail, *_ = new[0]
+            if kind == "load-error" and str(model.path) in detail and done.log.strip():
+                return [(kind, None, first_error(done.log))]  # eras without a log callback
+            if kind != "loaded":
+                return new
+            records += new
+            first += sum(kind not in ("loaded", "ids") for kind, *_ in new)
+            if first < len(cases):
+                records.append(("died", first, done.status, last_words))
+                first += 1
         return records

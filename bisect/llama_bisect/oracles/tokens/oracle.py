@@ -1,6 +1,6 @@
 """The ids, the pieces and the decoded text that a revision makes of each case."""
 
-import os
+import sys
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -20,6 +20,7 @@ from llama_bisect.settings import Settings
 from llama_build import Build, Level, upstream
 from llama_build.convert.converter import CONVERTER_FILES
 from llama_build.sources import History
+from llama_build.system.shells import users_shell
 
 # Optimising the tokenizer's two units costs 10 s, and saves 0.7 (BPE) to 3.5 (SPM) s a megabyte.
 _OPTIMISE_FROM = 4_000_000
@@ -128,8 +129,9 @@ class TokenOracle(Oracle):
             words.append("--no-add-special")
         if not case.parse_special:
             words.append("--no-parse-special")
-        if len(case.text) <= _INLINE and b"\0" not in case.text:
-            given = ["--text", os.fsdecode(case.text)]
+        text = case.text.decode(sys.getfilesystemencoding(), "surrogateescape")
+        if len(case.text) <= _INLINE and users_shell().can_pass(text):
+            given = ["--text", text]
         else:
             given = list(case.origin or ["--file", "PROMPT_FILE"])
         words += given

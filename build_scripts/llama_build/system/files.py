@@ -1,0 +1,51 @@
+"""What libraries and programs are called, where they lie, and how they are found."""
+
+import os
+import platform
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+if sys.platform == "win32":
+    SYSTEM = "windows"
+    LIBRARIES = ("bin/llama.dll", "bin/libllama.dll", "Library/bin/llama.dll")
+    PROGRAM_FOLDERS = ("bin", "Library/bin", ".")  # conda's runtime DLLs are at the top
+    PROGRAM_SUFFIX = ".exe"
+    VENV_PYTHON = "Scripts/python.exe"
+    CUDA_DRIVER = "nvcuda.dll"
+    _LIBRARY_PATH = "PATH"
+else:
+    SYSTEM = "macos" if sys.platform == "darwin" else "linux"
+    _SUFFIX = "dylib" if sys.platform == "darwin" else "so"
+    LIBRARIES = (f"lib/libllama.{_SUFFIX}", f"bin/libllama.{_SUFFIX}")
+    PROGRAM_FOLDERS = ("bin",)
+    PROGRAM_SUFFIX = ""
+    VENV_PYTHON = "bin/python"
+    CUDA_DRIVER = "libcuda.so.1"
+    _LIBRARY_PATH = "DYLD_LIBRARY_PATH" if sys.platform == "darwin" else "LD_LIBRARY_PATH"
+
+HAS_LINKS = sys.platform != "win32"
+"""Windows lets few users make symbolic links."""
+
+
+def processor() -> str:
+    """As upstream's archives name it."""
+    machine = platform.machine().lower()
+    return {"x86_64": "x64", "amd64": "x64", "aarch64": "arm64"}.get(machine, machine)
+
+
+def search_paths(programs: Sequence[Path], libraries: Sequence[Path]) -> dict[str, str]:
+    """The variables that put these folders before the user's own."""
+    variables: dict[str, str] = {}
+    for name, folders in ((_LIBRARY_PATH, libraries), ("PATH", programs)):
+        before = variables.get(name, os.environ.get(name))
+        variables[name] = os.pathsep.join(filter(None, [*map(str, folders), before]))
+    return variables
+
+
+def write_alias(folder: Path, name: str, program: Path) -> None:
+    """Make `name` run `program` wherever `folder` is first on PATH, and its own folder second."""
+    if HAS_LINKS:
+        (folder / name).symlink_to(program)
+    else:  # a copy would miss the plug-ins beside the program
+        (folder / f"{name}.cmd").write_text(f"@{program.name} %*\n", encoding="utf-8")
