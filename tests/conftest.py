@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -13,7 +14,8 @@ from llama_bisect import Lab
 from llama_build import Host, Level
 from llama_build.sources.releases import Releases
 from support import examples, models
-from support.repos import Repo
+from support.mirrors import mirrored
+from support.repos import Repo, write_release
 from support.standins import StandIn
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -25,6 +27,11 @@ def pytest_configure(config):
     if not os.environ.get("LLAMA_BISECT_TEST_CACHE"):
         folder = os.environ["LLAMA_BISECT_TEST_CACHE"] = tempfile.mkdtemp(prefix="llama-bisect-")
         config.add_cleanup(lambda: shutil.rmtree(folder))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("git") and os.name != "posix":
+        pytest.skip("it needs git on POSIX")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -90,6 +97,12 @@ def copy_declarations(source, target):
             shutil.copy(path, target / "declarations")
 
 
+@pytest.fixture
+def mirror(monkeypatch):
+    with mirrored(monkeypatch) as mirror:
+        yield mirror
+
+
 @pytest.fixture(scope="session")
 def history(tmp_path_factory):
     return examples.merged_fault(tmp_path_factory.mktemp("history") / "my clône")
@@ -99,6 +112,26 @@ def history(tmp_path_factory):
 def llama3(tmp_path_factory, vocabularies):
     folder = tmp_path_factory.mktemp("models") / "llama3"
     return models.llama3_folder(folder, vocabularies() / "ggml-vocab-llama-bpe.gguf")
+
+
+@pytest.fixture(scope="session")
+def weights(cache, tmp_path_factory):
+    """SmolLM2-135M-Instruct as a GGUF."""
+    from huggingface_hub import snapshot_download
+
+    if not (python := os.environ.get("LLAMA_TEST_TORCH_PYTHON")):
+        pytest.skip("LLAMA_TEST_TORCH_PYTHON is not set")
+    if not (model := cache / "smollm2.gguf").exists():
+        wanted = {"allow_patterns": ["*.json", "*.txt", "model.safetensors"]}
+        folder = snapshot_download(
+            "HuggingFaceTB/SmolLM2-135M-Instruct", **wanted, ignore_patterns=["onnx/*"]
+        )
+        tree = tmp_path_factory.mktemp("converter")
+        write_release("0.3.6", tree)
+        convert = [python, tree / "convert_hf_to_gguf.py", folder, "--outfile", tree / "model.gguf"]
+        subprocess.run(convert, check=True)
+        shutil.move(tree / "model.gguf", model)
+    return model
 
 
 @pytest.fixture(scope="session")

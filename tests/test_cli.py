@@ -41,7 +41,7 @@ def test_an_answer_that_cannot_be_stored_is_a_failure(bisect):
 )
 def test_no_output_overwrites_an_input(tmp_path, name, words):
     (tmp_path / name).write_text("mine")
-    (tmp_path / "link.md").symlink_to(name)
+    (tmp_path / "link.md").hardlink_to(tmp_path / name)
     assert cli(*words.split(), "--repo", ".", cwd=tmp_path).refused(2, "would overwrite")
     assert (tmp_path / name).read_text() == "mine"
 

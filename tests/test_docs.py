@@ -10,17 +10,22 @@ import pytest
 
 from llama_bisect.cli.commands import cli
 from support import examples
+from support.command import COMMAND
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # `.ci/run` runs these sections after the default tests.
-SLOW = re.compile("converter|both sides|patch|real model|Hunt|upgrade|two versions|own command")
+SLOW = re.compile(
+    "compiling|converter|both sides|patch|real model|Hunt|upgrade|two versions|own comm"
+)
 
 
 def transcripts():
     """Each section's `console` blocks, as pairs of a command and lines of its output."""
     for page in PAGES:
-        for title, text in re.findall(r"(?m)^#+ (.*)\n((?:(?!#+ ).*\n)*)", page.read_text()):
+        for title, text in re.findall(
+            r"(?m)^#+ (.*)\n((?:(?!#+ ).*\n)*)", page.read_text(encoding="utf-8")
+        ):
             blocks = "".join(re.findall(r"(?s)```console\n(.*?)```", text)).replace("\\\n", "")
             marks = [pytest.mark.slow] if SLOW.search(title) else []
             if steps := re.findall(r"(?m)^\$ (.*)\n((?:(?!\$ ).*\n)*)", blocks):
@@ -45,7 +50,7 @@ def test_commands_print_what_the_manual_shows(steps, folder):
 
 def test_the_python_examples(folder, monkeypatch):
     monkeypatch.chdir(folder)
-    text = (ROOT / "docs/python.md").read_text().replace("```", "")
+    text = (ROOT / "docs/python.md").read_text(encoding="utf-8").replace("```", "")
     test = doctest.DocTestParser().get_doctest(text, {}, "python.md", None, 0)
     failed, attempted = doctest.DocTestRunner().run(test)
     assert failed == 0 < attempted
@@ -53,7 +58,7 @@ def test_the_python_examples(folder, monkeypatch):
 
 @pytest.mark.quick
 def test_every_option_is_in_the_manual():
-    manual = (ROOT / "docs/commands.md").read_text()
+    manual = (ROOT / "docs/commands.md").read_text(encoding="utf-8")
     for command in cli.commands.values():
         for option in command.params:
             name = (option.secondary_opts or option.opts)[0]
@@ -63,7 +68,7 @@ def test_every_option_is_in_the_manual():
 @pytest.mark.quick
 def test_links_lead_somewhere():
     for page in PAGES:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
             assert (page.parent / target).exists(), (page, target)
 
 
@@ -75,6 +80,6 @@ def test_shell_completion():
         "COMP_CWORD": "2",
     }
     assert (
-        subprocess.check_output(["llama-bisect"], env={**os.environ, **env}, text=True)
+        subprocess.check_output(COMMAND, env={**os.environ, **env}, text=True)
         == "plain,--explain\n"
     )

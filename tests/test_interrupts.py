@@ -13,11 +13,11 @@ import psutil
 import pytest
 
 from llama_bisect import Case, Lab
-from support.command import COMMAND, cli, heed_interrupts, wrapper
+from support.command import COMMAND, SIGKILL, cli, heed_interrupts, wrapper
 from support.servers import Index, serve
 from support.standins import FAULT, VOCAB, files, tokenizing
 
-SIGNALS = pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "SIGKILL"])
+SIGNALS = pytest.mark.parametrize("how", [signal.SIGINT, SIGKILL], ids=["Ctrl-C", "SIGKILL"])
 HUNG = 20  # seconds after the signal
 
 

@@ -13,7 +13,7 @@ from llama_build.tree import File
 from llama_build.workspace import read_file
 from support.repos import Repo
 
-pytestmark = pytest.mark.quick
+pytestmark = [pytest.mark.quick, pytest.mark.git]
 
 OLD = "".join(f"line {n}\n" if n % 7 else "\n" for n in range(40))
 NEW = OLD.replace("line 6\n", "six\n").replace("line 30\n", "thirty\n")

@@ -10,9 +10,9 @@ import pytest
 
 from llama_bindings import Tokenizer
 from llama_bisect import Lab, build
-from llama_build.native.cuda import find_switch, holds_cuda_code
+from llama_build.backends import find_switch
 from support.command import FOX, FOX_IDS, FOX_WRONG_IDS, cli
-from support.repos import SPACE_FAULT, Repo, write_llama_cpp_python, write_release
+from support.repos import SPACE_FAULT, Repo, write_llama_cpp_python
 
 slow = pytest.mark.slow
 needs_cuda = pytest.mark.skipif(
@@ -41,14 +41,6 @@ def test_an_install_works_from_anywhere_under_todays_names(tmp_path, spm):
         assert tokenizer.encode(FOX[-1]) == FOX_WRONG_IDS
 
 
-@pytest.mark.parametrize(
-    ("version", "switch"), [("0.2.11", "LLAMA_CUBLAS"), ("0.3.38", "GGML_CUDA")]
-)
-def test_the_cuda_switch_comes_from_the_tree(version, switch):
-    with Lab(repo="pypi") as lab:
-        assert find_switch(lab.tree(version)) == switch
-
-
 def test_a_missing_toolkit_is_our_failure():
     assert cli(
         "build", "0.2.11", "--repo", "pypi", "--backend", "cuda", CUDACXX="/no/nvcc"
@@ -63,13 +55,13 @@ def test_a_missing_toolkit_is_our_failure():
 )
 def test_cuda_builds_hold_cuda_code(version, switch, library):
     with Lab(repo="pypi", backend="cuda", cuda_arch="52") as lab:
-        assert find_switch(lab.tree(version)) == switch
+        assert find_switch(lab.tree(version), "cuda") == switch
         built = build(lab, version)
     sections = subprocess.check_output(
         ["readelf", "-SW", *built.prefix.glob("lib/*.so")], text=True
     )
     assert ".nv_fatbin" in sections
-    assert not holds_cuda_code(library("0.2.11", "full"))
+    assert b".nv_fatb" not in library("0.2.11", "full").read_bytes()
 
 
 @slow
@@ -127,29 +119,15 @@ def test_exec_does_not_blame_the_rename_of_the_programs(tmp_path, spm):
 
 
 @slow
-def test_exec_finds_a_fault_in_cpu_inference(tmp_path):
-    """LLAMA_TEST_TORCH_PYTHON names a Python with torch and transformers, to convert weights."""
-    from huggingface_hub import snapshot_download
-
-    if not (python := os.environ.get("LLAMA_TEST_TORCH_PYTHON")):
-        pytest.skip("LLAMA_TEST_TORCH_PYTHON is not set")
-    weights = snapshot_download(
-        "HuggingFaceTB/SmolLM2-135M-Instruct",
-        allow_patterns=["*.json", "*.txt", "model.safetensors"],
-        ignore_patterns=["onnx/*"],
-    )
-    repo, model = Repo(tmp_path / "llama.cpp", "0.3.6"), tmp_path / "model.gguf"
-    write_release("0.3.6", tmp_path / "tree")
-    subprocess.run(
-        [python, tmp_path / "tree/convert_hf_to_gguf.py", weights, "--outfile", model], check=True
-    )
+def test_exec_finds_a_fault_in_cpu_inference(tmp_path, weights):
+    repo = Repo(tmp_path / "llama.cpp", "0.3.6")
     repo.notes(2)
     fault = repo.commit(
         "Fault",
         ("ggml/src/ggml-cpu/ggml-cpu.c", "1.0f/sqrtf(mean + eps)", "2.0f/sqrtf(mean + eps)"),
     )
     repo.notes(2)
-    line = f"llama-simple -m {model} -n 12 'The capital of France is'"
+    line = f"llama-simple -m {weights} -n 12 'The capital of France is'"
     done = cli(
         "run", "--repo", repo, "--good", repo.base, "--bad", "master", "--exec", line, "--json"
     )

@@ -8,7 +8,7 @@ import pytest
 from llama_build import InputError, open_source
 from support.contributor import add_remote, fast_import, git, in_bare, moment
 
-pytestmark = pytest.mark.quick
+pytestmark = [pytest.mark.quick, pytest.mark.git]
 
 LENGTH = 1_500
 

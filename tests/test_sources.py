@@ -12,12 +12,12 @@ import psutil
 import pytest
 
 from llama_build import Host, HostError, InputError, Untestable, open_source
-from support.command import cli
+from support.command import SIGKILL, cli
 from support.contributor import GitTrace, add_remote
 from support.repos import Repo, fingerprint
 from support.servers import Index, git_host, serve
 
-pytestmark = pytest.mark.quick
+pytestmark = [pytest.mark.quick, pytest.mark.git]
 
 
 @pytest.fixture(autouse=True)
@@ -440,7 +440,7 @@ def stuck_git(small, tmp_path):
         os.close(writer)
 
 
-@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("signal_number", [signal.SIGINT, SIGKILL])
 def test_no_git_outlives_us(small, tmp_path, stuck_git, signal_number):
     program = (
         "import signal, sys, llama_build\n"
@@ -450,8 +450,6 @@ def test_no_git_outlives_us(small, tmp_path, stuck_git, signal_number):
     )
     with subprocess.Popen([sys.executable, "-c", program, small.ids[0], small.path]) as ours:
         git = stuck_git()
-        # Once it waits for git's output, it has told its guardian about git.
-        wait_for(lambda: psutil.Process(ours.pid).status() == psutil.STATUS_SLEEPING)
         ours.send_signal(signal_number)
     wait_for(lambda: has_ended(git))
 

@@ -7,7 +7,7 @@ import pytest
 from llama_build import open_source
 from support.repos import Repo, fingerprint
 
-pytestmark = pytest.mark.quick
+pytestmark = [pytest.mark.quick, pytest.mark.git]
 
 
 @pytest.fixture

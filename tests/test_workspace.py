@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llama_build import Host, Tree, Untestable
+from llama_build.system.files import HAS_LINKS
 from llama_build.tree import EXECUTABLE, LINK, REGULAR, File
 from llama_build.workspace import read_file
 
@@ -22,9 +23,8 @@ def test_nothing_is_written_through_a_link(host, tmp_path, link):
     assert list((tmp_path / "outside").iterdir()) == []
 
 
-FILES = st.builds(
-    File.of, st.sampled_from([b"a", b"b"]), st.sampled_from([REGULAR, EXECUTABLE, LINK])
-)
+MODES = [REGULAR, EXECUTABLE, LINK] if HAS_LINKS else [REGULAR]
+FILES = st.builds(File.of, st.sampled_from([b"a", b"b"]), st.sampled_from(MODES))
 TREES = st.dictionaries(st.sampled_from(["a", "b", "a/a", "a/b", "b/a/a"]), FILES).map(
     lambda files: {p: f for p, f in files.items() if not any(p.startswith(f"{q}/") for q in files)}
 )
@@ -39,7 +39,7 @@ def lasting_host(tmp_path_factory):
 @given(TREES, st.booleans())
 def test_a_reused_checkout_is_as_a_new_one_whatever_a_build_did_to_it(lasting_host, files, spoil):
     with lasting_host.checkout(Tree(files), "test") as workspace:
-        found = {str(p.relative_to(workspace.source)): p for p in workspace.source.rglob("*")}
+        found = {p.relative_to(workspace.source).as_posix(): p for p in workspace.source.rglob("*")}
         on_disk = Tree({name: file for name, path in found.items() if (file := read_file(path))})
         assert on_disk.key == Tree(files).key
         assert all(any(f"{path}/".startswith(f"{name}/") for path in files) for name in found)

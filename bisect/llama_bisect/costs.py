@@ -17,14 +17,15 @@ class Costs:
     """Counts from the moment that it is made."""
 
     def __init__(self, lab: Lab) -> None:
-        self._resources, self._watched = lab.resources, lab.oracle.name
+        self._lab = lab
         self._start, self._counts = time.monotonic(), lab.host.counts.copy()
 
     def add_to(self, result: R, probes: Iterable[Probe]) -> R:
-        done = self._resources.host.counts - self._counts
-        result.watched = self._watched
-        result.notes += self._resources.notes(probes)
-        result.versions = self._resources.versions
+        resources = self._lab.resources
+        done = resources.host.counts - self._counts
+        result.watched = self._lab.oracle.name
+        result.notes += resources.notes(probes)
+        result.versions = resources.versions
         result.stats = {name: done[name] for name in _WORK}
         result.stats["seconds"] = round(time.monotonic() - self._start, 2)
         return result

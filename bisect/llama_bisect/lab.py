@@ -1,6 +1,7 @@
 """The settings of a piece of work, and all that they open."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
 from pathlib import Path
@@ -13,6 +14,7 @@ from llama_bisect.inputs.model import ModelFile
 from llama_bisect.jobs import Job
 from llama_bisect.observations import Observation, Probe
 from llama_bisect.oracles import Oracle, oracle_for
+from llama_bisect.providers.compiled import Compiled
 from llama_bisect.reference.client import Reference
 from llama_bisect.resources import Cases, Resources
 from llama_bisect.settings import Settings
@@ -88,6 +90,16 @@ class Lab(Settings):
         host = resources.host
         return Observer(resources.source, resources.provider, self.oracle, host.jobs, host.each)
 
+    @contextlib.contextmanager
+    def changed(self, **settings: object) -> Iterator[None]:
+        """Have other settings for a while."""
+        before = {name: getattr(self, name) for name in settings}
+        vars(self).update(settings)
+        try:
+            yield
+        finally:
+            vars(self).update(before)
+
     def prepare(self, backends: Iterable[str] = (), ends: Sequence[str] = ()) -> None:
         """Start a command. Fail now, before any long build, if something is missing."""
         self.oracle.prepare(ends)
@@ -137,7 +149,10 @@ class Lab(Settings):
         return self.resources.versions
 
     def builder(self, backend: str | None = None) -> Builder:
-        return self.resources.provider.builder(backend)
+        provider = self.resources.provider
+        if not isinstance(provider, Compiled):
+            raise InputError(f"the builds of {self.source.name} are not compiled here")
+        return provider.builder(backend)
 
     def settle(self, cases: Cases) -> list[Case]:
         return self.resources.complete(cases)

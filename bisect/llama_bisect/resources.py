@@ -9,7 +9,8 @@ from llama_bisect.inputs.gguf_metadata import architecture, read_metadata
 from llama_bisect.inputs.model import ModelFile, open_model
 from llama_bisect.jobs import Job
 from llama_bisect.observations import ConversionFailed, Observation, Outcome, Probe
-from llama_bisect.providers import Compiled
+from llama_bisect.providers import Provider
+from llama_bisect.providers.compiled import Compiled
 from llama_bisect.reference.client import Reference
 from llama_bisect.results import Column
 from llama_bisect.settings import Settings
@@ -17,6 +18,7 @@ from llama_build import Host, InputError, Source, open_source
 from llama_build.convert.converter import Converter
 from llama_build.convert.environment import Environment
 from llama_build.convert.folders import open_folder
+from llama_build.sources import names_published_builds
 
 Cases = Iterable[Case | str | bytes] | Case | str | bytes
 
@@ -26,7 +28,7 @@ class Resources:
 
     def __init__(self, settings: Settings, host: Host) -> None:
         self.settings, self.host = settings, host
-        self.provider = Compiled(host, settings, lambda: self.source)
+        self.provider = self._open_provider()
         self._folder = lru_cache(partial(open_folder, host, trusted=settings.trust_remote_code))
         self._model: ModelFile | Converter | None = None
         self._reference: Reference | None = None
@@ -38,8 +40,18 @@ class Resources:
 
     @cached_property
     def source(self) -> Source:
+        repo, backend = self.settings.repo, self.settings.backend
+        return repo if isinstance(repo, Source) else open_source(self.host, repo, backend)
+
+    def _open_provider(self) -> Provider:
         repo = self.settings.repo
-        return repo if isinstance(repo, Source) else open_source(self.host, repo)
+        if isinstance(repo, Source) or names_published_builds(repo):
+            from llama_bisect.providers.downloaded import Downloaded
+            from llama_build.prebuilt.base import Published
+
+            if isinstance(self.source, Published):
+                return Downloaded(self.host, self.settings, self.source)
+        return Compiled(self.host, self.settings, lambda: self.source)
 
     @cached_property
     def environment(self) -> Environment:
@@ -134,7 +146,7 @@ class Resources:
     @property
     def versions(self) -> dict[str, str]:
         """Of the tools that results depend on."""
-        versions = {"compiler": self.provider.compiler}
+        versions = self.provider.versions
         if self.settings.convert or self.settings.reference:
             versions["python packages"] = self.environment.versions
         return versions

@@ -7,6 +7,7 @@ from llama_bisect.inputs.cases import Case
 from llama_bisect.observations import Observation, Probe
 from llama_build import Level, Revision
 from llama_build.hunks import Hunk
+from llama_build.sources import UPSTREAM
 
 NO_INPUT = Case(b"", add_special=True, parse_special=True)
 """A result's case where the oracle takes none."""
@@ -94,6 +95,12 @@ class Change:
     trend: str | None = None
     """Against the reference: `better`, `worse`, `mixed` or `neither`."""
     explanation: Explanation | None = None
+
+    @property
+    def commits_between(self) -> str | None:
+        """Where a revision stands for many commits, a link to those that may be the cause."""
+        old, new = self.previous.upstream, self.candidates[-1].upstream
+        return f"{UPSTREAM}/compare/{old[:12]}...{new[:12]}" if old and new else None
 
     @property
     def reconvert(self) -> bool:

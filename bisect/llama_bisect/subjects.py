@@ -1,4 +1,4 @@
-"""A revision as a column names it: `REV`, with any of `+FILE.diff` and `@cuda` after it."""
+"""A revision as a column names it: `REV`, with any of `+FILE.diff` and `@BACKEND` after it."""
 
 import os
 import re
@@ -8,14 +8,27 @@ from dataclasses import dataclass
 from llama_bisect.inputs.cases import Case
 from llama_bisect.jobs import Job
 from llama_bisect.lab import Lab
-from llama_build import Patch
+from llama_build import InputError, Patch, backends
+
+
+def split_backend(name: str) -> tuple[str, str | None]:
+    rest, _, suffix = name.rpartition("@")
+    return (rest, suffix) if rest and suffix in backends.NAMES else (name, None)
+
+
+def split_range(lab: Lab, one: str, other: str) -> tuple[str, str, str]:
+    """The two ends of a search, and its backend."""
+    (one, first), (other, second) = split_backend(one), split_backend(other)
+    if (first or lab.backend) != (second or lab.backend):
+        raise InputError(
+            "a search needs one backend at both ends; to hold one against another, use compare"
+        )
+    return one, other, first or lab.backend
 
 
 def split_subject(name: str) -> tuple[str, str | None, str | None]:
     """The revision, the patch's path and the backend."""
-    rest, backend = name, None
-    if suffix := re.search(r"@(cpu|cuda)$", name):
-        rest, backend = name[: suffix.start()], suffix[1]
+    rest, backend = split_backend(name)
     for plus in re.finditer(r"\+", rest):  # a branch's name can hold one too
         path = os.path.expanduser(rest[plus.end() :])
         if os.path.exists(path) or ("+" not in path and path.endswith((".diff", ".patch"))):

@@ -32,6 +32,9 @@ DEFAULT_LIMIT = 10 * 10**9
 _MANIFEST = ".entry.json"
 _RUN = "llama-bisect-"
 _DECLARATIONS = re.compile(rb"[0-9a-f]{64}\n\[")  # how a file of the bindings' own cache starts
+_LARGE = 1 << 20
+_shared_checksums: dict[tuple[int, ...], int] = {}
+"""Of large files that several entries hold as hard links, such as conda's 700 MB of MKL."""
 _LAYOUT = 2  # part of every key: raise it when an entry's meaning changes
 
 
@@ -53,10 +56,17 @@ def _files(folder: Path) -> Iterator[Path]:
 
 
 def _checksum(path: Path) -> int:
+    status = path.stat()
+    identity = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
+    is_shared = status.st_nlink > 1
+    if is_shared and identity in _shared_checksums:
+        return _shared_checksums[identity]
     total = 0
     with path.open("rb") as file:
         while chunk := file.read(1 << 20):
             total = zlib.crc32(chunk, total)
+    if is_shared and status.st_size > _LARGE:
+        _shared_checksums[identity] = total
     return total
 
 
@@ -64,7 +74,8 @@ def _size(folder: Path) -> int:
     total = 0
     for path in (folder / _MANIFEST, *_files(folder)):
         with contextlib.suppress(FileNotFoundError):
-            total += path.lstat().st_size
+            status = path.lstat()
+            total += status.st_size // status.st_nlink  # entries can share a file
     return total
 
 

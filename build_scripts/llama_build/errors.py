@@ -29,6 +29,7 @@ class LeftOut(BuildError):
     """A shortcut of the lean or wide build does not work here; a higher level may."""
 
 
+WITHOUT_TOOLS = "--repo releases and --repo conda-forge need neither git nor a compiler"
 DISK_TROUBLE = re.compile(
     r"No space left on device|Disk quota exceeded|File size limit exceeded|File too large"
     r"|Too many open files|Input/output error|not enough space on the disk"
@@ -49,6 +50,22 @@ _SIGNAL_TROUBLE = (
 _HOST_TROUBLE = re.compile(
     "|".join([DISK_TROUBLE.pattern, _MEMORY_TROUBLE, _SIGNAL_TROUBLE]), re.MULTILINE
 )
+
+# A library that is missing or too old, in the words of glibc, macOS and Python on Windows.
+_LOADER_TROUBLE = re.compile(
+    r"(\S+): cannot open shared object file.*|\S+: version `\S+' not found"
+    r"|Library not loaded: (\S+)|built for macOS \S+ which is newer.*|Could not find module .*"
+)
+_OWN_LIBRARY = re.compile(r"(.*/)?lib(llama|ggml|mtmd)")
+
+
+def blame_loader(log: str) -> None:
+    """Raise if a library is missing: `Untestable` for llama.cpp's own, otherwise `HostError`."""
+    if trouble := _LOADER_TROUBLE.search(log):
+        library = trouble[1] or trouble[2] or ""
+        if _OWN_LIBRARY.match(library):
+            raise Untestable(f"it lacks its own library {library}")
+        raise HostError(f"this machine lacks a library that the build needs: {trouble[0]}")
 
 
 def blame_signal(what: str, status: int) -> None:

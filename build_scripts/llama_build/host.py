@@ -8,6 +8,8 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Self, TypeVar
 
+import filelock
+
 from llama_build.cache import Cache
 from llama_build.errors import BuildError
 from llama_build.process import Runner
@@ -30,7 +32,8 @@ class Host:
         self.counts: Counter[str] = Counter()
         """The work that was really done: `builds`, `objects`, `conversions`, `downloads`."""
         self._idle: dict[str, list[Workspace]] = {}
-        self._pools = [self.cores]
+        self._background = ThreadPoolExecutor(1)
+        self._pools = [self.cores, self._background]
 
     def each(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         """Run `function` on all items at once, and fail as soon as one does."""
@@ -50,6 +53,23 @@ class Host:
             pool.shutdown(wait=False, cancel_futures=True)
         self._pools.remove(pool)
         return [future.result() for future in futures]
+
+    def in_background(self, work: Callable[[], object]) -> None:
+        """`close` waits for it, so it must heed `runner.check`. Its errors are dropped."""
+        self._background.submit(work)
+
+    @contextlib.contextmanager
+    def locked(self, path: Path) -> Iterator[None]:
+        """Wait until no other thread or run holds the lock file `path`."""
+        lock = filelock.FileLock(path)
+        while not lock.is_locked:
+            self.runner.check()
+            with contextlib.suppress(filelock.Timeout):
+                lock.acquire(timeout=0.1)
+        try:
+            yield
+        finally:
+            lock.release()
 
     @contextlib.contextmanager
     def checkout(self, tree: Tree, purpose: str) -> Iterator[Workspace]:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -40,6 +41,11 @@ class Finished:
     @property
     def log(self) -> str:
         return (self.output + self.errors).decode(errors="backslashreplace")
+
+
+def import_path() -> dict[str, str]:
+    """Lets a child that is run with our Python import what we do."""
+    return {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, filter(None, sys.path)))}
 
 
 class Runner:

@@ -20,6 +20,8 @@ LIBRARY = re.compile(
 )
 COMPILED = re.compile(r".*(\.(c|cc|cpp|cu|cuh|h|hpp|cmake|in)|CMakeLists\.txt)$")
 PUBLIC_HEADER = re.compile(r"((ggml/)?include/[\w-]+|llama|ggml(-alloc|-backend)?)\.h$")
+BACKEND_HEADER = re.compile(r"ggml-(cuda|opencl|metal|sycl|vulkan|kompute)\.h")
+"""An old `llama.h` includes these, but only under a macro that the bindings never define."""
 
 LEAN_UNIT = re.compile(
     r"llama(-(vocab|model|model-loader|arch|hparams|impl|mmap))?|unicode.*|gguf"
@@ -31,9 +33,31 @@ LIBRARY_ONLY = {
     f"LLAMA_BUILD_{part}": "OFF"
     for part in ("COMMON", "TESTS", "EXAMPLES", "TOOLS", "SERVER", "APP")
 }
-CUDA_SWITCHES = ("GGML_CUDA", "LLAMA_CUDA", "LLAMA_CUBLAS")  # newest first: old ones linger
 WEB_UI_DOWNLOADS = ("LLAMA_USE_PREBUILT_UI", "LLAMA_USE_PREBUILT_WEBUI", "LLAMA_BUILD_UI")
 """With any of these on, building the server fetches its web page from the hub or from npm."""
+
+ARCHIVES: dict[str, dict[str, tuple[str, ...]]] = {
+    "linux": {
+        "cpu": ("ubuntu-{}",),
+        "cuda": ("ubuntu-cuda-12.*-{}", "ubuntu-cuda-*-{}"),
+        "vulkan": ("ubuntu-vulkan-{}",),
+        "hip": ("ubuntu-rocm-*-{}",),
+        "sycl": ("ubuntu-sycl-fp32-{}",),
+    },
+    "macos": {"cpu": ("macos-{}",), "metal": ("macos-{}",)},
+    "windows": {
+        "cpu": ("win-cpu-{}", "win-avx2-{}", "win-llvm-{}"),
+        "cuda": ("win-cuda-12.*-{}", "win-cu*-cu12.*-{}", "win-cu*-{}"),
+        "vulkan": ("win-vulkan-{}",),
+        "hip": ("win-hip-radeon-{}", "win-rocm-*-{}"),
+        "sycl": ("win-sycl-{}",),
+    },
+}
+"""The VARIANT of `llama-bN-bin-VARIANT.zip`, best first, with a gap for the processor.
+
+CUDA 12 comes first: more drivers run it than 13, and it has been published for longest.
+"""
+FIRST_CHAT_BUILD = 7348
 
 _TARGETS = {
     "llama": ["llama-app"],
@@ -58,6 +82,13 @@ def programs_in(line: str) -> set[str]:
 def targets_of(program: str) -> list[str]:
     """The names that CMake has had for a program, newest first."""
     return _TARGETS.get(program, [program, program.removeprefix("llama-")])
+
+
+def runtime_archives(archive: str) -> list[str]:
+    """The names that the CUDA runtime for a build's archive has had."""
+    variant = archive.partition("-bin-")[2]
+    older = re.sub(r"-(cuda|cublas)-cu", "-cu", variant)
+    return [f"cudart-{archive}", f"cudart-llama-bin-{variant}", f"cudart-llama-bin-{older}"]
 
 
 def cli_is_a_chat(tree: Tree) -> bool:

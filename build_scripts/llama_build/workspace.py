@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path, PurePosixPath
 
 from llama_build.errors import Untestable
-from llama_build.system.files import HAS_LINKS
+from llama_build.system.files import HAS_LINKS, is_executable
 from llama_build.tree import EXECUTABLE, LINK, REGULAR, File, Tree
 
 Stamp = tuple[int, int, int, int]
@@ -24,7 +24,7 @@ def mode_of(path: Path) -> str | None:
         return LINK
     if not path.is_file():
         return None
-    return EXECUTABLE if os.access(path, os.X_OK) else REGULAR
+    return EXECUTABLE if is_executable(path) else REGULAR
 
 
 def read_file(path: Path) -> File | None:

@@ -9,6 +9,7 @@ import sys
 from dataclasses import dataclass
 
 COMMAND = [sys.executable, "-m", "llama_bisect"]
+SIGKILL = 9  # which Windows' `signal` lacks, even where a test is only collected
 FOX = ("--model", "vocab:llama-spm", "--text", "The quick brown fox")
 FOX_IDS = [1, 450, 4996, 17354, 1701, 29916]
 FOX_WRONG_IDS = [1, 1576, 4996, 17354, 1701, 29916]
@@ -56,7 +57,7 @@ def cli(*arguments, cwd=None, shell=None, **env):
         env={**os.environ, **{name: str(value) for name, value in env.items()}},
         capture_output=True,
         text=True,
-        preexec_fn=heed_interrupts,
+        preexec_fn=heed_interrupts if os.name == "posix" else None,
     )
     print(done.stderr, done.stdout[:3000], file=sys.stderr)
     return Done(done.returncode, done.stdout, done.stderr)

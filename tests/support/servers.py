@@ -22,8 +22,8 @@ def serve(answer):
 
         do_POST = do_GET
 
-        def reply(self, body, kind, length=None):
-            self.send_response(200)
+        def reply(self, body, kind, length=None, status=200):
+            self.send_response(status)
             self.send_header("Content-Type", kind)
             self.send_header("Content-Length", str(length or len(body)))
             self.end_headers()
@@ -34,7 +34,7 @@ def serve(answer):
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests, server.url = [], f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield server
         finally:

@@ -77,7 +77,13 @@ class World(Source, Provider):
         pass
 
     def levels(self, job, needs):
-        return [Level.FULL] if job.full or needs.full else list(Level)
+        return [Level.FULL] if job.full or needs.full else [Level.LEAN, Level.WIDE, Level.FULL]
+
+    def require_device(self, build):
+        pass
+
+    def cli_is_a_chat(self, revision):
+        return False
 
     def already_built(self, full):
         return self.built

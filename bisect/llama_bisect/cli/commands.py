@@ -30,7 +30,8 @@ def cli() -> None:
     """Find the llama.cpp commit that changed your tokens.
 
     A revision is anything that git resolves, a date, or a merged pull request as pr/10864. With
-    --repo pypi it is a version of llama-cpp-python.
+    --repo pypi it is a version of llama-cpp-python, and with --repo conda-forge or --repo releases
+    a build number. REV@vulkan names a backend too.
     """
 
 
@@ -39,6 +40,9 @@ def cli() -> None:
 @click.option("--bad", required=True, metavar="REV", help="A revision that is wrong.")
 @shared.expect
 @shared.probing
+@click.option(
+    "--prebuilt", is_flag=True, help="Narrow on upstream's binaries, and compile only the rest."
+)
 @click.option(
     "--explain", is_flag=True, help="Shrink the input, and find the hunks that cause the change."
 )
@@ -61,6 +65,7 @@ def cli() -> None:
 def run(
     good: str,
     bad: str,
+    prebuilt: bool,
     explain: bool,
     budget: int,
     line: str | None,
@@ -78,7 +83,7 @@ def run(
     command = api.Command(line, match, exit_code, targets) if line else None
     with _invoke({**options, "command": command}) as call:
         result = call.result = api.run(
-            call.lab, good, bad, call.cases, explain=explain, budget=budget
+            call.lab, good, bad, call.cases, explain=explain, budget=budget, prebuilt=prebuilt
         )
     return int(result.status != "found")
 
@@ -110,7 +115,7 @@ def check(good: str | None, **options: Any) -> int:
 @click.option("--full", is_flag=True, hidden=True)  # harmless: this build is always full
 @shared.building
 def build(revision: str, targets: tuple[str, ...], prefix: str | None, **options: Any) -> int:
-    """Make a full build, and print where the library is."""
+    """Make or download a full build, and print where the library is."""
     with _invoke(options) as call:
         call.result = api.build(call.lab, revision, targets=targets, prefix=prefix)
     return 0
@@ -133,7 +138,7 @@ def tokenize(revision: str, **options: Any) -> int:
 def compare(revisions: tuple[str, ...], **options: Any) -> int:
     """Show revisions side by side, aligned on the text.
 
-    REV+FILE.diff is a patched revision, and REV@cuda a CUDA build. Exits 1 if one cannot be built.
+    REV+FILE.diff is a patched revision, and REV@cuda one on CUDA. Exits 1 if one cannot be built.
     """
     with _invoke(options) as call:
         result = call.result = api.compare(call.lab, revisions, call.cases)

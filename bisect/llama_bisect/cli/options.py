@@ -62,11 +62,14 @@ building = group(
     click.option(
         "--repo",
         metavar="SRC",
-        help="A clone, a git URL, or pypi (llama-cpp-python's releases). Default: the llama.cpp"
-        " clone you are in, else upstream.",
+        help="A clone, a git URL, pypi (llama-cpp-python's trees), or for binaries conda-forge or"
+        " releases. Default: the llama.cpp clone you are in, else upstream.",
     ),
     click.option(
-        "--backend", type=click.Choice(["cpu", "cuda"]), default="cpu", help="Default: cpu."
+        "--backend",
+        type=click.Choice(["cpu", "cuda", "vulkan", "metal", "hip", "sycl"]),
+        default="cpu",
+        help="Default: cpu.",
     ),
     click.option("--cuda-arch", metavar="ARCH", help="Such as 86. Default: the local GPU's."),
     click.option(

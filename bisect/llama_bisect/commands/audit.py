@@ -15,7 +15,8 @@ from llama_bisect.observations import Probe
 from llama_bisect.resources import Cases
 from llama_bisect.results import Audit
 from llama_bisect.subjects import Subject
-from llama_build import InputError, Level, Untestable
+from llama_build import InputError, Untestable
+from llama_build.native.options import SHORTCUTS
 
 logger = logging.getLogger(__name__)
 
@@ -88,7 +89,7 @@ def audit(
         result.notes.append(
             f"{len(unexplained)} rarer mismatches were not shrunk, and may have other causes"
         )
-    if result.level != Level.FULL and any(finding.seen.broke for finding in result.findings):
+    if result.level in SHORTCUTS and any(finding.seen.broke for finding in result.findings):
         result.notes.append(
             "crashes and time-outs were seen on a lean build: confirm them with --full"
         )

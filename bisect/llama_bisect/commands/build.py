@@ -1,10 +1,11 @@
-"""Make a full build for the user."""
+"""Make or download a full build for the user."""
 
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from llama_bisect.jobs import Needs
 from llama_bisect.lab import Lab
 from llama_bisect.subjects import Subject
 from llama_build import Build, InputError
@@ -18,20 +19,21 @@ def build(
     Raises `Untestable` if the revision does not build.
     """
     subject = Subject.parse(lab, revision)
-    builder = lab.builder(subject.backend)
     destination = Path(prefix).absolute() if prefix else None
     if destination:
         try:
             destination.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"cannot install into {prefix}: {error.strerror}") from error
-    built = builder.build(lab.resources.provider.tree(subject.job()), programs=targets)
+    provider, job, needs = lab.resources.provider, subject.job(), Needs(full=True, programs=targets)
+    built = provider.build(job, needs, provider.levels(job, needs)[0])
     if not destination:
         return built
-    for path in sorted(built.prefix.glob("*/*")):
+    for path in sorted(built.prefix.glob("*/**/*")):
         target = destination / path.relative_to(built.prefix)
-        target.parent.mkdir(exist_ok=True)
-        target.unlink(missing_ok=True)  # never write through an old link, or into a running program
-        shutil.copy2(path, target, follow_symlinks=False)
+        if path.is_symlink() or not path.is_dir():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.unlink(missing_ok=True)  # never write through a link, or into a running program
+            shutil.copy2(path, target, follow_symlinks=False)
     shutil.copyfile(built.log, destination / built.log.name)
-    return replace(built, prefix=destination)
+    return replace(built, prefix=destination, library_folders=None)

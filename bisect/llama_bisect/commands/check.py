@@ -10,22 +10,25 @@ from llama_bisect.lab import Lab
 from llama_bisect.observations import Probe
 from llama_bisect.resources import Cases
 from llama_bisect.results import Check, Column
-from llama_build import InputError, Level
+from llama_bisect.subjects import Subject
+from llama_build import InputError
+from llama_build.native.options import SHORTCUTS
 
 _MOST_SHOWN = 20
 
 
-def _trusted_probe(lab: Lab, revision: str | None, cases: list[Case]) -> Probe:
+def _trusted_probe(lab: Lab, job: Job) -> Probe:
     """A crash or a hang on a lean build is tried again on a full one."""
-    probe = lab.observer.observe(Job(revision, cases))
-    if probe.level != Level.FULL and any(seen.broke and not seen.ok for seen in probe.results):
-        return lab.observer.observe(Job(revision, cases, full=True))
+    probe = lab.observer.observe(job)
+    if probe.level in SHORTCUTS and any(seen.broke and not seen.ok for seen in probe.results):
+        return lab.observer.observe(replace(job, full=True))
     return probe
 
 
-def _right_answers(lab: Lab, cases: list[Case], good: str | None) -> Column:
+def _right_answers(lab: Lab, cases: list[Case], good: Subject | None) -> Column:
     if good:
-        right = Column("good", _trusted_probe(lab, good, cases), lab.source.describe(good))
+        probe = _trusted_probe(lab, good.job(cases))
+        right = Column("good", probe, lab.source.describe(good.revision))
     else:
         given = lab.resources.expected_column(cases)
         assert given
@@ -49,10 +52,10 @@ def check(lab: Lab, cases: Cases, *, good: str | None = None) -> Check:
         )
     if not lab.source.work_tree().is_llama_cpp:
         raise InputError(f"{lab.source.name} is not a llama.cpp clone")
-    good = good and lab.source.resolve(good)
-    lab.prepare()
-    right = _right_answers(lab, given, good)
-    probe = _trusted_probe(lab, None, given)
+    subject = Subject.parse(lab, good) if good else None
+    lab.prepare([lab.backend, subject.backend] if subject else ())
+    right = _right_answers(lab, given, subject)
+    probe = _trusted_probe(lab, Job(None, given))
 
     pairs = list(zip(probe.results, right.probe.results, strict=True))
     wrong = [index for index, (seen, answer) in enumerate(pairs) if not is_right(seen, answer)]

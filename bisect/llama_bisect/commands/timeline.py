@@ -7,6 +7,7 @@ from llama_bisect.jobs import Job
 from llama_bisect.lab import Lab
 from llama_bisect.resources import Cases
 from llama_bisect.results import Bisection
+from llama_bisect.subjects import split_range
 from llama_build import InputError
 
 
@@ -17,6 +18,14 @@ def timeline(
 
     `exhaustive` tests every revision of the main line. Without cases, the audit's corpus is used.
     """
+    first, last, backend = split_range(lab, first, last)
+    with lab.changed(backend=backend):
+        return _survey(lab, first, last, cases, exhaustive, seed)
+
+
+def _survey(
+    lab: Lab, first: str, last: str, cases: Cases, exhaustive: bool, seed: int
+) -> Bisection:
     costs = Costs(lab)
     first, last = lab.source.resolve(first), lab.source.resolve(last)
     old = lab.source.merge_base(first, last)

@@ -11,6 +11,7 @@ from llama_bisect.oracles.base import Repeats
 from llama_bisect.results import Column, Status, short
 from llama_bisect.search.boundaries import Boundary
 from llama_build import Level
+from llama_build.native.options import SHORTCUTS
 
 logger = logging.getLogger(__name__)
 
@@ -18,7 +19,7 @@ logger = logging.getLogger(__name__)
 def doubt_lean_crashes(probes: Sequence[Probe]) -> None:
     """For a search that cannot start: a crash or a hang may be the lean build's own."""
     for probe in probes:
-        if probe.level != Level.FULL and probe.results[0].broke:
+        if probe.level in SHORTCUTS and probe.results[0].broke:
             raise NeedsFullBuilds("An endpoint crashed or hung on a lean build")
 
 
@@ -43,11 +44,7 @@ def confirm_on_full_builds(search: Search, boundary: Boundary) -> None:
 
 def _confirm(search: Search, revisions: Sequence[str]) -> None:
     """Raise `NeedsFullBuilds` unless their full builds do what their cheaper builds did."""
-    doubtful = [
-        name
-        for name in dict.fromkeys(revisions)
-        if search.probes[name].level not in (Level.FULL, None)
-    ]
+    doubtful = [name for name in dict.fromkeys(revisions) if search.probes[name].level in SHORTCUTS]
     if not doubtful:
         return
     logger.info("Confirming %s on full builds", ", ".join(map(short, doubtful)))

@@ -44,6 +44,8 @@ def explain(search: Search, change: Change, budget: int) -> Explanation:
     observer, key = search.observer, search.criterion.aspect.key
     logger.info("Explaining the change")
     case, before, after = smallest_input(search, change)
+    if not observer.provider.has_sources:
+        return Explanation(case, before, after, [], 0, complete=True)
     difference = Difference(*(observer.provider.tree(Job(side)) for side in _sides(change)))
     trials = 0
 

@@ -52,6 +52,13 @@ class Guide:
                 return untested
         return choose(gap, verdicts, self._weights, self._built, count)
 
+    def following(self, gap: Sequence[str], verdicts: Verdicts, chosen: Sequence[str]) -> list[str]:
+        """What would be chosen next if the change lay before `chosen`, and if it lay after."""
+        tested = {**verdicts, **dict.fromkeys(chosen)}
+        halves = gap[: gap.index(chosen[0]) + 1], gap[gap.index(chosen[-1]) :]
+        open_halves = [half for half in halves if not tested.keys() >= set(half)]
+        return [choose(half, tested, self._weights, self._built)[0] for half in open_halves]
+
     def steps_left(self, gaps: Sequence[Sequence[str]]) -> int:
         return sum(steps_left(gap, self._weights) for gap in gaps)
 

@@ -8,7 +8,7 @@ from llama_bisect.jobs import Job
 from llama_bisect.observations import ConversionFailed, Outcome, Probe
 from llama_bisect.oracles import Oracle
 from llama_bisect.providers import Provider
-from llama_build import HostError, LeftOut, Source, Untestable
+from llama_build import LeftOut, Source, Untestable
 
 logger = logging.getLogger(__name__)
 
@@ -42,10 +42,10 @@ class Observer:
         needs = self.oracle.needs(job)
         for level in self.provider.levels(job, needs):
             try:
-                return self.oracle.observe(self.provider.build(job, needs, level), job, needs)
+                build = self.provider.build(job, needs, level)
+                self.provider.require_device(build)
+                return self.oracle.observe(build, job, needs)
             except LeftOut as error:
                 reason = str(error)
                 logger.info("The %s build will not do: %s", level, reason)
-        if "cannot open shared object" in reason:
-            raise HostError(reason)
         raise Untestable(f"its library cannot be used: {reason}")

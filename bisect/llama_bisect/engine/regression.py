@@ -11,6 +11,7 @@ from llama_bisect.observations import Observation, Probe
 from llama_bisect.results import Bisection, Status, short
 from llama_bisect.search.boundaries import Boundary
 from llama_bisect.search.culprit import find_culprit
+from llama_build.sources import History
 
 
 @dataclass
@@ -21,6 +22,8 @@ class Regression(Question):
     """For each case, what is known to be right."""
     budget: int | None = None
     """With one, the culprit is explained in at most so many trials."""
+    hints: Sequence[str] = ()
+    """Revisions that probably enclose the change."""
 
     def names(self) -> tuple[str, str]:
         good, bad = map(short, self.ends)
@@ -35,6 +38,9 @@ class Regression(Question):
 
     def tips(self, search: Search) -> list[str]:
         return [end for end in self.ends if search.verdicts[end] != search.verdicts[self.base]]
+
+    def required(self, history: History) -> list[str]:
+        return [revision for revision in self.hints if revision in history.parents]
 
     def conclude(self, search: Search, sides: Mapping[str, Side], result: Bisection) -> None:
         good, bad = self.ends

@@ -11,7 +11,7 @@ from llama_bisect.jobs import Job
 from llama_bisect.observations import Probe
 from llama_bisect.results import Step, short
 from llama_bisect.search.boundaries import Boundary, State, analyse, main_line
-from llama_build import Level
+from llama_build.native.options import SHORTCUTS
 from llama_build.sources import History
 
 logger = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class Search:
         self.verdicts: dict[str, int | None] = {}
         self.path: list[Step] = []
         self._full = full
-        self._is_cheap = any(probe.level != Level.FULL for probe in ends.values())
+        self._is_cheap = any(probe.level in SHORTCUTS for probe in ends.values())
         self._width = max(1, observer.cores // _CORES_PER_BUILD) if self._is_cheap else 1
         self._behaviours: dict[Hashable, int] = {}
         self._states: dict[str, State] = {}
@@ -79,6 +79,10 @@ class Search:
                 untested + len(state.needed),
                 guide.steps_left(state.gaps) + len(state.needed),
             )
+            if not state.needed:
+                self.observer.provider.anticipate(
+                    guide.following(state.gaps[0], self.verdicts, chosen)
+                )
             self.test(chosen)
 
     def differing(self, boundary: Boundary) -> list[int]:

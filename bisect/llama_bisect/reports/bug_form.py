@@ -1,14 +1,16 @@
 """A found regression under the headings of upstream's bug form."""
 
 import os
-import platform
 from collections.abc import Iterator
 
 from llama_bisect.oracles import ORACLES
 from llama_bisect.reports.changes import explanation, location
 from llama_bisect.reports.document import Block, Code, Facts, Heading, Paragraph
 from llama_bisect.results import Bisection, Change, short
+from llama_build.system import files
 from llama_build.system.shells import users_shell
+
+_SYSTEMS = {"linux": "Linux", "macos": "Mac", "windows": "Windows"}  # as the form has them
 
 
 def _versions(result: Bisection) -> Facts:
@@ -24,9 +26,9 @@ def bug_form(result: Bisection, change: Change) -> Iterator[Block]:
     oracle = ORACLES[result.watched]
     place = short(change.revision.id) if change.revision else "the change"
     yield from (Heading("Name and Version"), _versions(result))
-    yield from (Heading("Operating systems"), Paragraph(platform.system()))
+    yield from (Heading("Operating systems"), Paragraph(_SYSTEMS[files.SYSTEM]))
     yield from (Heading("GGML backends"), Paragraph(result.backend.upper()))
-    yield from (Heading("Hardware"), Paragraph(f"{platform.machine()}, {os.cpu_count()} cores"))
+    yield from (Heading("Hardware"), Paragraph(f"{files.processor()}, {os.cpu_count()} cores"))
     yield from (Heading("Models"), Paragraph(result.model or "As in the command below."))
 
     yield Heading("Problem description & steps to reproduce")

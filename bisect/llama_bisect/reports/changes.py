@@ -21,7 +21,7 @@ def _commit_facts(revision: Revision) -> list[tuple[str, str]]:
         "subject": revision.subject,
         "author": revision.author,
         "date": revision.date,
-        "llama.cpp commit": revision.upstream,
+        "llama.cpp commit": "" if revision.upstream == revision.id else revision.upstream,
         "link": revision.link,
     }
     return [(name, value) for name, value in facts.items() if value]
@@ -38,10 +38,8 @@ def location(change: Change, converting: bool) -> Iterator[Block]:
     facts.append(("previous", previous.id))
     if change.level:
         facts.append(("observed on", f"{change.level} builds"))
-    if revision and revision.upstream and previous.upstream:
-        project = revision.link.rpartition("/commit/")[0]
-        span = f"{previous.upstream[:12]}...{revision.upstream[:12]}"
-        facts.append(("commits between", f"{project}/compare/{span}"))
+    if change.commits_between:
+        facts.append(("commits between", change.commits_between))
     if converting:
         facts.append(("changed", _SIDES[change.side]))
     facts += [("GGUF", line) for line in change.vocabulary_changes]
@@ -56,6 +54,9 @@ def explanation(oracle: type[Oracle], change: Change) -> Iterator[Block]:
     if found.case.text != change.case.text:
         yield Heading("The smallest input that shows it")
         yield from oracle.show(found.case, [("before", found.before), ("after", found.after)])
+    if not found.total_hunks:
+        yield Paragraph("To find the hunk, run this on a git source with --prebuilt.")
+        return
     yield Heading(f"The cause: {len(found.hunks)} of {found.total_hunks} hunks")
     if not found.complete:
         yield Paragraph("The budget ran out, so fewer hunks may be enough: raise --budget.")

@@ -86,6 +86,7 @@ def _change(change: Change) -> Data:
         "revision": change.revision and change.revision.id,
         "previous": change.previous.id,
         "candidates": [candidate.id for candidate in change.candidates],
+        "commits_between": change.commits_between,
         "side": change.side,
         "reconvert": change.reconvert,
         "commit": change.revision and asdict(change.revision),
@@ -150,7 +151,7 @@ def _body(result: Result) -> Data:
 def to_json(result: Result | Build) -> Data:
     """What `--json` prints."""
     if isinstance(result, Build):
-        programs = sorted(map(str, result.prefix.glob("bin/*")))
+        programs = sorted(map(str, result.programs))
         return {
             "format": FORMAT,
             "library": str(result.library),

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 
+from llama_build import backends
 from llama_build.cache import digest
-from llama_build.errors import InputError, LeftOut, Untestable
+from llama_build.errors import LeftOut, Untestable
 from llama_build.host import Host
 from llama_build.native import cuda
 from llama_build.native.cmake import CMake
@@ -22,7 +23,9 @@ from llama_build.tree import Tree
 logger = logging.getLogger(__name__)
 
 # Backends, sanitizers, toolchains and link settings mean nothing without the real link.
-_NEEDS_THE_REAL_BUILD = re.compile("CUDA|CUBLAS|SANITIZE|LINKER|BUILD_TYPE|TOOLCHAIN")
+_NEEDS_THE_REAL_BUILD = re.compile(
+    "CUDA|CUBLAS|VULKAN|HIP|SYCL|SANITIZE|LINKER|BUILD_TYPE|TOOLCHAIN"
+)
 
 
 class Builder:
@@ -30,15 +33,18 @@ class Builder:
 
     def __init__(self, host: Host, options: BuildOptions | None = None) -> None:
         self.options = options or BuildOptions()
-        if self.options.backend not in ("cpu", "cuda"):
-            raise InputError(f"unknown backend {self.options.backend!r}: use cpu or cuda")
-        self.toolchain = Toolchain(host, self.options.defines)
+        backends.require_known(self.options.backend)
+        self.toolchain = Toolchain(host, self.options.defines, self.options.backend)
         self._cmake = CMake(host, self.toolchain, self.options.defines)
         self._toolkit = cuda.Toolkit(host, self.options) if self.options.backend == "cuda" else None
 
     @cached_property
     def lowest_level(self) -> Level:
-        if self._toolkit or not self.toolchain.can_lean or self._cmake.outside_files:
+        if (
+            self.options.backend != "cpu"
+            or not self.toolchain.can_lean
+            or self._cmake.outside_files
+        ):
             return Level.FULL
         if any(map(_NEEDS_THE_REAL_BUILD.search, self.options.defines)):
             return Level.FULL
@@ -67,12 +73,12 @@ class Builder:
 
         def make(cmake: CMake) -> Build:
             if level == Level.FULL:
-                return build_full(cmake, tree, programs, self._toolkit)
+                return build_full(cmake, tree, programs, self.options.backend, self._toolkit)
             plan = make_plan(cmake, configured_as or tree)
             return build_lean(cmake, plan, tree, level, architecture, optimise)
 
         return self._with_workarounds(
-            make, digest(self._cmake.key, tree.key, level, sorted(programs))
+            make, digest(self._cmake.key, tree.key, level, sorted(programs), self.options.backend)
         )
 
     def _with_workarounds(self, make: Callable[[CMake], Build], key: str) -> Build:

@@ -11,7 +11,7 @@ from typing import Any
 
 from llama_build import upstream
 from llama_build.cache import digest
-from llama_build.errors import Untestable, blame_host, blame_log, first_error
+from llama_build.errors import HostError, Untestable, blame_host, blame_log, first_error
 from llama_build.host import Host
 from llama_build.native.toolchain import VARIABLES, Toolchain
 from llama_build.native.workarounds import Workaround
@@ -25,6 +25,17 @@ _ALWAYS = {
     "LLAMA_CCACHE": "OFF",
 }
 _NAMES_A_TOOL = re.compile(r"COMPILER|EXECUTABLE|PROGRAM|^(CC|CXX|CUDAHOSTCXX)$")
+# Of the backends' own needs. A package that an old tree merely likes to have has a workaround.
+_LACKS_A_PACKAGE = re.compile(
+    r"Could NOT find (Vulkan|CUDAToolkit).*|No CMAKE_\w+_COMPILER could be found|No CUDA toolset"
+    r"|Could not find a package configuration file provided by\s+\S+|Failed to find \w+ root"
+    r"|Could not find (FOUNDATION_LIBRARY|METAL\w*_FRAMEWORK)|compiler lacks SYCL support"
+    r"|(vulkan|spirv)/\S+: No such file|Not detect ENV \S+|glslc not found"
+)
+
+
+class MissingPackage(HostError):
+    """CMake or the compiler lacks part of a backend's toolkit."""
 
 
 @dataclass(frozen=True)
@@ -57,27 +68,33 @@ class CMake:
         cures = {w.variable: w.value for w in self.workarounds if not w.variable.endswith("FLAGS")}
         wants_web_ui = any(name in self.defines for name in upstream.WEB_UI_DOWNLOADS)
         defines = {
-            "CMAKE_MAKE_PROGRAM": self.toolchain.ninja,
             **_ALWAYS,
             **({} if wants_web_ui else dict.fromkeys(upstream.WEB_UI_DOWNLOADS, "OFF")),
             **defaults,
             **cures,
             **self.defines,
-            "CMAKE_C_COMPILER": ";".join(self.toolchain.cc),
-            "CMAKE_CXX_COMPILER": ";".join(self.toolchain.cxx),
         }
+        # The system's own generator, which is Visual Studio's, would prepare four kinds of build.
+        generator = [f"-DCMAKE_CONFIGURATION_TYPES={defines['CMAKE_BUILD_TYPE']}"]
+        if self.toolchain.cxx:
+            generator = ["-GNinja", f"-DCMAKE_MAKE_PROGRAM={self.toolchain.ninja.as_posix()}"]
+            for language, tool in (("C", self.toolchain.cc), ("CXX", self.toolchain.cxx)):
+                words = [Path(tool[0]).as_posix(), *tool[1:]]
+                defines[f"CMAKE_{language}_COMPILER"] = ";".join(words)
         query = workspace.build / ".cmake/api/v1/query/codemodel-v2"
         query.parent.mkdir(parents=True, exist_ok=True)
         query.touch()
         settings = [f"-D{name}={value}" for name, value in defines.items()]
-        log = self._run(workspace, "-GNinja", "-Ssource", "-Bbuild", *settings)
+        log = self._run(workspace, *generator, "-Ssource", "-Bbuild", *settings)
         # A trial build that this machine spoils only turns a feature off, without a word.
         for trials in workspace.build.glob("CMakeFiles/CMakeConfigureLog.yaml"):
             blame_log("CMake", trials.read_text(errors="replace"))
         return log
 
     def build(self, workspace: Workspace, targets: Sequence[str]) -> str:
-        return self._run(workspace, "--build", "build", f"-j{self.host.jobs}", "--target", *targets)
+        kind = self.defines.get("CMAKE_BUILD_TYPE", _ALWAYS["CMAKE_BUILD_TYPE"])
+        options = ["--config", kind, f"-j{self.host.jobs}"]
+        return self._run(workspace, "--build", "build", *options, "--target", *targets)
 
     def _run(self, workspace: Workspace, *arguments: str) -> str:
         env = {
@@ -95,6 +112,8 @@ class CMake:
         blame_host("the build", done.status, done.log)
         if done.status:
             self.toolchain.check()
+            if lacking := _LACKS_A_PACKAGE.search(done.log):
+                raise MissingPackage(" ".join(lacking[0].split()))
             raise Untestable(f"it does not build: {first_error(done.log)}", done.log)
         return done.log
 
@@ -107,4 +126,5 @@ def read_targets(workspace: Workspace) -> dict[str, Any]:
         return json.loads((reply / name).read_bytes())
 
     model = read(read(max(reply.glob("index-*.json")))["reply"]["codemodel-v2"]["jsonFile"])
-    return {t["name"]: read(t["jsonFile"]) for t in model["configurations"][0]["targets"]}
+    [configuration] = model["configurations"]
+    return {target["name"]: read(target["jsonFile"]) for target in configuration["targets"]}

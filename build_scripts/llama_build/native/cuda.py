@@ -1,4 +1,4 @@
-"""Find the CUDA toolkit and a tree's switch for it, and verify the result."""
+"""Find the CUDA toolkit and the driver."""
 
 import ctypes
 import logging
@@ -8,11 +8,11 @@ import shutil
 from pathlib import Path
 
 from llama_build.cache import digest
-from llama_build.errors import HostError, Untestable, first_error
+from llama_build.errors import HostError, first_error
 from llama_build.host import Host
 from llama_build.native.options import BuildOptions
-from llama_build.tree import Tree
-from llama_build.upstream import CUDA_SWITCHES
+from llama_build.system.compiling import CMAKE_FINDS_COMPILERS
+from llama_build.system.files import CUDA_DRIVER
 
 logger = logging.getLogger(__name__)
 
@@ -23,26 +23,12 @@ _HOW = (
 )
 
 
-def find_switch(tree: Tree) -> str:
-    lists = [path for path in ("CMakeLists.txt", "ggml/CMakeLists.txt") if path in tree.files]
-    text = b"\n".join(data for _, data in tree.read(lists))
-    for switch in CUDA_SWITCHES:
-        if re.search(rb"^\s*option\s*\(\s*%s\s" % switch.encode(), text, re.MULTILINE):
-            return switch
-    raise Untestable("it has no CUDA backend")
-
-
-def holds_cuda_code(library: Path) -> bool:
-    """nvcc puts device code in a section of this name."""
-    return b".nv_fatbin\0" in library.read_bytes()
-
-
 def require_driver() -> None:
     """Without a driver a CUDA build fails to load in ways that look like the commit's fault."""
     try:
-        status = ctypes.CDLL("libcuda.so.1").cuInit(0)
+        status = ctypes.CDLL(CUDA_DRIVER).cuInit(0)
     except OSError:
-        status = "libcuda.so.1 is missing"
+        status = f"{CUDA_DRIVER} is missing"
     if status:
         raise HostError(
             f"running a CUDA build needs an NVIDIA driver and a GPU ({status}): install the driver,"
@@ -83,6 +69,8 @@ class Toolkit:
 
     def check(self) -> None:
         """Raise `HostError` unless a program that calls cuBLAS builds."""
+        if CMAKE_FINDS_COMPILERS:  # nvcc would not find its host compiler without it
+            return
         with self._host.cache.temporary() as folder:
             source = "#include <cublas_v2.h>\nint main() { cublasHandle_t h; cublasCreate(&h); }\n"
             (folder / "check.cu").write_text(source)
@@ -98,9 +86,6 @@ class Toolkit:
                 f"{self._nvcc} cannot build a program that uses cuBLAS ({cause}): {_HOW}"
             )
 
-    def defines(self, tree: Tree) -> dict[str, str]:
-        return {
-            find_switch(tree): "ON",
-            "CMAKE_CUDA_COMPILER": str(self._nvcc),
-            "CMAKE_CUDA_ARCHITECTURES": self._arch,
-        }
+    @property
+    def defines(self) -> dict[str, str]:
+        return {"CMAKE_CUDA_COMPILER": str(self._nvcc), "CMAKE_CUDA_ARCHITECTURES": self._arch}

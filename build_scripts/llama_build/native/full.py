@@ -9,24 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from llama_build import upstream
+from llama_build.backends import BACKENDS, find_switch
 from llama_build.cache import digest
-from llama_build.errors import Untestable
+from llama_build.errors import HostError, Untestable
 from llama_build.host import Host
 from llama_build.native import cuda, launcher
-from llama_build.native.cmake import CMake, read_targets
+from llama_build.native.cmake import CMake, MissingPackage, read_targets
 from llama_build.native.headers import write_headers
 from llama_build.native.options import Build, Level
+from llama_build.system import compiling, files
 from llama_build.tree import Tree
 from llama_build.workspace import Workspace
 
 logger = logging.getLogger(__name__)
-
-_ORIGIN = "@loader_path" if sys.platform == "darwin" else "$ORIGIN"
-_RELOCATABLE = {
-    "CMAKE_BUILD_WITH_INSTALL_RPATH": "ON",
-    "CMAKE_INSTALL_RPATH": f"{_ORIGIN};{_ORIGIN}/../lib",
-    "CMAKE_INSTALL_RPATH_USE_LINK_PATH": "ON",
-}
 
 Targets = Mapping[str, Any]
 
@@ -51,6 +46,9 @@ def _needed(roots: Collection[str], targets: Targets) -> list[Any]:
 @contextlib.contextmanager
 def _reusing_objects(host: Host, workspace: Workspace, compilers: str) -> Iterator[dict[str, str]]:
     """CMake's settings for `launcher`. Its objects are cached even if the build is cut short."""
+    if files.SYSTEM == "windows":  # the launcher knows only gcc's and clang's options
+        yield {}
+        return
     with host.cache.temporary() as fresh:
         folders = (workspace.root, host.cache.folder_of("units"), fresh)
         words = [sys.executable, "-I", "-S", launcher.__file__, *map(str, folders), compilers]
@@ -77,22 +75,52 @@ def _gather_libraries(workspace: Workspace, targets: Sequence[Any], folder: Path
 def _gather_programs(workspace: Workspace, programs: Targets, folder: Path) -> None:
     for name, target in programs.items():
         folder.mkdir(exist_ok=True)
-        shutil.copy2(workspace.build / target["artifacts"][0]["path"], folder / name)
+        built = workspace.build / target["artifacts"][0]["path"]
+        shutil.copy2(built, folder / (name + files.PROGRAM_SUFFIX))
+
+
+def _gather_shaders(workspace: Workspace, build: Build) -> None:
+    """Before March 2024, Metal read them beside the library, or else the program."""
+    for shaders in workspace.build.glob("bin/ggml-metal.metal"):
+        for folder in filter(Path.is_dir, [build.library.parent, *build.program_folders]):
+            shutil.copy2(shaders, folder)
+
+
+def _backend_settings(tree: Tree, backend: str) -> dict[str, str]:
+    settings = {}
+    if backend == "metal":
+        settings["LLAMA_METAL_EMBED_LIBRARY"] = "ON"
+    elif files.SYSTEM == "macos":  # where it is on by default
+        settings = dict.fromkeys(BACKENDS["metal"].switches, "OFF")
+    if backend != "cpu":
+        settings[find_switch(tree, backend)] = "ON"
+    return settings
+
+
+def _verify(build: Build) -> None:
+    if not build.library.exists():
+        raise Untestable("it built no shared libllama")
+    if backend := BACKENDS.get(build.backend):
+        libraries = [path for path in build.library.parent.iterdir() if not path.is_symlink()]
+        if not any(backend.mark in path.read_bytes() for path in libraries):
+            reason = f"its build holds no {backend.title} code, although that was asked for"
+            raise Untestable(reason, build.log.read_text(encoding="utf-8"))
 
 
 def build_full(
-    cmake: CMake, tree: Tree, programs: Sequence[str], toolkit: cuda.Toolkit | None
+    cmake: CMake, tree: Tree, programs: Sequence[str], backend: str, toolkit: cuda.Toolkit | None
 ) -> Build:
     host = cmake.host
     compilers = digest(cmake.toolchain.key, toolkit and toolkit.key)
 
     def make(folder: Path) -> None:
+        build = Build(folder, Level.FULL, backend)
         parts = {"LLAMA_BUILD_TESTS": "OFF"} if programs else upstream.LIBRARY_ONLY
-        defaults = _RELOCATABLE | parts
+        defaults = compiling.RELOCATABLE | parts | _backend_settings(tree, backend)
         if toolkit:
             toolkit.check()
-            defaults |= toolkit.defines(tree)
-        logger.info("Making a full %s build; this takes minutes", "CUDA" if toolkit else "CPU")
+            defaults |= toolkit.defines
+        logger.info("Making a full %s build; this takes minutes", backend)
         with (
             host.checkout(tree, "full") as workspace,
             _reusing_objects(host, workspace, compilers) as launchers,
@@ -101,15 +129,17 @@ def build_full(
             targets = read_targets(workspace)
             named = {name: _program(name, targets) for name in programs}
             roots = ["llama", *named.values()]
-            (folder / "build.log").write_text(log + cmake.build(workspace, roots), encoding="utf-8")
-            _gather_libraries(workspace, _needed(roots, targets), folder / "lib")
+            build.log.write_text(log + cmake.build(workspace, roots), encoding="utf-8")
+            _gather_libraries(workspace, _needed(roots, targets), build.library.parent)
             _gather_programs(workspace, {n: targets[t] for n, t in named.items()}, folder / "bin")
+            _gather_shaders(workspace, build)
         write_headers(tree, folder / "include")
-        if not Build(folder, Level.FULL).library.exists():
-            raise Untestable("it built no shared libllama")
-        if toolkit and not any(map(cuda.holds_cuda_code, (folder / "lib").iterdir())):
-            raise Untestable("its build holds no CUDA code, although CUDA was asked for", log)
+        _verify(build)
         host.counts["builds"] += 1
 
-    key = digest(cmake.key, compilers, tree.key, sorted(programs))
-    return Build(host.cache.ensure("builds", key, make).path, Level.FULL)
+    key = digest(cmake.key, compilers, tree.key, sorted(programs), backend)
+    try:
+        return Build(host.cache.ensure("builds", key, make).path, Level.FULL, backend)
+    except MissingPackage as error:
+        need = f": install {BACKENDS[backend].to_build}" if backend in BACKENDS else ""
+        raise HostError(f"this machine cannot make a {backend} build ({error}){need}") from error

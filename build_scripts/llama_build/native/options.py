@@ -1,11 +1,13 @@
 """What to build, and what was built."""
 
 import enum
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from llama_build import upstream
+from llama_build.backends import CPU_ONLY
 from llama_build.system import files
 
 
@@ -16,6 +18,12 @@ class Level(enum.StrEnum):
     """Every unit of the library, at -O0."""
     FULL = "full"
     """The ordinary Release build."""
+    DOWNLOADED = "downloaded"
+    """A build that someone has published."""
+
+
+SHORTCUTS = (Level.LEAN, Level.WIDE)
+"""The levels that may behave otherwise than a user's own build."""
 
 
 @dataclass(frozen=True)
@@ -29,10 +37,16 @@ class BuildOptions:
 
 @dataclass(frozen=True)
 class Build:
-    """A folder with `lib/`, `include/`, `build.log` and, if programs were asked for, `bin/`."""
+    """A folder with `include/`, `build.log`, programs in `bin/`, and libraries in `lib/`.
+
+    On Windows, and in upstream's archives, the libraries are in `bin/` too.
+    """
 
     prefix: Path
     level: Level
+    backend: str = "cpu"
+    library_folders: Sequence[Path] | None = None
+    """For the loader's search path. By default, the library's own."""
 
     @property
     def key(self) -> str:
@@ -48,6 +62,17 @@ class Build:
     def program_folders(self) -> list[Path]:
         return [self.prefix / name for name in files.PROGRAM_FOLDERS]
 
+    @property
+    def programs(self) -> list[Path]:
+        """llama.cpp's own, without the libraries and other packages' programs beside them."""
+        suffix = files.PROGRAM_SUFFIX
+        found = [path for folder in self.program_folders for path in folder.glob(f"*{suffix}")]
+        if self.level == Level.DOWNLOADED:
+            return [
+                path for path in found if re.fullmatch(rf"(llama[\w-]*|main){suffix}", path.name)
+            ]
+        return found
+
     def program(self, name: str) -> Path | None:
         """A program by its current name, whatever it is called here."""
         for spelling in (name, *upstream.targets_of(name)):
@@ -58,8 +83,11 @@ class Build:
 
     def environment(self, first_on_path: Sequence[Path] = ()) -> dict[str, str]:
         """Variables under which its programs and libraries win over any of the user's."""
-        programs = [*first_on_path, *self.program_folders]
-        return {**files.search_paths(programs, [self.library.parent]), "GGML_NO_BACKTRACE": "1"}
+        libraries = [self.library.parent] if self.library_folders is None else self.library_folders
+        variables = files.search_paths([*first_on_path, *self.program_folders], libraries)
+        if self.level == Level.DOWNLOADED and self.backend == "cpu":
+            variables |= CPU_ONLY
+        return {**variables, "GGML_NO_BACKTRACE": "1"}
 
     @property
     def log(self) -> Path:

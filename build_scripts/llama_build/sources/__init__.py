@@ -1,4 +1,4 @@
-"""Where revisions come from: a git clone or URL, or llama-cpp-python's releases."""
+"""Where revisions come from: git, llama-cpp-python's releases, or published builds."""
 
 import re
 from pathlib import Path
@@ -21,8 +21,31 @@ def _enclosing_clone() -> Path | None:
     return None
 
 
-def open_source(host: Host, repo: str | Path | None = None) -> Source:
-    """Open `pypi`, a clone or a git URL. Default: the llama.cpp clone we are in, else upstream."""
+def names_published_builds(repo: object) -> bool:
+    """A clone that has one of these names is still a clone."""
+    return repo in ("conda-forge", "releases") and not any(
+        Path(repo, part).exists() for part in (".git", "HEAD")
+    )
+
+
+def _open_published(host: Host, name: object, backend: str) -> Source:
+    if name == "releases":
+        from llama_build.prebuilt.releases import UpstreamBuilds
+
+        return UpstreamBuilds(host, backend)
+    from llama_build.prebuilt.conda import CondaForge
+
+    return CondaForge(host, backend)
+
+
+def open_source(host: Host, repo: str | Path | None = None, backend: str = "cpu") -> Source:
+    """Open `pypi`, `conda-forge`, `releases`, a clone or a git URL.
+
+    The default is the llama.cpp clone that we are in, else upstream. A range of published builds
+    holds those that have `backend`.
+    """
+    if names_published_builds(repo):
+        return _open_published(host, repo, backend)
     if repo == "pypi":
         from llama_build.sources.releases import Releases
 
@@ -34,4 +57,6 @@ def open_source(host: Host, repo: str | Path | None = None) -> Source:
         return LocalClone(host, Path(location).resolve())
     if re.match(r"\w[\w+.-]*://|\w[\w.-]*@[\w.-]+:", location):
         return RemoteClone(host, location)
-    raise InputError(f"{without_secrets(location)} is not a folder, a git URL or the word pypi")
+    raise InputError(
+        f"{without_secrets(location)} is not a folder, a git URL, pypi, conda-forge or releases"
+    )

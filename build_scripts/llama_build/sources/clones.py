@@ -6,8 +6,6 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-import filelock
-
 from llama_build.cache import digest
 from llama_build.errors import InputError
 from llama_build.host import Host
@@ -107,15 +105,8 @@ class RemoteClone(GitSource):
     def _alone(self) -> Iterator[None]:
         """Wait for other runs' fetches, and clear away the locks of one that was killed."""
         folder = self._repository.folder
-        turn = filelock.FileLock(folder.parent / "fetching")
-        while not turn.is_locked:
-            self._repository.host.runner.check()
-            with contextlib.suppress(filelock.Timeout):
-                turn.acquire(timeout=0.1)
-        try:
+        with self._repository.host.locked(folder.parent / "fetching"):
             for pattern in ("*.lock", "refs/**/*.lock", "reftable/*.lock", "packed-refs.new"):
                 for lock in folder.glob(pattern):
                     lock.unlink()
             yield
-        finally:
-            turn.release()

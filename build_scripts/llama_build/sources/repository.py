@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any, cast
 
-from llama_build.errors import HostError, first_error
+from llama_build.errors import WITHOUT_TOOLS, HostError, first_error
 from llama_build.host import Host
 from llama_build.process import GIT_LOCATIONS
 from llama_build.sources.urls import without_secrets
@@ -16,7 +16,7 @@ from llama_build.system.children import Child
 try:
     import git
 except ImportError as error:  # GitPython looks for the program when it is imported
-    raise HostError("git is not installed, or is not on PATH") from error
+    raise HostError(f"git is not installed, or is not on PATH. {WITHOUT_TOOLS}") from error
 
 Setting = tuple[str, str]
 

@@ -3,6 +3,7 @@
 import re
 
 _LOGIN = re.compile(r"(?P<scheme>\w[\w+.-]*)://(?P<login>[^/\s]*)@")
+_CONDA_TOKEN = re.compile(r"/t/[\w-]{16,}(?=/)")
 
 
 def without_secrets(text: str) -> str:
@@ -14,4 +15,4 @@ def without_secrets(text: str) -> str:
             return f"{url['scheme']}://{user}@"
         return f"{url['scheme']}://"
 
-    return _LOGIN.sub(public_part, text)
+    return _CONDA_TOKEN.sub("", _LOGIN.sub(public_part, text))

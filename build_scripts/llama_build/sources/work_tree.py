@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from llama_build.system.files import is_executable
 from llama_build.tree import EXECUTABLE, LINK, REGULAR, File, Tree, is_relevant
 
 logger = logging.getLogger(__name__)
@@ -59,7 +60,7 @@ class WorkTree:
         place = self._top / found.path
         if found.is_link:
             return File.of(os.fsencode(os.readlink(place)), LINK)
-        return File.of(place.read_bytes(), EXECUTABLE if os.access(place, os.X_OK) else REGULAR)
+        return File.of(place.read_bytes(), EXECUTABLE if is_executable(place) else REGULAR)
 
     def _walk(self, prefix: str, trail: list[Path]) -> Iterator[_Found]:
         """`trail` has the real places of the folders that led here, and of this one."""

@@ -3,6 +3,7 @@
 import os
 import platform
 import sys
+import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -29,9 +30,15 @@ HAS_LINKS = sys.platform != "win32"
 
 
 def processor() -> str:
-    """As upstream's archives name it."""
-    machine = platform.machine().lower()
+    """That which this Python runs as, and so can load libraries for, in upstream's words."""
+    is_windows = sys.platform == "win32"
+    machine = sysconfig.get_platform().removeprefix("win-") if is_windows else platform.machine()
     return {"x86_64": "x64", "amd64": "x64", "aarch64": "arm64"}.get(machine, machine)
+
+
+def is_executable(path: Path) -> bool:
+    """As git sees it. Windows would say yes for every file."""
+    return sys.platform != "win32" and os.access(path, os.X_OK)
 
 
 def search_paths(programs: Sequence[Path], libraries: Sequence[Path]) -> dict[str, str]:
@@ -39,7 +46,8 @@ def search_paths(programs: Sequence[Path], libraries: Sequence[Path]) -> dict[st
     variables: dict[str, str] = {}
     for name, folders in ((_LIBRARY_PATH, libraries), ("PATH", programs)):
         before = variables.get(name, os.environ.get(name))
-        variables[name] = os.pathsep.join(filter(None, [*map(str, folders), before]))
+        if folders:
+            variables[name] = os.pathsep.join(filter(None, [*map(str, folders), before]))
     return variables
 
 

@@ -116,7 +116,10 @@ def _cmd(program: str) -> Shell:
     def running(line: str) -> str:  # no list of arguments can express how it reads this
         return f'"{program}" /d /s /c "{line}"'
 
-    return Shell("bat", running, cmd_command, str.isprintable, (9009,))
+    def can_pass(word: str) -> bool:  # a percent sign is read otherwise in a batch file
+        return word.isprintable() and "%" not in word
+
+    return Shell("bat", running, cmd_command, can_pass, (9009,))
 
 
 def _powershell(program: str) -> Shell:

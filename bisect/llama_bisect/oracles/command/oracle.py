@@ -3,6 +3,7 @@
 import difflib
 import logging
 from collections.abc import Hashable, Iterator, Sequence
+from pathlib import Path
 
 from llama_bisect.inputs.cases import Case
 from llama_bisect.jobs import Job, Needs
@@ -13,7 +14,7 @@ from llama_bisect.quoting import visible
 from llama_bisect.reports.document import Block, Code, Facts
 from llama_bisect.resources import Resources
 from llama_bisect.settings import Settings
-from llama_build import Build, InputError, Level, upstream
+from llama_build import Build, InputError, upstream
 from llama_build.system.files import write_alias
 from llama_build.system.shells import users_shell
 
@@ -89,7 +90,7 @@ class CommandOracle(Oracle):
     def prepare(self, ends: Sequence[str] = ()) -> None:
         self._warned = self._cli_means_completion = False
         if "llama-cli" in self._command.programs:  # or the rename would be the culprit
-            meanings = {upstream.cli_is_a_chat(self.resources.source.tree(end)) for end in ends}
+            meanings = set(map(self.resources.provider.cli_is_a_chat, ends))
             self._cli_means_completion = len(meanings) > 1
 
     def needs(self, job: Job) -> Needs:
@@ -102,17 +103,25 @@ class CommandOracle(Oracle):
         host, notes = self.resources.host, []
         watch = ReadWatch(build)
         with host.cache.temporary() as aliases:
-            if self._cli_means_completion:
-                write_alias(aliases, "llama-cli", build.prefix / "bin" / "llama-completion")
-                notes.append(_CHAT)
+            self._write_aliases(build, aliases)
             timeout = self.settings.timeout or _TIMEOUT
-            seen = run_command(host, self._command, build, timeout, [aliases] if notes else [])
+            seen = run_command(host, self._command, build, timeout, [aliases])
+        if self._cli_means_completion:
+            notes.append(_CHAT)
         if not (watch.saw_a_read if watch.works else self._names_the_build):
             notes.append(_UNUSED)
             if not self._warned:
                 logger.warning("Warning: %s", _UNUSED)
                 self._warned = True
-        return Probe((seen,) * job.size, Level.FULL, tuple(notes))
+        return Probe((seen,) * job.size, build.level, tuple(notes))
+
+    def _write_aliases(self, build: Build, folder: Path) -> None:
+        """Give programs the names that the command has for them."""
+        for name in self._command.programs:
+            is_replaced = name == "llama-cli" and self._cli_means_completion
+            program = build.program("llama-completion" if is_replaced else name)
+            if program and program.stem != name:
+                write_alias(folder, name, program)
 
     @property
     def _names_the_build(self) -> bool:

@@ -8,14 +8,16 @@ from pathlib import Path
 
 from llama_bisect.inputs.command import Command
 from llama_bisect.observations import Observation, Outcome
-from llama_build import Build, Host, HostError
-from llama_build.errors import DISK_TROUBLE, blame_limits, blame_signal
+from llama_build import Build, Host, HostError, Level
+from llama_build.backends import BACKENDS, used_a_device
+from llama_build.errors import DISK_TROUBLE, blame_limits, blame_loader, blame_signal
 from llama_build.process import Finished
 from llama_build.system import signals
 from llama_build.system.children import leaving_nothing
 from llama_build.system.shells import users_shell
 
 _SKIP = 125
+_NO_LAYERS = re.compile(r"(-ngl|gpu-layers)[ =]+0\b")  # a device then still takes large batches
 _ENOUGH_MEMORY = 4 << 30  # under a lower limit, no failure is believed
 _OUT_OF_MEMORY = re.compile(r"bad_alloc|(cannot|failed to) (allocate|map)|out of memory", re.I)
 
@@ -29,13 +31,30 @@ def run_command(
     host.counts["probes"] += 1
     if done.timed_out:
         return Observation(Outcome.TIMEOUT)
+    _require_backend(command, build, done.log)
     return _observation(command, build, done)
+
+
+def _require_backend(command: Command, build: Build, log: str) -> None:
+    on_device = used_a_device(log)
+    if build.backend == "cpu":
+        if on_device and build.level == Level.DOWNLOADED:
+            raise HostError("the command used a GPU: name its --backend, or add -ngl 0")
+    elif on_device is False and not _NO_LAYERS.search(command.line):
+        raise HostError(
+            f"the command ran on the CPU, not on {BACKENDS[build.backend].title}: add -ngl 99,"
+            " or check the driver"
+        )
 
 
 def _blame_machine(status: int, errors: str) -> None:
     blame_signal("the command", status)
-    if status == 127 and "error while loading shared libraries" in errors:
-        raise HostError(errors.rpartition("\n")[2])
+    blame_loader(errors)
+    if status in signals.LACKS_A_LIBRARY:
+        raise HostError(
+            f"the command ended with {signals.ending(status)}: this machine lacks a DLL that the"
+            " build needs, such as the Visual C++ runtime's or a backend's"
+        )
     if trouble := DISK_TROUBLE.search(errors):
         raise HostError(f"the command failed on this machine: {trouble[0]}")
     may_be_memory = status in signals.MAY_LACK_MEMORY or _OUT_OF_MEMORY.search(errors)
@@ -72,7 +91,8 @@ class ReadWatch:
     """Tells, by their access times, whether anything reads a build's files from now on."""
 
     def __init__(self, build: Build) -> None:
-        self._files = [*build.prefix.glob("lib/*"), *build.prefix.glob("bin/*")]
+        self._files = [*build.library.parent.glob("*llama*"), *build.library.parent.glob("*ggml*")]
+        self._files += build.prefix.glob("bin/*")
         with contextlib.suppress(PermissionError):  # another user made the build
             for path in (*self._files, build.log):
                 os.utime(path, ns=(0, path.stat().st_mtime_ns))

@@ -1,6 +1,5 @@
 """Run cases on one built library in a child process, and keep the observations."""
 
-import os
 import pickle
 import re
 import sys
@@ -14,11 +13,11 @@ from llama_bisect.inputs.model import ModelFile
 from llama_bisect.inputs.settings import Value
 from llama_bisect.observations import Observation, Outcome, Probe
 from llama_bisect.oracles.tokens import child
-from llama_build import Build, Host, HostError, LeftOut, Level
+from llama_build import Build, Host, HostError, LeftOut, Level, Untestable
 from llama_build.cache import digest
-from llama_build.errors import blame_limits, blame_log, blame_signal, first_error
+from llama_build.errors import blame_limits, blame_loader, blame_log, blame_signal, first_error
 from llama_build.native.link import LEFT_OUT_MARK
-from llama_build.process import Finished
+from llama_build.process import Finished, import_path
 from llama_build.system.limits import CAN_FORK, memory_limits
 from llama_build.system.signals import TIMED_OUT, ending
 
@@ -50,6 +49,7 @@ def _blame_machine(records: Sequence[Record], memory: int) -> None:
             blame_signal("a probe", values[0])
             blame_limits(f"a probe ({ending(values[0])})", memory)
         elif kind in ("error", "load-error", "unusable"):
+            blame_loader(values[0])
             blame_log("a probe", values[0])
             blame_limits(f"a probe ({values[0]})", memory)
 
@@ -119,8 +119,10 @@ class LibraryProber:
 
     def probe(self, build: Build, model: ModelFile, cases: Sequence[Case], attempt: int) -> Probe:
         """Raise `LeftOut` if the build lacks something. Each `attempt` is a sample of its own."""
+        if not build.library.exists():
+            raise Untestable("it has no shared libllama, so only --exec can watch it")
         cache = self.host.cache
-        conditions = (sorted(self.overrides.items()), self.timeout, memory_limits())
+        conditions = (build.backend, sorted(self.overrides.items()), self.timeout, memory_limits())
         key = digest(build.key, model.key, conditions, cases_key(cases), attempt)
         with cache.making("probes", key):
             if entry := cache.get("probes", key):
@@ -154,7 +156,7 @@ class LibraryProber:
     def _run_child(self, build: Build, request: bytes) -> tuple[list[Record], Finished]:
         env = {
             **build.environment(),
-            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, filter(None, sys.path))),
+            **import_path(),
             "LLAMA_BISECT_CACHE": str(self.host.cache.root),
         }
         command = [sys.executable, "-P", child.__file__, "request", "records"]

@@ -17,8 +17,9 @@ from llama_bisect.quoting import counted
 from llama_bisect.reports.document import Block
 from llama_bisect.results import Change
 from llama_bisect.settings import Settings
-from llama_build import Build, Level, upstream
+from llama_build import Build, upstream
 from llama_build.convert.converter import CONVERTER_FILES
+from llama_build.native.options import SHORTCUTS
 from llama_build.sources import History
 from llama_build.system.shells import users_shell
 
@@ -98,9 +99,9 @@ class TokenOracle(Oracle):
 
     def advice(self, good: Probe) -> list[str]:
         ideas = []
-        if good.level != Level.FULL:
+        if good.level in SHORTCUTS:
             ideas.append("try --full, for a fault that needs the optimiser")
-        if self.settings.model:
+        if self.settings.model and self.resources.provider.has_sources:
             ideas.append("try --convert with the Hugging Face model, for a fault in the converter")
         if not self.settings.reference:
             ideas.append("try --reference, for a fault that was always there")

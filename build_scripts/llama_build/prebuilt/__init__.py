@@ -1,0 +1,1 @@
+"""Builds that others have published: conda-forge's, and upstream's own."""

@@ -1,0 +1,123 @@
+"""Published builds as a straight history, in which a revision is a build number."""
+
+import re
+from abc import abstractmethod
+from bisect import bisect_left
+from functools import cached_property
+from itertools import pairwise
+from threading import Event
+from typing import Any
+
+from llama_build.cache import digest
+from llama_build.errors import InputError
+from llama_build.host import Host
+from llama_build.native.options import Build
+from llama_build.prebuilt.downloads import Downloader
+from llama_build.sources import UPSTREAM
+from llama_build.sources.base import History, Revision, Source
+from llama_build.tree import Tree
+
+Listing = dict[str, Any]
+"""Facts about each build, by its name."""
+
+
+def number_of(revision: str) -> int:
+    return int(revision.removeprefix("b"))
+
+
+class Published(Source):
+    """A range holds only those builds that may have `backend`."""
+
+    publisher: str
+
+    def __init__(self, host: Host, backend: str, address: str) -> None:
+        self._host, self._backend, self._address = host, backend, address
+        self._downloader = Downloader(host)
+        self._is_fresh = False
+
+    @abstractmethod
+    def _list(self) -> Listing: ...
+
+    @abstractmethod
+    def _may_have(self, revision: str, backend: str) -> bool: ...
+
+    @abstractmethod
+    def require(self, backend: str) -> None:
+        """Raise `InputError` if nothing is published for this system and backend."""
+
+    @abstractmethod
+    def prefetch(self, revision: str, backend: str, unwanted: Event) -> None:
+        """Download what `fetch` would, until `unwanted` is set."""
+
+    @abstractmethod
+    def fetch(self, revision: str, backend: str) -> Build:
+        """Raise `Untestable` if the build is missing or broken."""
+
+    @abstractmethod
+    def _key(self, revision: str, backend: str) -> str:
+        """Of the build's entry in the cache."""
+
+    def fetched(self, backend: str) -> set[str]:
+        keys = set(self._host.cache.keys("builds"))
+        return {name for name in self._numbered(backend) if self._key(name, backend) in keys}
+
+    @cached_property
+    def _listing(self) -> Listing:
+        """Kept, so that a repeated command needs no network."""
+        entry = self._host.cache.get("listings", digest(self.name, self._address))
+        return dict(entry.facts) if entry else self._refresh()
+
+    def _refresh(self) -> Listing:
+        cache, key = self._host.cache, digest(self.name, self._address)
+        listing = sorted(self._list().items(), key=lambda item: number_of(item[0]))
+        if stale := cache.get("listings", key):
+            cache.discard(stale)
+        cache.ensure("listings", key, lambda _: listing)
+        self._is_fresh = True
+        return dict(listing)
+
+    def _numbered(self, backend: str) -> list[str]:
+        return [name for name in self._listing if self._may_have(name, backend)]
+
+    def resolve(self, revision: str) -> str:
+        if not re.fullmatch(r"b?[0-9]{1,6}", revision):
+            raise InputError(
+                f"with --repo {self.name} a revision is a build number such as b8224, not"
+                f" {revision!r}; commits and dates need a git source"
+            )
+        name = f"b{number_of(revision)}"
+        if name not in self._listing and not self._is_fresh:
+            self._listing = self._refresh()
+        if name in self._listing:
+            return name
+        self.require(self._backend)
+        names = self._numbered(self._backend)
+        at = bisect_left(names, number_of(name), key=number_of)
+        nearest = " or ".join(names[max(0, at - 1) : at + 1])
+        raise InputError(f"{self.publisher} has no build {name}: try {nearest}")
+
+    def describe(self, revision: str) -> Revision:
+        names = self._numbered(self._backend)
+        earlier = names[: bisect_left(names, number_of(revision), key=number_of)]
+        return Revision(
+            revision,
+            tuple(earlier[-1:]),
+            subject=f"{self.publisher}'s build {revision}",
+            link=f"{UPSTREAM}/commit/{revision}",
+            upstream=revision,
+        )
+
+    def merge_base(self, one: str, other: str) -> str:
+        return min(one, other, key=number_of)
+
+    def history(self, old: str, new: str) -> History:
+        inside = range(number_of(old) + 1, number_of(new))
+        line = [
+            old,
+            *(name for name in self._numbered(self._backend) if number_of(name) in inside),
+            new,
+        ]
+        return History({name: (parent,) for parent, name in pairwise(line)})
+
+    def tree(self, revision: str) -> Tree:
+        raise InputError(f"--repo {self.name} has no sources: this needs a git source or pypi")

@@ -1,0 +1,154 @@
+"""Downloads that show progress, resume, and are checked against a digest."""
+
+import contextlib
+import hashlib
+import logging
+import shutil
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from threading import Event
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+import httpx2
+
+from llama_build.cache import digest
+from llama_build.errors import HostError, Untestable
+from llama_build.host import Host
+from llama_build.sources.urls import without_secrets
+
+logger = logging.getLogger(__name__)
+
+_TIMEOUT = 120  # a mirror may fetch a file itself before it sends the first byte
+_PAUSES = (0.2, 1.0)  # seconds before each further try, if the last one brought nothing
+_SECONDS_BETWEEN_NEWS = 2
+_WORTH_TELLING = 5_000_000  # bytes
+
+
+@dataclass(frozen=True)
+class Asset:
+    url: str
+    sha256: str = ""
+    """Empty if none is published."""
+
+    @property
+    def name(self) -> str:
+        return self.url.rpartition("/")[2]
+
+
+class Missing(Untestable):
+    """The server says that it has no such file."""
+
+
+class Unwanted(Exception):
+    """A download was called off. What has arrived is kept."""
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
+
+
+class Downloader:
+    """Thread-safe. Trouble with the network or the server is a `HostError`."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+
+    @cached_property
+    def _client(self) -> httpx2.Client:
+        return httpx2.Client(follow_redirects=True, timeout=_TIMEOUT)
+
+    def ask(self, url: str, headers: Mapping[str, str] | None = None) -> httpx2.Response:
+        """For a small answer, whatever its status."""
+        try:
+            return self._host.runner.abandonable(lambda: self._client.get(url, headers=headers))
+        except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+            raise HostError(without_secrets(f"cannot reach {url}: {error}")) from error
+
+    def read(self, url: str) -> bytes | None:
+        """A small file, or None if there is none."""
+        answer = self.ask(url)
+        if answer.status_code == 404:
+            return None
+        if not answer.is_success:
+            raise HostError(f"cannot read {without_secrets(url)}: status {answer.status_code}")
+        return answer.content
+
+    @contextlib.contextmanager
+    def _place(self, asset: Asset) -> Iterator[Path]:
+        """The asset's folder in the cache, which nobody else uses meanwhile."""
+        key = digest(asset.url, asset.sha256)
+        folder = self._host.cache.ensure("downloads", key, lambda _: None, growing=True).path
+        with self._host.locked(folder / "lock"):
+            yield folder
+
+    def store(self, asset: Asset, unwanted: Event | None = None) -> None:
+        """Get an asset into the cache, for `take`."""
+        with self._place(asset) as folder:
+            self._complete(asset, folder, unwanted or Event())
+
+    def take(self, asset: Asset, target: Path) -> None:
+        """Move an asset out of the cache. Raise `Untestable` if it is missing or damaged."""
+        with self._place(asset) as folder:
+            self._complete(asset, folder, Event()).rename(target)
+
+    def _complete(self, asset: Asset, folder: Path, unwanted: Event) -> Path:
+        whole, part = folder / "whole", folder / "part"
+        for _ in range(2):  # the first may have resumed from damaged bytes
+            if not whole.exists():
+                self._host.runner.abandonable(lambda: self._persist(asset, part, unwanted))
+                part.rename(whole)
+                self._host.counts["downloads"] += 1
+            if not asset.sha256 or _sha256(whole) == asset.sha256:
+                return whole
+            whole.unlink()
+        raise Untestable(f"{asset.name} is damaged: it does not have the published digest")
+
+    def _persist(self, asset: Asset, part: Path, unwanted: Event) -> None:
+        """Try again for as long as each try brings something."""
+        pauses, most = list(_PAUSES), _size(part)
+        while True:
+            try:
+                return self._receive(asset, part, unwanted)
+            except httpx2.HTTPError as error:
+                if _size(part) > most:
+                    most = _size(part)
+                    continue
+                if not pauses:
+                    cause = without_secrets(str(error)).partition("\n")[0]
+                    raise HostError(f"cannot download {asset.name}: {cause}") from error
+                time.sleep(pauses.pop(0))
+
+    def _receive(self, asset: Asset, part: Path, unwanted: Event) -> None:
+        if asset.url.startswith("file:"):
+            shutil.copyfile(url2pathname(urlsplit(asset.url).path), part)
+            return
+        headers = {"Accept-Encoding": "identity"}
+        if _size(part):
+            headers["Range"] = f"bytes={_size(part)}-"
+        with self._client.stream("GET", asset.url, headers=headers) as answer:
+            if answer.status_code in (404, 410):
+                raise Missing(f"{asset.name} is missing")
+            if answer.status_code == 416:  # we hold as much as there is, or more
+                part.unlink()
+            answer.raise_for_status()
+            with part.open("ab" if answer.status_code == 206 else "wb") as file:
+                total = file.tell() + int(answer.headers.get("Content-Length", 0))
+                next_news = 0.0
+                for chunk in answer.iter_raw():
+                    file.write(chunk)
+                    self._host.runner.check()
+                    if unwanted.is_set():
+                        raise Unwanted
+                    if total >= _WORTH_TELLING and time.monotonic() > next_news:
+                        next_news = time.monotonic() + _SECONDS_BETWEEN_NEWS
+                        megabytes = (file.tell() / 1e6, total / 1e6)
+                        logger.info("Downloading %s: %.0f of %.0f MB", asset.name, *megabytes)

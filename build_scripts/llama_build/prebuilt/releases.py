@@ -1,0 +1,124 @@
+"""Upstream's own binaries."""
+
+import fnmatch
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from threading import Event
+
+from llama_build import upstream
+from llama_build.cache import digest
+from llama_build.errors import HostError, InputError, Untestable
+from llama_build.host import Host
+from llama_build.native.options import Build, Level
+from llama_build.prebuilt.archives import unpack
+from llama_build.prebuilt.base import Listing, Published
+from llama_build.prebuilt.downloads import Asset, Missing
+from llama_build.prebuilt.github import Project
+from llama_build.sources.base import History
+from llama_build.system import files
+
+_EXTENSIONS = (".zip",) if files.SYSTEM == "windows" else (".tar.gz", ".zip")
+
+
+def _variants(backend: str) -> list[str]:
+    known = upstream.ARCHIVES[files.SYSTEM].get(backend, ())
+    return [variant.format(files.processor()) for variant in known]
+
+
+class UpstreamBuilds(Published):
+    name, publisher = "releases", "upstream"
+
+    def __init__(self, host: Host, backend: str = "cpu") -> None:
+        super().__init__(host, backend, Project.address())
+        self._project = Project(host, self._downloader)
+
+    def _list(self) -> Listing:
+        return self._project.tags()
+
+    def builds_by_commit(self) -> dict[str, str]:
+        """As of now: a clone may hold commits that are newer than a kept listing."""
+        if not self._is_fresh:
+            self._listing = self._refresh()
+        return {commit: name for name, commit in self._listing.items()}
+
+    def history(self, old: str, new: str) -> History:
+        """With no paths at all, a timeline would download each of thousands of builds."""
+        parents = super().history(old, new).parents
+        return History(parents, {name: [] for name in parents})
+
+    def _may_have(self, revision: str, backend: str) -> bool:
+        return True
+
+    def require(self, backend: str) -> None:
+        if not _variants(backend):
+            raise InputError(f"upstream publishes no {backend} builds for {files.SYSTEM}")
+
+    def _key(self, revision: str, backend: str) -> str:
+        return digest(self._address, self._listing[revision], _variants(backend))
+
+    def _candidates(self, revision: str, backend: str) -> Iterator[tuple[Asset, Asset | None]]:
+        """Archives that may exist, best first, each with that of the CUDA runtime for it."""
+        patterns = [
+            f"llama-{revision}-bin-{variant}{extension}"
+            for variant in _variants(backend)
+            for extension in _EXTENSIONS
+        ]
+        assets = self._project.assets(revision)
+        if assets is None:
+            if all("*" in pattern for pattern in patterns):
+                raise HostError(
+                    f"the files of {revision} cannot be listed, and the names of {backend} builds"
+                    " cannot be guessed: set GITHUB_TOKEN, or wait for the API's limit to pass"
+                )
+            guesses = [pattern for pattern in patterns if "*" not in pattern]
+            yield from ((self._project.asset(revision, name), None) for name in guesses)
+            return
+        for pattern in patterns:
+            for name in sorted(fnmatch.filter(assets, pattern)):
+                self._project.remember(revision, assets)
+                runtimes = filter(None, map(assets.get, upstream.runtime_archives(name)))
+                yield assets[name], next(runtimes, None)
+
+    def _store(self, revision: str, backend: str, unwanted: Event) -> tuple[Asset, Asset | None]:
+        for archive, runtime in self._candidates(revision, backend):
+            try:
+                self._downloader.store(archive, unwanted)
+            except Missing:
+                continue
+            return archive, runtime
+        system = f"{files.SYSTEM} {files.processor()}"
+        raise Untestable(f"upstream published no {backend} build of it for {system}")
+
+    def prefetch(self, revision: str, backend: str, unwanted: Event) -> None:
+        self._store(revision, backend, unwanted)
+
+    def fetch(self, revision: str, backend: str) -> Build:
+        def make(folder: Path) -> list[str] | None:
+            archive, runtime = self._store(revision, backend, Event())
+            self._unpack(archive, folder)
+            if Build(folder, Level.DOWNLOADED).library.exists():
+                self._project.write_headers(revision, folder / "include")
+            (folder / "build.log").write_text(f"Unpacked from {archive.name}\n")
+            return [runtime.name, runtime.sha256] if runtime else None
+
+        entry = self._host.cache.ensure("builds", self._key(revision, backend), make)
+        folders = [entry.path / "bin"]
+        if entry.facts:
+            folders.append(self._runtime(self._project.asset(revision, *entry.facts)))
+        return Build(entry.path, Level.DOWNLOADED, backend, folders)
+
+    def _runtime(self, archive: Asset) -> Path:
+        """Hundreds of megabytes, which every release with the same CUDA version uploads again."""
+        key = digest(self._address, archive.name.partition("-bin-")[2])
+        try:
+            entry = self._host.cache.ensure("runtimes", key, partial(self._unpack, archive))
+        except Untestable as error:
+            raise HostError(f"cannot get the CUDA runtime: {error}") from error
+        return entry.path / "bin"
+
+    def _unpack(self, archive: Asset, folder: Path) -> None:
+        with self._host.cache.temporary() as scratch:
+            path = scratch / Path(archive.name).name
+            self._downloader.take(archive, path)
+            unpack(path, folder / "bin")

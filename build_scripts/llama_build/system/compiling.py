@@ -1,0 +1,35 @@
+"""How CMake is told to build here."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+CMAKE_FINDS_COMPILERS = sys.platform == "win32"
+"""Visual Studio's compilers are on no PATH, and only its own generator finds them."""
+
+if sys.platform == "win32":
+    HOW_TO_GET_A_COMPILER = "install Visual Studio's Build Tools for C++"
+    RELOCATABLE: dict[str, str] = {}  # DLLs are found beside the program
+else:
+    if sys.platform == "darwin":
+        HOW_TO_GET_A_COMPILER, _ORIGIN = "run xcode-select --install", "@loader_path"
+    else:
+        HOW_TO_GET_A_COMPILER = "install gcc or clang (Debian and Ubuntu: apt install g++)"
+        _ORIGIN = "$ORIGIN"
+    RELOCATABLE = {
+        "CMAKE_BUILD_WITH_INSTALL_RPATH": "ON",
+        "CMAKE_INSTALL_RPATH": f"{_ORIGIN};{_ORIGIN}/../lib",
+        "CMAKE_INSTALL_RPATH_USE_LINK_PATH": "ON",
+    }
+
+
+def visual_studio() -> str:
+    """The version of the newest one that has a C++ compiler. Empty if there is none."""
+    folder = os.environ.get("PROGRAMFILES(X86)")
+    finder = Path(folder or "", "Microsoft Visual Studio/Installer/vswhere.exe")
+    if not folder or not finder.is_file():
+        return ""
+    wanted = ["-products", "*", "-requires", "Microsoft.VisualStudio.Component.VC.Tools.*"]
+    command = [str(finder), "-latest", *wanted, "-property", "installationVersion"]
+    return subprocess.run(command, capture_output=True, text=True).stdout.strip()

@@ -1,0 +1,206 @@
+"""Bisecting published builds: conda-forge's own, and real builds on a mirror of upstream's."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from llama_bisect import Lab, build
+from support.command import FOX, FOX_IDS, FOX_WRONG_IDS, cli
+from support.mirrors import LAYOUTS, contents
+from support.repos import SPACE_FAULT
+from support.standins import FAULT, IDS, OUTSIDE_FAULT, cmake, tokenizing
+
+slow = pytest.mark.slow
+NO_TOOLS = {"PATH": str(Path(sys.executable).parent)}
+STOP_TOKEN = ("--model", "vocab:qwen2", "--text", "a</s>", "--json")
+LINUX = {era: layouts[0] for era, layouts in LAYOUTS.items()}
+
+
+def built(repo, revision="master", programs=("llama-tokenize",), **settings):
+    with Lab(repo=repo.path, **settings) as lab:
+        return contents(build(lab, revision, targets=programs).prefix)
+
+
+def on_releases(good, bad, *more, **env):
+    return cli("run", "--repo", "releases", "--good", good, "--bad", bad, *more, "--json", **env)
+
+
+def test_conda_forges_builds_need_neither_git_nor_a_compiler():
+    ends = ("run", "--repo", "conda-forge", "--good", "b7700", "--bad", "8224")
+    [change] = cli(*ends, *STOP_TOKEN, **NO_TOOLS).json["changes"]
+    assert (change["revision"], change["previous"], change["build"]) == (
+        "b8224",
+        "b7880",
+        "downloaded",
+    )
+    assert (change["before"]["ids"], change["after"]["ids"]) == ([64, 522, 82, 29], [64, 128247])
+    assert change["commits_between"].endswith("/compare/b7880...b8224")
+    again = cli(*ends, *STOP_TOKEN, HTTPS_PROXY="http://127.0.0.1:9")
+    assert (again.named, again.json["stats"]["downloads"]) == (["b8224"], 0)
+
+
+@slow
+def test_a_command_runs_on_conda_forges_builds(vocabularies, tmp_path):
+    line = (
+        f"llama-tokenize -m {vocabularies()}/ggml-vocab-qwen2.gguf -p 'a</s>' --ids --log-disable"
+    )
+    ends = ("--repo", "conda-forge", "--good", "b5649", "--bad", "b9222")
+    done = cli("run", *ends, "--exec", line, "--json", **NO_TOOLS)
+    assert done.named == ["b8224"]
+    assert "uses nothing" not in done.err
+    cli("build", "b8224", "--repo", "conda-forge", "--prefix", tmp_path)
+    env = {"PATH": str(tmp_path / "bin")}
+    assert subprocess.check_output(line, shell=True, env=env, text=True) == "[64, 128247]\n"
+
+
+@pytest.mark.github
+def test_upstreams_own_binaries():
+    [change] = on_releases("b7880", "b8224", *STOP_TOKEN[:-1]).json["changes"]
+    assert change["build"] == "downloaded"
+    assert (change["before"]["ids"], change["after"]["ids"]) == ([64, 522, 82, 29], [64, 128247])
+
+
+def test_a_failing_channel_is_this_machines_failure(mirror, tmp_path):
+    done = cli("tokenize", "b1", "--repo", "conda-forge", *FOX, CONDA_CHANNEL_ALIAS=mirror.url)
+    assert done.refused(3, "cannot read the channel")
+    assert mirror.asked_for("/conda-forge/")
+
+
+@slow
+def test_real_builds_in_each_layout_with_gaps_and_a_broken_archive(repo, mirror):
+    commits = {number: repo.notes(1) for number in range(1, 24)}
+    commits[24] = repo.commit("Fault", SPACE_FAULT)
+    commits |= {number: repo.notes(1) for number in range(25, 41)}
+    right, wrong = (built(repo, commits[number], ()) for number in (23, 24))
+    for number in (1, 5, 9, 13, 17, 21, 26, 29, 33, 36, 40):
+        layout = LINUX["2024" if number < 20 else "2025" if number < 30 else "2026"]
+        path = mirror.publish(number, right if number < 24 else wrong, layout, commits[number])
+        if number == 17:
+            mirror.files[path] = mirror.files[path][:5000]
+    mirror.tag(11, commits[11])  # its upload failed
+
+    done = on_releases("b1", "b40", *FOX, **NO_TOOLS)
+    [change] = done.json["changes"]
+    assert (change["previous"], change["revision"]) == ("b21", "b26")
+    assert (change["before"]["ids"], change["after"]["ids"]) == (FOX_IDS, FOX_WRONG_IDS)
+    assert "is damaged" in done.err
+    ends = ("--repo", repo, "--good", commits[1], "--bad", commits[40])
+    done = cli("run", *ends, "--prebuilt", *FOX, "--json")
+    assert done.named == [commits[24]]
+    compiled = {step["revision"] for step in done.json["path"] if step["build"] == "lean"}
+    assert compiled <= {commits[number] for number in range(21, 27)}
+
+
+@pytest.fixture
+def releases(standin, mirror):
+    """Twelve commits, of which the sixth is wrong. Every third is published."""
+    commits = {
+        n: standin.commit("Fault", FAULT) if n == 6 else standin.notes(1) for n in range(1, 13)
+    }
+    right, wrong = built(standin, commits[5]), built(standin, commits[6])
+    for number, layout in zip((1, 4, 7, 10), [*LINUX.values(), LINUX["2026"]], strict=True):
+        mirror.publish(number, right if number < 6 else wrong, layout, commits[number])
+    return commits
+
+
+def test_every_command_takes_published_builds(standin, releases, mirror):
+    given = ("--repo", "releases", *standin.input, "--json")
+    done = on_releases(1, 10, *standin.input, "--explain")
+    assert (done.named, done.json["changes"][0]["explanation"]["text"] in "ab") == (["b7"], True)
+    assert on_releases(1, 10, "--exec", "llama-tokenize ab").named == ["b7"]
+    assert cli("timeline", 1, 10, *given).named == ["b7"]
+    assert cli("tokenize", "b4@cpu", *given).ids == IDS
+    assert cli("audit", "b7", "--against", "b4", *given).json["findings"]
+    assert len(mirror.asked_for("/releases/download")) == 4
+    for option in (("-D", "A=B"), ("--patch", standin.model)):
+        assert cli("tokenize", "b4", *given, *option).refused(2, "needs sources")
+
+
+def test_prebuilt_compiles_only_between_two_builds(standin, releases):
+    done = standin.bisect("--prebuilt", good=releases[1], bad=releases[10])
+    assert done.named == [releases[6]]
+    compiled = {step["revision"] for step in done.json["path"] if step["build"] == "lean"}
+    assert compiled <= {releases[number] for number in range(4, 8)}
+    assert "--prebuilt" in done.json["command"]
+    as_fix = standin.bisect("--prebuilt", good=releases[12], bad=releases[1])
+    assert (as_fix.named, as_fix.json["is_fix"]) == ([releases[6]], True)
+
+
+def test_prebuilt_does_not_miss_a_change_before_the_first_build(standin, mirror):
+    first = standin.commit("Fault", FAULT)
+    mirror.publish(1, built(standin), commit=standin.notes(1))
+    drift = standin.commit("Drift", OUTSIDE_FAULT)
+    mirror.publish(2, built(standin), commit=drift)
+    done = standin.bisect("--prebuilt")
+    assert done.named[done.json["culprit"]] == first
+
+
+def test_prebuilt_gives_the_range_if_only_upstreams_builds_change(standin, mirror):
+    theirs = {"defines": {"CMAKE_CXX_FLAGS": "-DUPSTREAM"}}
+    mirror.publish(1, built(standin, **theirs), commit=standin.base)
+    between = [standin.commit("Fault", tokenizing("\n#ifdef UPSTREAM\nshift++;\n#endif"))]
+    between.append(standin.notes(1))
+    mirror.publish(2, built(standin, **theirs), commit=between[-1])
+    done = standin.bisect("--prebuilt")
+    assert (done.status, done.json["status"], done.named) == (1, "range", [None])
+    assert done.json["changes"][0]["candidates"] == between
+    assert "our own builds do not show it" in done.json["message"]
+    assert standin.bisect("--prebuilt", "-DCMAKE_CXX_FLAGS=-DUPSTREAM").named == between[:1]
+
+
+def test_without_tools_the_error_names_the_way_that_needs_none(standin):
+    standin.notes(1)
+    assert standin.bisect(CXX="none").refused(3, "--repo releases")
+    assert standin.bisect(**NO_TOOLS).refused(3, "--repo releases")
+
+
+def test_a_build_that_lacks_its_own_library_is_a_skip_and_one_of_the_systems_is_not(
+    standin, mirror, tmp_path
+):
+    binaries, headers = whole = built(standin)
+    mirror.publish(1, whole)
+    mirror.publish(2, ({"llama-tokenize": binaries["llama-tokenize"]}, headers))
+    standin.commit("Fault", FAULT)
+    mirror.publish(3, built(standin))
+    for watched in (standin.input, ("--exec", "llama-tokenize ab")):
+        assert on_releases(1, 3, *watched).json["changes"][0]["candidates"] == ["b2", "b3"]
+
+    standin.commit(
+        "Need more",
+        cmake('add_library(system SHARED system.cpp)\nlink_libraries(system "-Wl,--no-as-needed")'),
+        ("system.cpp", None, "int more;"),
+        tokenizing("extern int more; shift += more;"),
+    )
+    binaries, headers = built(standin)
+    del binaries["libsystem.so"]
+    mirror.publish(4, (binaries, headers))
+    for watched in (standin.input, ("--exec", "llama-tokenize ab")):
+        assert on_releases(1, 4, *watched).refused(3, "libsystem.so")
+
+
+def test_old_programs_run_under_todays_names(standin, mirror):
+    for number in (1, 2):
+        binaries, headers = built(standin)
+        binaries["main" if number == 1 else "llama-cli"] = binaries.pop("llama-tokenize")
+        mirror.publish(number, (binaries, headers))
+    done = on_releases(1, 2, "--exec", "llama-cli ab")
+    assert (done.json["status"], done.json["endpoints"][0]["results"][0]["output"]) == (
+        "no-change",
+        "97 98\n",
+    )
+
+
+def test_the_next_builds_are_downloaded_while_one_is_observed(standin, mirror, tmp_path):
+    right = built(standin)
+    standin.commit("Fault", FAULT)
+    wrong = built(standin)
+    for number in range(1, 10):
+        mirror.publish(number, right if number < 9 else wrong)
+    mirror.spoil = lambda request: "download/b7/" in request.path and (tmp_path / "asked").touch()
+    # The fifth run is on b5. It lasts until b7, which will be next, has been asked for.
+    wait = "echo >> runs; [ $(wc -l < runs) -lt 5 ] || until [ -e asked ]; do sleep 0.01; done"
+    done = on_releases(1, 9, "--exec", f"{wait}; llama-tokenize ab", "--timeout", 20, cwd=tmp_path)
+    assert done.named == ["b9"]
+    assert None not in [step["behaviour"] for step in done.json["path"]]
