@@ -1,0 +1,187 @@
+"""Windows' Python under Wine, with real DLLs.
+
+LLAMA_TEST_WINDOWS_PYTHON names a python.exe that has our dependencies; see docs/contributing.md.
+"""
+
+import os
+import pickle
+import subprocess
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from llama_build.cache import digest
+from support.command import FOX_IDS, FOX_WRONG_IDS, Done
+from support.mirrors import LAYOUTS, contents
+from support.repos import SPACE_FAULT, Repo, before_tokenizing
+
+PYTHON = os.environ.get("LLAMA_TEST_WINDOWS_PYTHON")
+ROOT = Path(__file__).parent.parent
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not PYTHON, reason="no Windows Python is named")]
+
+MISCHIEF = r"""
+    if (raw_text == "crash") *(volatile int *) 0 = 0;
+    if (raw_text == "hang") for (;;) Sleep(1000);
+"""
+PROGRAM = r"""
+#include "llama.h"
+#include <stdio.h>
+#include <string.h>
+int main(int, char ** argv) {
+    llama_model_params params = llama_model_default_params();
+    params.vocab_only = true;
+    llama_token ids[64];
+    llama_model * model = llama_load_model_from_file(argv[1], params);
+    int count = llama_tokenize(model, argv[2], strlen(argv[2]), ids, 64, true);
+    for (int i = 0; i < count; i++) printf("%d ", ids[i]);
+}
+"""
+
+
+def start(*arguments, **env):
+    packages = (f"Z:{ROOT / name}" for name in ("bindings", "build_scripts", "bisect"))
+    return subprocess.Popen(
+        ["wine", PYTHON, *map(str, arguments)],
+        cwd=ROOT,
+        env={
+            **os.environ,
+            "WINEDEBUG": "-all",
+            "WINEDLLOVERRIDES": "mscoree,mshtml=;ucrtbase=n,b;winedbg.exe=d",
+            "PYTHONPATH": ";".join(packages),
+            **env,
+        },
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        errors="replace",
+    )
+
+
+def python(*arguments, **env):
+    process = start(*arguments, **env)
+    out, err = process.communicate()
+    print(err, out)
+    return Done(process.returncode, out, err)
+
+
+def cli(*arguments, **env):
+    return python("-m", "llama_bisect", *arguments, **env)
+
+
+@pytest.fixture(scope="module")
+def dlls(cache, tmp_path_factory):
+    """A right build of a real tree, and one with other ids, a crash and a hang."""
+    kept = cache / f"dlls-{digest(MISCHIEF, PROGRAM)}"
+    if kept.exists():
+        return pickle.loads(kept.read_bytes())
+    repo = Repo(tmp_path_factory.mktemp("windows") / "llama.cpp", "0.2.11")
+    (repo.path / "tokenize.cpp").write_text(PROGRAM)
+
+    def compile(tool, *arguments):
+        command = [f"x86_64-w64-mingw32-{tool}-posix", "-w", "-static", "-s", *arguments]
+        subprocess.run(command, cwd=repo.path, check=True)
+
+    def build():
+        out = tmp_path_factory.mktemp("build")
+        (out / "bin").mkdir()
+        shared = (
+            "-shared",
+            "-DLLAMA_SHARED",
+            "-DLLAMA_BUILD",
+            "llama.cpp",
+            "ggml.o",
+            "ggml-alloc.o",
+        )
+        compile("g++", *shared, "-o", out / "bin/llama.dll")
+        compile("g++", "tokenize.cpp", out / "bin/llama.dll", "-o", out / "bin/tokenize.exe")
+        return contents(out)[0], {n: (repo.path / n).read_bytes() for n in ("llama.h", "ggml.h")}
+
+    compile("gcc", "-c", "ggml.c", "ggml-alloc.c")
+    right = build()
+    repo.commit("Faults", SPACE_FAULT, before_tokenizing(MISCHIEF))
+    kept.write_bytes(pickle.dumps((right, build())))
+    return pickle.loads(kept.read_bytes())
+
+
+@pytest.fixture
+def bisect(dlls, mirror, tmp_path, monkeypatch):
+    right, wrong = dlls
+    for number in (1, 3, 4, 6, 8, 9):
+        layout = LAYOUTS["2024" if number < 5 else "2026"][1]
+        path = mirror.publish(number, right if number < 7 else wrong, layout)
+        if number == 4:
+            mirror.files[path] = mirror.files[path][:5000]
+    monkeypatch.setenv("LLAMA_BISECT_CACHE", f"Z:{tmp_path}/the caché")
+    return "run", "--repo", "releases", "--good", "b1", "--bad", "b9", "--json"
+
+
+def test_a_change_of_ids_and_its_printed_command(bisect, spm, tmp_path):
+    text = 'The quick brown fox "&" ^ $PATH ~* Việt \\'
+    done = cli(*bisect, "--model", f"Z:{spm}", "--text", text)
+    [change] = done.json["changes"]
+    assert (change["previous"], change["revision"], change["case"]["text"]) == ("b6", "b8", text)
+    assert (change["before"]["ids"][:6], change["after"]["ids"][:6]) == (FOX_IDS, FOX_WRONG_IDS)
+    assert not list((tmp_path / "the caché/runs").iterdir())
+    line = done.json["command"].replace(
+        "llama-bisect", f"Z:{PYTHON} -m llama_bisect".replace("/", "\\"), 1
+    )
+    again = python("-c", "import os; os.system(os.environ['LINE'])", LINE=f"{line} --json")
+    assert again.json["changes"][0]["case"]["text"] == text
+
+
+def test_a_crash_has_its_windows_name_and_loses_no_other_case(bisect, spm):
+    [change] = cli(*bisect, "--model", f"Z:{spm}", "--text", "crash").json["changes"]
+    assert (change["revision"], change["after"]["signal"]) == ("b8", "STATUS_ACCESS_VIOLATION")
+    texts = [word for text in ("crash", "a", "hang", "b") for word in ("--text", text)]
+    done = cli(
+        "tokenize",
+        "b9",
+        "--repo",
+        "releases",
+        "--model",
+        f"Z:{spm}",
+        *texts,
+        "--timeout",
+        1,
+        "--json",
+    )
+    assert [seen["outcome"] for seen in done.json["results"]] == ["crash", "ok", "timeout", "ok"]
+
+
+def test_a_command_runs_in_cmd_and_leaves_nothing(bisect, spm):
+    line = f"llama-tokenize Z:{spm}"
+    assert cli(*bisect, "--exec", f'{line} "The fox"').named == ["b8"]
+    done = cli(*bisect, "--exec", f"{line} crash")
+    assert done.json["changes"][0]["after"]["signal"] == "STATUS_ACCESS_VIOLATION"
+
+    def is_ours(process):
+        return process["name"] == "tokenize.exe" and process["status"] != psutil.STATUS_ZOMBIE
+
+    def wait_until(is_running):
+        deadline = time.monotonic() + 60
+        while any(is_ours(p.info) for p in psutil.process_iter(["name", "status"])) != is_running:
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
+
+    hanging = ("--good", "b8", "--exec", f"{line} hang")
+    with start("-m", "llama_bisect", *bisect, *hanging) as process:
+        wait_until(True)
+        process.kill()
+        wait_until(False)
+
+
+def test_compiling_without_a_compiler_names_the_way_that_needs_none(standin):
+    given = ("--model", f"Z:{standin.model}", "--text", "a")
+    assert cli("tokenize", "master", "--repo", f"Z:{standin}", *given).refused(3, "--repo releases")
+
+
+def test_the_quick_tests():
+    assert (
+        python(
+            "-m", "pytest", "-q", "-n0", "--tb=short", "-m", "quick", "-p", "no:cacheprovider"
+        ).status
+        == 0
+    )
