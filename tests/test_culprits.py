@@ -39,6 +39,7 @@ def test_revisions_that_do_not_build_make_the_answer_a_range(standin):
     done = standin.bisect()
     assert (done.status, done.json["status"], done.named) == (1, "range", [None])
     assert done.json["changes"][0]["candidates"] == hidden
+    assert "does not build" in done.json["notes"][0]
 
 
 def test_a_crashing_stretch_hides_the_change_and_is_not_blamed(standin):

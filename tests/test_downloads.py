@@ -107,7 +107,7 @@ def test_the_cuda_runtime_is_stored_once(source, mirror, variant, runtime):
 def test_a_missing_or_broken_archive_is_a_skip_and_is_not_remembered(source, mirror, has_api):
     mirror.has_api = has_api
     mirror.tag(1)
-    with pytest.raises(Untestable, match="published no cpu build"):
+    with pytest.raises(Untestable, match="has no llama-b1-bin-win-cpu-x64"):
         source.fetch("b1", "cpu")
     path = publish(mirror, 1)
     whole = mirror.files[path]
@@ -116,6 +116,16 @@ def test_a_missing_or_broken_archive_is_a_skip_and_is_not_remembered(source, mir
         with pytest.raises(Untestable, match="digest" if has_api else "damaged"):
             source.fetch("b1", "cpu")
     mirror.files[path] = whole
+    assert fetched(source)
+
+
+def test_a_wrong_digest_is_not_remembered(source, mirror):
+    publish(mirror, 1)
+    [listed] = mirror.listings["b1"]
+    right, listed["digest"] = listed["digest"], "sha256:00"
+    with pytest.raises(Untestable, match="digest"):
+        source.fetch("b1", "cpu")
+    listed["digest"] = right
     assert fetched(source)
 
 
@@ -164,7 +174,7 @@ def test_past_the_apis_limit_names_are_guessed_where_they_can_be(source, mirror)
     mirror.spoil = lambda request: "/tags/" in request.path and not request.send_error(403)
     assert fetched(source, "b1") and fetched(source, "b2")
     assert len(mirror.asked_for("/releases/tags/")) == 1
-    with pytest.raises(HostError, match="set GITHUB_TOKEN"):
+    with pytest.raises(HostError, match="cannot be guessed"):
         source.fetch("b1", "cuda")
 
 

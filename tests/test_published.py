@@ -93,6 +93,19 @@ def test_real_builds_in_each_layout_with_gaps_and_a_broken_archive(repo, mirror)
     assert compiled <= {commits[number] for number in range(21, 27)}
 
 
+@slow
+def test_a_real_build_whose_backends_are_plug_ins(mirror, spm):
+    defines = {"GGML_BACKEND_DL": "ON", "GGML_NATIVE": "OFF", "CMAKE_CXX_FLAGS_RELEASE": "-O0"}
+    with Lab(repo="pypi", defines=defines) as lab:
+        binaries, headers = contents(build(lab, "0.3.9").prefix)
+    mirror.publish(1, (binaries, headers))
+    del binaries["libggml-cpu.so"]
+    mirror.publish(2, (binaries, headers))
+    columns = cli("compare", 1, 2, "--repo", "releases", *FOX, "--json").json["columns"]
+    assert columns[0]["results"][0]["ids"] == FOX_IDS
+    assert "no backends" in columns[1]["results"][0]["detail"]
+
+
 @pytest.fixture
 def releases(standin, mirror):
     """Twelve commits, of which the sixth is wrong. Every third is published."""
@@ -109,11 +122,14 @@ def test_every_command_takes_published_builds(standin, releases, mirror):
     given = ("--repo", "releases", *standin.input, "--json")
     done = on_releases(1, 10, *standin.input, "--explain")
     assert (done.named, done.json["changes"][0]["explanation"]["text"] in "ab") == (["b7"], True)
+    assert "among the 3 commits after b4" in done.json["message"]
     assert on_releases(1, 10, "--exec", "llama-tokenize ab").named == ["b7"]
     assert cli("timeline", 1, 10, *given).named == ["b7"]
     assert cli("tokenize", "b4@cpu", *given).ids == IDS
     assert cli("audit", "b7", "--against", "b4", *given).json["findings"]
     assert len(mirror.asked_for("/releases/download")) == 4
+    cli("build", "b4", "--repo", "releases", "--prefix", standin.path / "prefix")
+    assert (standin.path / "prefix/lib/libllama.so").is_file()
     for option in (("-D", "A=B"), ("--patch", standin.model)):
         assert cli("tokenize", "b4", *given, *option).refused(2, "needs sources")
 

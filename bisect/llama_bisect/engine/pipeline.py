@@ -119,7 +119,7 @@ class _Attempt:
             for tip, (history, boundaries) in found.items()
         }
         result.changes = [change for side in sides.values() for change in side.changes.values()]
-        result.notes += _hidden_by_failures(search)
+        result.notes += _hidden_by_failures(search) + _not_run(search, result.changes)
         question.conclude(search, sides, result)
         return result
 
@@ -185,6 +185,16 @@ def _without_answer(result: Bisection, reason: NoAnswer) -> Bisection:
         endpoints=list(reason.columns or result.endpoints),
         notes=[*result.notes, *reason.notes],
     )
+
+
+def _not_run(search: Search, changes: Sequence[Change]) -> list[str]:
+    """For each range, why the first revision that hides it could not be run."""
+    notes = []
+    for change in changes:
+        first = change.candidates[0].id
+        if was_not_run(probe := search.probes[first]):
+            notes.append(f"{short(first)} was skipped: {probe.results[0].detail}")
+    return notes
 
 
 def _hidden_by_failures(search: Search) -> list[str]:

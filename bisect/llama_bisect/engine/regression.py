@@ -56,6 +56,11 @@ class Regression(Question):
         result.culprit = side.changes[culprit]
         result.status = Status.FOUND if culprit.proven else Status.RANGE
         result.message = _verdict(culprit, "fix" if result.is_fix else "first bad revision")
+        commits = self.observer.source.commits_between(culprit.before[0], culprit.after)
+        if commits and commits > 1:
+            result.message += (
+                f" The cause is among the {commits} commits after {culprit.before[0]}."
+            )
         if len(result.changes) > 1:
             result.message += f" Behaviour changes {len(result.changes)} times in this range"
             if not result.is_fix and search.verdicts[culprit.after] != search.verdicts[bad]:

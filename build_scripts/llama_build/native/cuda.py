@@ -32,7 +32,7 @@ def require_driver() -> None:
     if status:
         raise HostError(
             f"running a CUDA build needs an NVIDIA driver and a GPU ({status}): install the driver,"
-            " or use --backend cpu. `build` needs neither"
+            " or use --backend cpu. Compiling needs neither"
         )
 
 

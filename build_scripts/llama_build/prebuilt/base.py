@@ -8,6 +8,7 @@ from itertools import pairwise
 from threading import Event
 from typing import Any
 
+from llama_build.backends import require_known
 from llama_build.cache import digest
 from llama_build.errors import InputError
 from llama_build.host import Host
@@ -80,6 +81,8 @@ class Published(Source):
         return [name for name in self._listing if self._may_have(name, backend)]
 
     def resolve(self, revision: str) -> str:
+        if backend := re.fullmatch(r"b?[0-9]+@(.+)", revision):
+            require_known(backend[1])
         if not re.fullmatch(r"b?[0-9]{1,6}", revision):
             raise InputError(
                 f"with --repo {self.name} a revision is a build number such as b8224, not"
@@ -91,10 +94,17 @@ class Published(Source):
         if name in self._listing:
             return name
         self.require(self._backend)
-        names = self._numbered(self._backend)
-        at = bisect_left(names, number_of(name), key=number_of)
-        nearest = " or ".join(names[max(0, at - 1) : at + 1])
-        raise InputError(f"{self.publisher} has no build {name}: try {nearest}")
+        raise InputError(
+            f"{self.publisher} has no build {name}: try {self._nearest(name, self._backend)}"
+        )
+
+    def _nearest(self, revision: str, backend: str) -> str:
+        names = self._numbered(backend)
+        at = bisect_left(names, number_of(revision), key=number_of)
+        return " or ".join(names[max(0, at - 1) : at + 1])
+
+    def commits_between(self, old: str, new: str) -> int:
+        return number_of(new) - number_of(old)
 
     def describe(self, revision: str) -> Revision:
         names = self._numbered(self._backend)
@@ -103,7 +113,7 @@ class Published(Source):
             revision,
             tuple(earlier[-1:]),
             subject=f"{self.publisher}'s build {revision}",
-            link=f"{UPSTREAM}/commit/{revision}",
+            link=f"{UPSTREAM}/releases/tag/{revision}",
             upstream=revision,
         )
 

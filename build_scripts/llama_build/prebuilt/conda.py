@@ -101,9 +101,10 @@ class CondaForge(Published):
             return self._wait(solve)
         except SolverError as error:
             # A name with two underscores stands for something of the machine's, such as a driver.
-            if lacking := re.search(r"\b__[a-z]+[^,\n]*", str(error)):
+            if lacking := re.search(r"\b__([a-z]+)[^,\n]*", str(error)):
+                need = "an NVIDIA driver" if lacking[1] == "cuda" else "something"
                 raise HostError(
-                    f"{revision} needs {lacking[0]}, which this machine lacks"
+                    f"{revision} needs {need} that this machine lacks ({lacking[0]})"
                 ) from error
             raise Untestable(f"its dependencies are gone: {_one_line(error)}") from error
 
@@ -134,8 +135,9 @@ class CondaForge(Published):
 
     def fetch(self, revision: str, backend: str) -> Build:
         if not self._may_have(revision, backend):
-            others = ", ".join(self._numbered(backend)[-3:])
-            raise Untestable(f"conda-forge has no {backend} build of it; the newest are {others}")
+            self.require(backend)
+            nearest = self._nearest(revision, backend)
+            raise Untestable(f"conda-forge has no {backend} build of {revision}: try {nearest}")
         cache, key = self._host.cache, self._key(revision, backend)
 
         def make(folder: Path) -> None:

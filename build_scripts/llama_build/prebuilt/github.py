@@ -7,7 +7,7 @@ from pathlib import Path
 
 from llama_build import upstream
 from llama_build.cache import digest
-from llama_build.errors import HostError
+from llama_build.errors import HostError, InputError
 from llama_build.host import Host
 from llama_build.prebuilt.downloads import Asset, Downloader
 from llama_build.sources import UPSTREAM
@@ -16,6 +16,7 @@ from llama_build.sources.urls import without_secrets
 logger = logging.getLogger(__name__)
 
 API = "https://api.github.com/repos/ggml-org/llama.cpp"
+_MIRROR = "LLAMA_BISECT_RELEASES_MIRROR"
 # An annotated tag is followed by its commit, as NAME^{}.
 _TAG = re.compile(r"([0-9a-f]{40})[ \t]refs/tags/(b[1-9][0-9]*)(?:\^\{\})?$", re.MULTILINE)
 _OWN_INCLUDE = re.compile(r'^\s*#\s*include\s*"([\w-]+\.h)"', re.MULTILINE)
@@ -31,14 +32,23 @@ class Project:
 
     @staticmethod
     def address() -> str:
-        return os.environ.get("LLAMA_BISECT_RELEASES_MIRROR", "").rstrip("/") or UPSTREAM
+        address = os.environ.get(_MIRROR, "").rstrip("/") or UPSTREAM
+        if not address.startswith(("http://", "https://")):
+            raise InputError(f"{_MIRROR} must be an http:// or https:// address")
+        return address
+
+    def how_to_list(self, tag: str) -> str:
+        if self.address() == UPSTREAM:
+            return "set GITHUB_TOKEN, or wait for the API's limit to pass"
+        return f"the mirror does not give releases/tags/{tag}"
 
     def tags(self) -> dict[str, str]:
         """Each build's commit. git's own listing has them all, where the API stops at 1,000."""
         listing = self._downloader.read(f"{self.address()}/info/refs?service=git-upload-pack")
         found = _TAG.findall((listing or b"").decode(errors="replace").replace("\r", ""))
         if not found:
-            raise HostError(f"{without_secrets(self.address())}/info/refs lists no builds")
+            fault = "is missing" if listing is None else "has no line `FULL_HASH refs/tags/bN`"
+            raise HostError(f"{without_secrets(self.address())}/info/refs {fault}")
         return {tag: commit for commit, tag in found}
 
     def asset(self, tag: str, name: str, sha256: str = "") -> Asset:
@@ -54,7 +64,7 @@ class Project:
         return {name: self.asset(tag, name, sha256) for name, sha256 in digests.items()}
 
     def remember(self, tag: str, assets: dict[str, Asset]) -> None:
-        """For a listing that is of use. Another may be of a release that is still being made."""
+        """For a listing that has proved right. Another may be of an unfinished release."""
         digests = {name: asset.sha256 for name, asset in assets.items()}
         self._host.cache.ensure("assets", digest(self.address(), tag), lambda _: digests)
 

@@ -1,7 +1,6 @@
 """Upstream's own binaries."""
 
 import fnmatch
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from threading import Event
@@ -24,6 +23,12 @@ _EXTENSIONS = (".zip",) if files.SYSTEM == "windows" else (".tar.gz", ".zip")
 def _variants(backend: str) -> list[str]:
     known = upstream.ARCHIVES[files.SYSTEM].get(backend, ())
     return [variant.format(files.processor()) for variant in known]
+
+
+def _patterns(revision: str, backend: str) -> list[str]:
+    """For the name of the archive, best first."""
+    stems = [f"llama-{revision}-bin-{variant}" for variant in _variants(backend)]
+    return [stem + extension for stem in stems for extension in _EXTENSIONS]
 
 
 class UpstreamBuilds(Published):
@@ -57,38 +62,31 @@ class UpstreamBuilds(Published):
     def _key(self, revision: str, backend: str) -> str:
         return digest(self._address, self._listing[revision], _variants(backend))
 
-    def _candidates(self, revision: str, backend: str) -> Iterator[tuple[Asset, Asset | None]]:
-        """Archives that may exist, best first, each with that of the CUDA runtime for it."""
-        patterns = [
-            f"llama-{revision}-bin-{variant}{extension}"
-            for variant in _variants(backend)
-            for extension in _EXTENSIONS
-        ]
-        assets = self._project.assets(revision)
-        if assets is None:
-            if all("*" in pattern for pattern in patterns):
-                raise HostError(
-                    f"the files of {revision} cannot be listed, and the names of {backend} builds"
-                    " cannot be guessed: set GITHUB_TOKEN, or wait for the API's limit to pass"
-                )
-            guesses = [pattern for pattern in patterns if "*" not in pattern]
-            yield from ((self._project.asset(revision, name), None) for name in guesses)
-            return
-        for pattern in patterns:
-            for name in sorted(fnmatch.filter(assets, pattern)):
-                self._project.remember(revision, assets)
-                runtimes = filter(None, map(assets.get, upstream.runtime_archives(name)))
-                yield assets[name], next(runtimes, None)
+    def _guess(self, revision: str, backend: str) -> dict[str, Asset]:
+        names = [name for name in _patterns(revision, backend) if "*" not in name]
+        if not names:
+            raise HostError(
+                f"the names of {backend} builds cannot be guessed, and the files of {revision}"
+                f" cannot be listed: {self._project.how_to_list(revision)}"
+            )
+        return {name: self._project.asset(revision, name) for name in names}
 
     def _store(self, revision: str, backend: str, unwanted: Event) -> tuple[Asset, Asset | None]:
-        for archive, runtime in self._candidates(revision, backend):
+        """Download the best archive. Return it, with that of the CUDA runtime for it."""
+        listed, patterns = self._project.assets(revision), _patterns(revision, backend)
+        assets = self._guess(revision, backend) if listed is None else listed
+        for name in (
+            name for pattern in patterns for name in fnmatch.filter(sorted(assets), pattern)
+        ):
             try:
-                self._downloader.store(archive, unwanted)
+                self._downloader.store(assets[name], unwanted)
             except Missing:
                 continue
-            return archive, runtime
-        system = f"{files.SYSTEM} {files.processor()}"
-        raise Untestable(f"upstream published no {backend} build of it for {system}")
+            if listed:
+                self._project.remember(revision, listed)
+            runtimes = filter(None, map(assets.get, upstream.runtime_archives(name)))
+            return assets[name], next(runtimes, None)
+        raise Untestable(f"its release has no {' or '.join(patterns)}")
 
     def prefetch(self, revision: str, backend: str, unwanted: Event) -> None:
         self._store(revision, backend, unwanted)
@@ -97,6 +95,10 @@ class UpstreamBuilds(Published):
         def make(folder: Path) -> list[str] | None:
             archive, runtime = self._store(revision, backend, Event())
             self._unpack(archive, folder)
+            if (
+                files.HAS_LINKS
+            ):  # so that scripts find the libraries where every other build has them
+                (folder / "lib").symlink_to("bin")
             if Build(folder, Level.DOWNLOADED).library.exists():
                 self._project.write_headers(revision, folder / "include")
             (folder / "build.log").write_text(f"Unpacked from {archive.name}\n")

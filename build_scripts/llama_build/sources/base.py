@@ -52,6 +52,10 @@ class Source(ABC):
     @abstractmethod
     def tree(self, revision: str) -> Tree: ...
 
+    def commits_between(self, old: str, new: str) -> int | None:
+        """How many commits lead from a revision to the next, if one stands for several."""
+        return None
+
     def work_tree(self) -> Tree:
         raise InputError("there is no work tree to check: run this inside a llama.cpp clone")
 
