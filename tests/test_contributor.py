@@ -6,7 +6,7 @@ from llama_build import open_source
 from support.contributor import COMMITS, FILTERS, GitTrace, make_project, moment, pull_request
 from support.repos import fingerprint
 
-pytestmark = [pytest.mark.quick, pytest.mark.git]
+pytestmark = pytest.mark.git
 
 FILES = {"include/llama.h": b"// API\n"} | {f"src/unit-{n}.cpp": b"// %d\n" % n for n in range(200)}
 EDITS = {

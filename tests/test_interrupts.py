@@ -92,6 +92,19 @@ def test_interrupted_during_checkout_compile_and_probe(standin, tmp_path, how):
     assert not list(Path(os.environ["LLAMA_BISECT_CACHE"], "runs").iterdir())
 
 
+def test_a_child_that_was_being_started_at_ctrl_c_is_ended_too(host):
+    started = []
+
+    def launch(variables, options):
+        started.append(subprocess.Popen(["sleep", "600"], env=os.environ | variables, **options))
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        host.runner.adopt(launch)
+    host.close()
+    assert started[0].wait(HUNG) == -SIGKILL
+
+
 @SIGNALS
 def test_interrupted_during_a_download(standin, how, monkeypatch):
     good = files()

@@ -56,6 +56,7 @@ class Runner:
         self._children: set[Child] = set()
         self._keeper = Keeper()
         self._stopped = False
+        self._unfinished_starts = 0  # Ctrl-C can strike when a child exists, but we lack its id
 
     def check(self) -> None:
         """Make a thread that is still at work give up once the runner has been stopped."""
@@ -97,8 +98,10 @@ class Runner:
         """Look after the child that `launch` starts. Hand it back to `reap`."""
         with self._lock:
             self.check()
+            self._unfinished_starts += 1
             child = self._keeper.start(launch)
             self._children.add(child)
+            self._unfinished_starts -= 1
         return child
 
     def reap(self, child: Child) -> int:
@@ -140,7 +143,7 @@ class Runner:
             for child in self._children:
                 self._keeper.end(child)
             self._children.clear()
-            self._keeper.close()
+            self._keeper.close(may_have_strays=bool(self._unfinished_starts))
 
 
 class _Reader(threading.Thread):

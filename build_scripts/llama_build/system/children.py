@@ -26,7 +26,7 @@ if sys.platform == "win32":
             child = launch({}, {"creationflags": flags})
             try:
                 self._jobs[child] = JobObject(child.pid)
-            except OSError:
+            except BaseException:
                 child.kill()
                 raise
             psutil.Process(child.pid).resume()
@@ -36,7 +36,7 @@ if sys.platform == "win32":
             if job := self._jobs.pop(child, None):
                 job.end()
 
-        def close(self) -> None:
+        def close(self, may_have_strays: bool) -> None:
             pass
 
     def stopped_members(_child: Child) -> set[tuple[int, float]]:
@@ -76,9 +76,10 @@ else:
             else:
                 reaper.end_group(child.pid)
 
-        def close(self) -> None:
+        def close(self, may_have_strays: bool) -> None:
             if self._guardian:
-                self._guardian.kill()
+                if not may_have_strays:  # its search takes a moment
+                    self._guardian.kill()
                 self._guardian.communicate()
                 self._guardian = None
 
