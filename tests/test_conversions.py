@@ -172,7 +172,7 @@ OUR_FAILURES = [
     case(CALL_TRANSFORMERS, "may not fit", "inside transformers", slow),
     case("open(model + '/model.safetensors')", "model.safetensors", "weights"),
     case("open(sys.path[0] + '/models/ggml-vocab-a.gguf')", "ggml-vocab-a", "borrowed", slow),
-    case("import os; os.kill(os.getpid(), 15)", "signal 15", "signal", slow),
+    case("import os; os.kill(os.getpid(), 15)", "SIGTERM", "signal", slow),
 ]
 ITS_FAILURES = [
     case("import convert; convert.typo", "no attribute 'typo'", "own attribute"),
