@@ -15,7 +15,7 @@ from llama_bindings.errors import (
     UnsupportedError,
 )
 from llama_bindings.library import SPECIAL_TOKENS, open_library
-from llama_bindings.model import Overrides, free, load_vocabulary
+from llama_bindings.loading import Overrides, free, load_vocabulary
 
 _MAX_LENGTH = 2**31 - 32  # the C API counts in int32_t
 _SLACK = 8  # tokens beyond one a byte: BOS, EOS, a prefixed space
