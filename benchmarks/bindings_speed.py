@@ -18,7 +18,7 @@ VERSION, SIZE, ROUNDS = "0.3.38", 600_000, 11
 
 # Everything that opening costs besides llama.cpp's own load, in a new process.
 OPEN = """
-import sys, time, pathlib, llama_bindings.model as model
+import sys, time, pathlib, llama_bindings.loading as model
 from llama_bindings import Tokenizer
 load, spent = model._load, []
 def timed(*arguments):

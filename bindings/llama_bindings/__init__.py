@@ -1,4 +1,7 @@
-"""llama.cpp's tokenizer, called through cffi in any libllama since spring 2023."""
+"""llama.cpp's tokenizer and models, called through cffi in any libllama since 2023."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from llama_bindings.errors import (
     ClosedError,
@@ -6,10 +9,15 @@ from llama_bindings.errors import (
     LibraryError,
     LlamaError,
     LoadError,
+    ParameterError,
     TokenRangeError,
     UnsupportedError,
 )
 from llama_bindings.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from llama_bindings.model import Model
+    from llama_bindings.tensors import Tensor
 
 __all__ = [
     "ClosedError",
@@ -17,7 +25,19 @@ __all__ = [
     "LibraryError",
     "LlamaError",
     "LoadError",
+    "Model",
+    "ParameterError",
+    "Tensor",
     "TokenRangeError",
     "Tokenizer",
     "UnsupportedError",
 ]
+
+_NEED_NUMPY = {"Model": "model", "Tensor": "tensors"}
+
+
+def __getattr__(name: str) -> Any:
+    """A program that only tokenizes does not wait for numpy."""
+    if name not in _NEED_NUMPY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_NEED_NUMPY[name]}"), name)

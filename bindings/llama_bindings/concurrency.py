@@ -16,15 +16,15 @@ _FORK_WAIT_SECONDS = 5
 
 
 class Gate:
-    """Frees a vocabulary once it is closed and no call uses it: cffi releases the GIL.
+    """Frees what was loaded once it is closed and no call uses it: cffi releases the GIL.
 
     It has no lock, which a signal handler or a forked child could find taken for good. A call
     signs in before it reads `_closed`, and `close` sets that before it reads who is in.
     """
 
-    def __init__(self, free: Callable[[], object]) -> None:
+    def __init__(self, free: Callable[[], object], name: str = "tokenizer") -> None:
         """`free` may be called again, and must then do nothing."""
-        self._free = free
+        self._free, self._name = free, name
         self._callers: list[int] = []  # a thread id for each call in flight
         self._closed = False
         _gates.add(self)
@@ -33,7 +33,7 @@ class Gate:
         self._callers.append(get_ident())
         if self._closed:
             self.__exit__()
-            raise ClosedError("the tokenizer is closed")
+            raise ClosedError(f"the {self._name} is closed")
 
     def __exit__(self, *_: object) -> None:
         self._callers.remove(get_ident())

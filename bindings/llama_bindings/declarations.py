@@ -1,4 +1,4 @@
-"""Cut the few declarations that a tokenizer needs out of `llama.h`, for cffi.
+"""Cut the few declarations that the bindings need out of `llama.h`, for cffi.
 
 Only what the wanted functions reach is parsed, so a declaration elsewhere that is not
 valid C does no harm.
@@ -26,8 +26,6 @@ _DEFINITIONS = [
 _FUNCTION = re.compile(r"^(?!typedef)[^{(]*?(\w+) ?\((.*)\)$")
 # A struct behind a pointer stays opaque, which keeps the rest of ggml out.
 _REFERENCE = re.compile(r"(?:struct|union) \w+ ?\*|(?:struct|union|enum) \w+|\w+")
-# The types that the bindings fill in or read although they only meet a pointer to them.
-_EXTRA_TYPES = ["struct llama_model_kv_override"]
 
 
 class _Preprocessor(pcpp.Preprocessor):  # type: ignore[misc]
@@ -94,16 +92,17 @@ def _role(parameter: str) -> str:
     return str(re.findall(r"\w+", parameter)[-1])
 
 
-def translate(
-    texts: dict[str, bytes], functions: Collection[str]
-) -> tuple[str, dict[str, list[str]]]:
-    """Return cffi's module for those of `functions` that exist, and their parameters' names."""
-    statements = list(_statements(_preprocess(texts)))
+def translate(texts: dict[str, bytes], wanted: Collection[str]) -> tuple[str, dict[str, list[str]]]:
+    """Return cffi's module for the `wanted` functions and types that exist, and the former's
+    parameter names.
+    """
+    source = _preprocess(texts).replace("sizeof(int32_t)", "4")  # cffi cannot work that out
+    statements = list(_statements(source))
     defined_at: dict[str, list[int]] = {}
     parameters = {}
     for index, statement in enumerate(statements):
         names = _names(statement)
-        if (function := _FUNCTION.match(statement)) and function[1] in functions:
+        if (function := _FUNCTION.match(statement)) and function[1] in wanted:
             names.append(function[1])
             listed = [p for p in function[2].split(",") if p.strip() not in ("", "void")]
             parameters[function[1]] = [_role(parameter) for parameter in listed]
@@ -111,7 +110,7 @@ def translate(
             defined_at.setdefault(name, []).append(index)
 
     needed: set[int] = set()
-    pending = [*parameters, *_EXTRA_TYPES]
+    pending = list(wanted)
     while pending:
         for index in set(defined_at.get(pending.pop(), ())) - needed:
             needed.add(index)

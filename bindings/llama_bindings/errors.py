@@ -21,9 +21,13 @@ class UnsupportedError(LlamaError):
     """This version of llama.cpp cannot do what was asked."""
 
 
+class ParameterError(UnsupportedError):
+    """The library's header has no such parameter, or it cannot take that value."""
+
+
 class TokenRangeError(LlamaError, ValueError):
     """A token id is not in the vocabulary."""
 
 
 class ClosedError(LlamaError, ValueError):
-    """The tokenizer was used after `close()`."""
+    """A tokenizer or a model was used after `close()`."""

@@ -64,20 +64,20 @@ def _checksum(data: bytes) -> bytes:
     return hashlib.sha256(data).hexdigest().encode()
 
 
-def load_declarations(header: Path, functions: Collection[str]) -> Declarations:
-    """Declare `functions` as `header` does. Parsing is slow, so the result is kept on disk."""
+def load_declarations(header: Path, wanted: Collection[str]) -> Declarations:
+    """Declare functions and types as `header` does. Parsing is slow, so it is kept on disk."""
     try:
         texts = _read_headers(header)
     except OSError as error:
         raise HeaderError(f"cannot read {header}: {error.strerror}") from error
     root = os.environ.get("LLAMA_BISECT_CACHE") or platformdirs.user_cache_dir("llama-bisect")
-    key = _checksum(repr((_LAYOUT, sorted(functions), texts)).encode())
+    key = _checksum(repr((_LAYOUT, sorted(wanted), texts)).encode())
     cached = Path(root, "declarations", key.decode())
     checksum, _, data = (cached.read_bytes() if cached.is_file() else b"").partition(b"\n")
     if checksum != _checksum(data):
         from llama_bindings.declarations import translate
 
-        data = json.dumps(translate(texts, functions)).encode()
+        data = json.dumps(translate(texts, wanted)).encode()
         with contextlib.suppress(OSError):  # a read-only cache only costs time
             cached.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile(dir=cached.parent, delete=False) as file:

@@ -23,7 +23,7 @@ FUNCTIONS = {
     "params": ["llama_model_default_params", "llama_context_default_params"],
     "load_model": ["llama_model_load_from_file", "llama_load_model_from_file"],
     "context_params": ["llama_context_default_params"],
-    "new_context": ["llama_new_context_with_model"],
+    "new_context": ["llama_init_from_model", "llama_new_context_with_model"],
     "load_context": ["llama_init_from_file"],
     "free_model": ["llama_model_free", "llama_free_model"],
     "free_context": ["llama_free"],
@@ -38,8 +38,21 @@ FUNCTIONS = {
     "attributes": ["llama_vocab_get_attr", "llama_token_get_attr", "llama_token_get_type"],
     "wants_bos": ["llama_vocab_get_add_bos", "llama_add_bos_token"],
     **{name: [f"llama_vocab_{name}", f"llama_token_{name}"] for name in SPECIAL_TOKENS},
+    "decode": ["llama_decode"],
+    "encode": ["llama_encode"],
+    "has_encoder": ["llama_model_has_encoder"],
+    "has_decoder": ["llama_model_has_decoder"],
+    "context_size": ["llama_n_ctx"],
+    "logits": ["llama_get_logits_ith"],
+    "width": ["llama_model_n_embd_out", "llama_model_n_embd", "llama_n_embd"],
+    "classes": ["llama_model_n_cls_out"],
+    "pooling": ["llama_pooling_type"],
+    "pooled_embedding": ["llama_get_embeddings_seq"],
+    "token_embedding": ["llama_get_embeddings_ith"],
+    "only_embedding": ["llama_get_embeddings"],
 }
 _NAMES = [name for names in FUNCTIONS.values() for name in names]
+_TYPES = ["struct llama_model_kv_override"]  # which the functions only have pointers to
 _REQUIRED = ("params", "tokenize", "piece", "size")
 _LEVELS = {"error": logging.ERROR, "warn": logging.WARNING, "info": logging.INFO}
 
@@ -48,7 +61,8 @@ class Library:
     """Use `open_library`: a library stays loaded, so its log callback must stay alive."""
 
     def __init__(self, path: Path, header: Path) -> None:
-        declarations = load_declarations(header, _NAMES)
+        declarations = load_declarations(header, [*_NAMES, *_TYPES])
+        self.path, self.header = path, header
         self.ffi = declarations.ffi
         self._parameters = declarations.parameters
         try:

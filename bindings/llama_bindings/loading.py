@@ -1,7 +1,8 @@
-"""Load and free a vocabulary in whichever way the library's era asks for."""
+"""Load and free a model in whichever way the library's era asks for."""
 
+import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +50,8 @@ def _load(library: Library, path: bytes, params: Any, handles: dict[str, Any]) -
         handles["context"] = library.bind("load_context", "path_model", "params")(path, params)
         return
     model = handles["model"] = library.bind("load_model", "path_model", "params")(path, params)
-    if model and any(library.takes(job, "<context>") for job in ("tokenize", "text", "bos")):
+    needs_a_context = any(library.takes(job, "<context>") for job in ("tokenize", "text", "bos"))
+    if model and params.vocab_only and needs_a_context:
         if not hasattr(params, "n_ctx"):  # the model has got a struct of its own
             params = library.bind("context_params")()
         handles["context"] = library.bind("new_context", "params", model=model)(params)
@@ -57,27 +59,42 @@ def _load(library: Library, path: bytes, params: Any, handles: dict[str, Any]) -
         handles["vocab"] = library.bind("vocab", model=model)()
 
 
+@contextlib.contextmanager
+def complaints_of(library: Library) -> Iterator[list[str]]:
+    """Gather the warnings and errors that llama.cpp logs meanwhile."""
+    with loading():
+        interrupted = library.complaints  # those of a load that a signal handler broke into
+        library.complaints = []
+        try:
+            yield library.complaints
+        finally:
+            library.complaints = interrupted
+
+
+def refusal(complaints: list[str], otherwise: str) -> LoadError:
+    causes = [line for line in complaints if "error" in line] or complaints
+    return LoadError(causes[0].strip() if causes else otherwise)
+
+
 def load_vocabulary(library: Library, path: Path, overrides: Overrides) -> dict[str, Any]:
+    params = library.bind("params")()
+    params.vocab_only = True
+    return load(library, path, params, overrides)
+
+
+def load(library: Library, path: Path, params: Any, overrides: Overrides) -> dict[str, Any]:
     """Return the handles that this era has, out of `model`, `context` and `vocab`."""
     if not path.is_file():
         raise LoadError(f"no such model file: {path}")
-    params = library.bind("params")()
-    params.vocab_only = True
     if overrides:
         array = _override_array(library, params, overrides)  # must outlive the load
         params.kv_overrides = array
     handles: dict[str, Any] = {}
-    with loading():
-        interrupted = library.complaints  # those of a load that a signal handler broke into
-        complaints = library.complaints = []
-        try:
-            _load(library, os.fsencode(path), params, handles)
-        finally:
-            library.complaints = interrupted
+    with complaints_of(library) as complaints:
+        _load(library, os.fsencode(path), params, handles)
     if not all(handles.values()):
         free(library, handles)
-        causes = [line for line in complaints if "error" in line] or complaints
-        raise LoadError(causes[0].strip() if causes else f"llama.cpp could not load {path}")
+        raise refusal(complaints, f"llama.cpp could not load {path}")
     # llama.cpp only warns, and goes on with the file's value.
     if ignored := [line for line in complaints if "metadata override type" in line]:
         free(library, handles)
