@@ -6,6 +6,9 @@ A status is an exit status or, if negative, a signal or a Windows exception code
 import signal
 import sys
 
+OUR_FAULT = 113
+"""The exit status of a probe in which our own code failed."""
+
 if sys.platform == "win32":
 
     def from_popen(status: int) -> int:

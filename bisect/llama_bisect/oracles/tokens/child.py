@@ -23,8 +23,8 @@ from llama_bindings import (
     UnsupportedError,
 )
 from llama_build.system.limits import confine, end_after
+from llama_build.system.signals import OUR_FAULT
 
-OUR_FAULT = 113  # exit status
 _KEPT_OUTPUT = 4096
 
 

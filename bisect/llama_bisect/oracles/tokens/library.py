@@ -2,24 +2,29 @@
 
 import pickle
 import re
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from llama_bisect.inputs.cases import Case, cases_key
 from llama_bisect.inputs.model import ModelFile
 from llama_bisect.inputs.settings import Value
 from llama_bisect.observations import Observation, Outcome, Probe
+from llama_bisect.oracles.probing import (
+    Record,
+    blame_machine,
+    death,
+    lasts,
+    read_records,
+    require_library,
+    run_child,
+)
 from llama_bisect.oracles.tokens import child
-from llama_build import Build, Host, HostError, LeftOut, Level, Untestable
+from llama_build import Build, Host, LeftOut, Level
 from llama_build.cache import digest
-from llama_build.errors import blame_limits, blame_loader, blame_log, blame_signal, first_error
-from llama_build.native.link import LEFT_OUT_MARK
-from llama_build.process import Finished, import_path
+from llama_build.errors import first_error
+from llama_build.process import Finished
 from llama_build.system.limits import CAN_FORK, memory_limits
-from llama_build.system.signals import TIMED_OUT, ending
 
 # Unoptimised code takes about 5 s a megabyte, and a slow machine must not pass for a hang.
 _SECONDS, _SECONDS_PER_MB = 60, 120
@@ -28,51 +33,14 @@ _SECONDS, _SECONDS_PER_MB = 60, 120
 _MEMORY, _MEMORY_PER_BYTE = 4 << 30, 500
 _MAY_BE_SPECIAL = re.compile(rb"[<\[]")
 
-Record = tuple[Any, ...]
-"""`(kind, case index, *values)`, as `child` writes them."""
-
-
-def _read_records(path: Path) -> Iterator[Record]:
-    with path.open("rb") as file:
-        while file.peek(1):
-            yield pickle.load(file)
-
 
 def _memory_for(cases: Sequence[Case]) -> int:
     return _MEMORY + _MEMORY_PER_BYTE * max(len(case.text) for case in cases)
 
 
-def _blame_machine(records: Sequence[Record], memory: int) -> None:
-    """Raise `HostError` if any failure may be the doing of this machine or of an outside signal."""
-    for kind, _, *values in records:
-        if kind == "died" and values[0] != TIMED_OUT and LEFT_OUT_MARK not in values[1]:
-            blame_signal("a probe", values[0])
-            blame_limits(f"a probe ({ending(values[0])})", memory)
-        elif kind in ("error", "load-error", "unusable"):
-            blame_loader(values[0])
-            blame_log("a probe", values[0])
-            blame_limits(f"a probe ({values[0]})", memory)
-
-
-def _lasts(record: Record) -> bool:
-    """A time-out depends on the machine's load, and a load error on files outside the key."""
-    kind, _, *values = record
-    return kind not in ("unusable", "load-error") and (kind, values[0]) != ("died", TIMED_OUT)
-
-
-def _death(status: int, output: str) -> Observation:
-    if LEFT_OUT_MARK in output:
-        raise LeftOut(f"it reaches {output.rpartition(LEFT_OUT_MARK)[2].strip()}")
-    if status == TIMED_OUT:
-        return Observation(Outcome.TIMEOUT)
-    lines = [line.strip() for line in output.splitlines() if line.strip()] or [""]
-    telling = [line for line in lines if "what():" in line or "ASSERT" in line or "fatal" in line]
-    return Observation(Outcome.CRASH, signal=ending(status), detail=(telling or lines)[-1][:300])
-
-
 def _failure(kind: str, values: Sequence[Any], level: Level) -> Observation:
     if kind == "died":
-        return _death(*values)
+        return death(*values)
     if kind == "unusable":
         raise LeftOut(values[0])
     wants_a_backend = kind == "load-error" and re.search("backend|device", values[0], re.I)
@@ -119,19 +87,18 @@ class LibraryProber:
 
     def probe(self, build: Build, model: ModelFile, cases: Sequence[Case], attempt: int) -> Probe:
         """Raise `LeftOut` if the build lacks something. Each `attempt` is a sample of its own."""
-        if not build.library.exists():
-            raise Untestable("it has no shared libllama, so only --exec can watch it")
+        require_library(build)
         cache = self.host.cache
         conditions = (build.backend, sorted(self.overrides.items()), self.timeout, memory_limits())
         key = digest(build.key, model.key, conditions, cases_key(cases), attempt)
         with cache.making("probes", key):
             if entry := cache.get("probes", key):
-                records = list(_read_records(entry.path / "records"))
+                records = list(read_records(entry.path / "records"))
             else:
                 records = self._run(build, model, cases)
                 model.require_unchanged()
-                _blame_machine(records, _memory_for(cases))
-                if all(map(_lasts, records)):
+                blame_machine(records, _memory_for(cases))
+                if all(map(lasts, records)):
                     with cache.temporary() as folder:
                         (folder / "records").write_bytes(b"".join(map(pickle.dumps, records)))
                         cache.put("probes", key, folder, None)
@@ -154,20 +121,9 @@ class LibraryProber:
         return pickle.dumps(request)
 
     def _run_child(self, build: Build, request: bytes) -> tuple[list[Record], Finished]:
-        env = {
-            **build.environment(),
-            **import_path(),
-            "LLAMA_BISECT_CACHE": str(self.host.cache.root),
-        }
-        command = [sys.executable, "-P", child.__file__, "request", "records"]
         with self.host.cache.temporary() as scratch:
-            (scratch / "request").write_bytes(request)
             patience = self.timeout or _SECONDS
-            done = self.host.runner.run(command, cwd=scratch, env=env, patience=patience)
-            blame_signal("a probe", done.status)
-            if done.status == child.OUR_FAULT or not (scratch / "records").exists():
-                raise HostError(f"the probe itself failed: {first_error(done.log)}")
-            return list(_read_records(scratch / "records")), done
+            return run_child(self.host, build, child.__file__, request, scratch, patience)
 
     def _run(self, build: Build, model: ModelFile, cases: Sequence[Case]) -> list[Record]:
         """Start a child, and another for the remaining cases whenever one dies."""
