@@ -41,5 +41,6 @@ class Needs:
     architecture: str = "llama"
     optimise: bool = False
     """The job is so large that a faster tokenizer repays its longer build."""
+    inference: bool = False
     model: ModelFile | None = None
     notes: Sequence[str] = ()

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from llama_bisect.inputs.model import ModelFile
 from llama_bisect.quoting import counted
@@ -14,7 +14,9 @@ class Outcome(enum.StrEnum):
     CRASH = "crash"
     TIMEOUT = "timeout"
     ERROR = "error"
-    """The tokenizer returned an error code."""
+    """llama.cpp returned an error code."""
+    NAN = "nan"
+    """The model's output holds NaN or infinity."""
     LOAD_ERROR = "load-error"
     CONVERSION_ERROR = "conversion-error"
     UNSUPPORTED = "unsupported"
@@ -32,6 +34,50 @@ class ConversionFailed(Untestable):
 
 
 @dataclass(frozen=True, slots=True)
+class Candidate:
+    id: int
+    piece: bytes
+    probability: float
+
+
+@dataclass(frozen=True, slots=True)
+class Inference:
+    """What a model computed, held against the baseline: the first revision that ran the case."""
+
+    group: int
+    """Shared by outputs that differ by no more than the allowance. The baseline's is 0."""
+    bits: str
+    """A digest of the logits or vectors."""
+    divergences: tuple[tuple[str, float], ...]
+    """From the baseline, for each way of feeding the ids."""
+    allowance: float
+    rounding: float | None
+    """The model's own. None if the user gave a tolerance."""
+    is_identical: bool
+    steps: tuple[tuple[Candidate, ...], ...] = ()
+    """The likeliest tokens at each step of its own generation. The first was taken."""
+    vector: tuple[float, ...] = ()
+    """The start of an embedding."""
+
+    @property
+    def divergence(self) -> float:
+        return max(value for _, value in self.divergences)
+
+    @property
+    def agreement(self) -> str:
+        if self.is_identical:
+            return "identical"
+        return "rounding" if self.allowance and self.divergence <= self.allowance else "different"
+
+    @property
+    def summary(self) -> str:
+        if self.is_identical:
+            return "the baseline's bits"
+        verdict = "within" if self.agreement == "rounding" else "beyond"
+        return f"divergence {self.divergence:.2g}, {verdict} the allowance"
+
+
+@dataclass(frozen=True, slots=True)
 class Observation:
     outcome: Outcome
     ids: tuple[int, ...] = ()
@@ -46,6 +92,9 @@ class Observation:
     output: bytes | None = None
     status: int | None = None
     """A command's standard output and exit status."""
+    inference: Inference | None = None
+    probe: str = field(default="", compare=False)
+    """Lets an oracle find the run that gave this."""
 
     @property
     def ok(self) -> bool:
@@ -67,6 +116,8 @@ class Observation:
             return ": ".join(filter(None, [f"{self.outcome} {self.signal}".strip(), self.detail]))
         if self.status is not None:
             return f"exit status {self.status}"
+        if self.inference:
+            return self.inference.summary
         count = counted(len(self.ids), "token")
         if self.decode_failure:
             return f"{count}, but decoding failed ({self.decode_failure})"

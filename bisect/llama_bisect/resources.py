@@ -18,6 +18,7 @@ from llama_build import Host, InputError, Source, open_source
 from llama_build.convert.converter import Converter
 from llama_build.convert.environment import Environment
 from llama_build.convert.folders import open_folder
+from llama_build.convert.weights import open_weights
 from llama_build.sources import names_published_builds
 
 Cases = Iterable[Case | str | bytes] | Case | str | bytes
@@ -32,6 +33,8 @@ class Resources:
         self._folder = lru_cache(partial(open_folder, host, trusted=settings.trust_remote_code))
         self._model: ModelFile | Converter | None = None
         self._reference: Reference | None = None
+        self.wants_weights = False
+        """An oracle that runs the model sets this, before anything is opened."""
         self._converted: dict[str, ModelFile] = {}
 
     def close(self) -> None:
@@ -55,7 +58,7 @@ class Resources:
 
     @cached_property
     def environment(self) -> Environment:
-        return Environment(self.host, self.settings.converter_python)
+        return Environment(self.host, self.settings.converter_python, torch=self.wants_weights)
 
     @property
     def reference(self) -> Reference | None:
@@ -71,7 +74,7 @@ class Resources:
 
     def reopen_model(self) -> ModelFile | Converter:
         """Take up a model file that has changed. Within a command that would mix two models."""
-        if not self._model or (isinstance(self._model, ModelFile) and self._model.has_changed):
+        if not self._model or self._model.has_changed:
             self._model = self._open_model()
         return self._model
 
@@ -83,7 +86,8 @@ class Resources:
         folder = self._folder(self.settings.convert)
         if not folder.read_json("config.json"):
             raise InputError(f"{folder.name} has no config.json, which the converter needs")
-        return Converter(self.host, self.environment, folder)
+        weights = open_weights(self.host, folder) if self.wants_weights else None
+        return Converter(self.host, self.environment, folder, weights)
 
     def model_for(self, job: Job) -> tuple[ModelFile, list[str]]:
         """The file that a job loads, with notes on its conversion. May raise `Untestable`."""

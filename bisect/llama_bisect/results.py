@@ -21,6 +21,7 @@ class Status(enum.StrEnum):
     FOUND = "found"
     RANGE = "range"
     NO_CHANGE = "no-change"
+    ROUNDING = "rounding"
     NEVER_RIGHT = "never-right"
     SWAPPED = "swapped"
     GOOD_FAILS = "good-fails"
@@ -66,6 +67,30 @@ class Check(Comparison):
 
 
 @dataclass(frozen=True)
+class TensorError:
+    """How far a tensor of the culprit is from its parent's, relative to its size."""
+
+    name: str
+    layer: int | None
+    operation: str
+    type: str
+    source_types: tuple[str, ...]
+    error: float
+    rounding: float
+
+
+@dataclass(frozen=True)
+class Departure:
+    first: TensorError | None
+    """The first tensor whose error is above rounding. None if they cannot be told apart."""
+    path: str
+    """How the ids were fed."""
+    layers: tuple[TensorError, ...] = ()
+    """The last tensor of each layer."""
+    remark: str = ""
+
+
+@dataclass(frozen=True)
 class Explanation:
     case: Case
     """The smallest input that was found to show the change."""
@@ -76,6 +101,7 @@ class Explanation:
     total_hunks: int
     complete: bool
     """False if the budget ran out, so that fewer hunks might do."""
+    departure: Departure | None = None
 
 
 @dataclass(kw_only=True)
@@ -115,6 +141,8 @@ class Step:
     """Numbered in the order met. None for a revision that was skipped."""
     summary: str
     level: Level | None
+    seen: Observation | None = None
+    """Of the first case."""
 
 
 @dataclass(kw_only=True)
@@ -130,6 +158,8 @@ class Bisection(Result):
     """For `run`, the change that answers the question."""
     is_fix: bool = False
     path: list[Step] = field(default_factory=list)
+    order: list[str] = field(default_factory=list)
+    """The revisions of the path, oldest first."""
     grid: list[Column] = field(default_factory=list)
     """For `timeline`, all cases at the start and after each change."""
     model: str = ""
@@ -137,6 +167,8 @@ class Bisection(Result):
     backend: str = "cpu"
     command: str = ""
     """A command line that gives this result again."""
+    upstream_command: str = ""
+    """One that shows the behaviour with llama.cpp's own programs, where the oracle knows one."""
 
 
 @dataclass(frozen=True)

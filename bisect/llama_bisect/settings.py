@@ -17,6 +17,9 @@ class Settings:
     convert: str | Path | None = None
     reference: str | Path | None = None
     command: Command | None = None
+    watch: str = "tokens"
+    tolerance: float | None = None
+    params: Mapping[str, Value] = field(default_factory=dict)
     add_special: bool = True
     parse_special: bool = True
     overrides: Mapping[str, Value] = field(default_factory=dict)
@@ -38,7 +41,11 @@ class Settings:
         seconds = self.timeout or 0
         if not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:
             raise InputError(f"--timeout takes a number of seconds, not {seconds!r}")
+        tolerance = self.tolerance or 0
+        if not isinstance(tolerance, int | float) or not 0 <= tolerance < math.inf:
+            raise InputError(f"--tolerance takes a number from 0 up, not {tolerance!r}")
         copy = Settings(**{item.name: getattr(self, item.name) for item in fields(Settings)})
         copy.overrides, copy.defines = dict(self.overrides), dict(self.defines)
+        copy.params = dict(self.params)
         copy.patches = (self.patches,) if isinstance(self.patches, str | Path) else (*self.patches,)
         return copy

@@ -28,6 +28,17 @@ LEAN_UNIT = re.compile(
     r"|ggml(-(threading|backend|backend-reg|backend-dl))?"
 )
 """The stems of the units that a `vocab_only` load reaches."""
+NOT_FOR_INFERENCE = re.compile(r"llama-(chat|grammar|model-saver|quant|sampler)|ggml-opt")
+"""The stems of the units that evaluating a model does not reach."""
+MODELS_HEADER = "src/models/models.h"
+KERNELS = re.compile(r"ggml|(ggml-|k_)quants|ggml-aarch64|sgemm")
+"""The stems of the units that compute, besides those in the CPU backend's folder."""
+CPU_BACKEND = "ggml/src/ggml-cpu/"
+INFERENCE = re.compile(
+    r"(src/)?llama(-(batch|context|graph|hparams|kv|memory|model)[\w-]*)?\.(cpp|h)$"
+    r"|(ggml/src/)?(ggml(-alloc|-backend|-quants)?|k_quants|sgemm)\.(c|cpp)$"
+)
+"""The files that compute a model's output, but for its architecture's and the backend's own."""
 LIBRARY_TARGET = re.compile(r"llama|ggml[\w-]*")
 LIBRARY_ONLY = {
     f"LLAMA_BUILD_{part}": "OFF"
@@ -72,6 +83,17 @@ _SUBCOMMANDS = (
 _PROGRAM = re.compile(
     rf"(?<![\w./=:-])llama(?:-(?!bisect\b)[a-z][a-z0-9-]*(?![\w./-])|(?= +(?:{_SUBCOMMANDS})\b))"
 )
+
+
+def backend_files(backend: str) -> re.Pattern[str]:
+    name = "(cuda|hip)" if backend == "hip" else backend
+    return re.compile(rf"(ggml/src/)?(ggml-{name}|{name}-shaders)")
+
+
+def architecture_file(architecture: str) -> re.Pattern[str]:
+    """Its name may be punctuated otherwise than the architecture's."""
+    letters = map(re.escape, re.sub(r"[-_.]", "", architecture))
+    return re.compile(rf"src/models/{'[-_.]?'.join(letters)}\.cpp$")
 
 
 def programs_in(line: str) -> set[str]:

@@ -38,13 +38,16 @@ def cli() -> None:
 @cli.command()
 @click.option("--good", required=True, metavar="REV", help="A revision that is right.")
 @click.option("--bad", required=True, metavar="REV", help="A revision that is wrong.")
+@shared.watching
 @shared.expect
 @shared.probing
 @click.option(
     "--prebuilt", is_flag=True, help="Narrow on upstream's binaries, and compile only the rest."
 )
 @click.option(
-    "--explain", is_flag=True, help="Shrink the input, and find the hunks that cause the change."
+    "--explain",
+    is_flag=True,
+    help="Find the smallest input or the first wrong tensor, and the hunks.",
 )
 @click.option(
     "--budget",
@@ -89,7 +92,8 @@ def run(
 
 
 @cli.command()
-@click.option("--good", metavar="REV", help="A revision whose ids are right.")
+@click.option("--good", metavar="REV", help="A revision that is right.")
+@shared.watching
 @shared.expect
 @shared.probing
 def check(good: str | None, **options: Any) -> int:
@@ -133,6 +137,7 @@ def tokenize(revision: str, **options: Any) -> int:
 
 @cli.command()
 @click.argument("revisions", nargs=-1, required=True, metavar="REV REV...")
+@shared.watching
 @shared.expect
 @shared.probing
 def compare(revisions: tuple[str, ...], **options: Any) -> int:
@@ -149,6 +154,7 @@ def compare(revisions: tuple[str, ...], **options: Any) -> int:
 @click.argument("first")
 @click.argument("last")
 @click.option("--exhaustive", is_flag=True, help="Test every revision of the main line.")
+@shared.watching
 @shared.seed
 @shared.probing
 def timeline(first: str, last: str, exhaustive: bool, seed: int, **options: Any) -> int:
@@ -160,7 +166,7 @@ def timeline(first: str, last: str, exhaustive: bool, seed: int, **options: Any)
         result = call.result = api.timeline(
             call.lab, first, last, call.cases, exhaustive=exhaustive, seed=seed
         )
-    return int(result.status not in ("found", "no-change"))
+    return int(result.status not in ("found", "no-change", "rounding"))
 
 
 @cli.command()

@@ -94,9 +94,9 @@ def invoke(options: dict[str, Any]) -> Iterator[Invocation]:
             " for each"
         )
     options["defines"] = parse_pairs(options["defines"])
-    options["overrides"] = {
-        key: parse_value(text) for key, text in parse_pairs(options.get("overrides", ())).items()
-    }
+    for name in ("overrides", "params"):
+        pairs = parse_pairs(options.get(name, ()))
+        options[name] = {key: parse_value(text) for key, text in pairs.items()}
     with _progress(quiet), Lab(**options) as lab:
         cases += [replace(lab.chat(messages), origin=("--chat", path)) for path, messages in chats]
         if expected:

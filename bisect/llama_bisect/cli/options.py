@@ -97,9 +97,7 @@ probing = group(
         metavar="MODEL",
         help="A Hugging Face folder or id, converted by each revision's own converter.",
     ),
-    click.option(
-        "--text", "texts", multiple=True, help="A text to tokenize. All inputs can be repeated."
-    ),
+    click.option("--text", "texts", multiple=True, help="A prompt. All inputs can be repeated."),
     click.option(
         "--file", "files", multiple=True, type=FILE, help="One case: the file's exact bytes."
     ),
@@ -163,6 +161,29 @@ probing = group(
         help="Also write FILE.md or FILE.html.",
     ),
     building,
+)
+
+watching = group(
+    click.option(
+        "--watch",
+        type=click.Choice(["tokens", "output"]),
+        default="tokens",
+        help="tokens: ids and pieces (default). output: what a model with weights computes.",
+    ),
+    click.option(
+        "--tolerance",
+        type=float,
+        metavar="X",
+        help="With --watch output: the divergence to allow; 0 compares bits. Default: twice the"
+        " model's own rounding.",
+    ),
+    click.option(
+        "--param",
+        "params",
+        multiple=True,
+        metavar="KEY=VALUE",
+        help="With --watch output: a model or context parameter of llama.h, or n_predict.",
+    ),
 )
 
 expect = click.option(

@@ -61,6 +61,8 @@ def audit(
     Raises `Untestable` if a revision does not build or cannot load the model.
     """
     costs = Costs(lab)
+    if not lab.oracle.cases_are_cheap:
+        raise InputError(f"an audit runs thousands of cases, too many to watch their {lab.watch}")
     if bool(against) == bool(lab.reference):
         raise InputError("an audit needs either --reference or --against")
     subjects = [Subject.parse(lab, name) for name in (revision, against) if name]

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from llama_bisect.costs import Costs
-from llama_bisect.engine.verdicts import forgotten_specials, is_right
+from llama_bisect.engine.verdicts import forgotten_specials
 from llama_bisect.inputs.cases import Case, require_cases
 from llama_bisect.jobs import Job
 from llama_bisect.lab import Lab
@@ -58,11 +58,12 @@ def check(lab: Lab, cases: Cases, *, good: str | None = None) -> Check:
     probe = _trusted_probe(lab, Job(None, given))
 
     pairs = list(zip(probe.results, right.probe.results, strict=True))
-    wrong = [index for index, (seen, answer) in enumerate(pairs) if not is_right(seen, answer)]
+    key = lab.oracle.aspect.key
+    wrong = [index for index, (seen, answer) in enumerate(pairs) if key(seen) != key(answer)]
     notes = []
     if not wrong:
         verdict, shown = "good", []
-    elif not any(probe.results[index].was_tried for index in wrong):
+    elif not any(lab.oracle.can_judge(probe.results[index]) for index in wrong):
         verdict, shown = "skip", wrong[:1]
     else:
         verdict, shown = "bad", wrong[:_MOST_SHOWN]

@@ -51,4 +51,5 @@ def run(
         result.backend = backend
         words = ["run", "--good", good, "--bad", bad, *(["--prebuilt"] if prebuilt else [])]
         result.command = command_line(lab, words, result.cases[0])
+        result.upstream_command = lab.oracle.upstream_command(result.cases[0])
         return costs.add_to(result, (column.probe for column in result.endpoints))

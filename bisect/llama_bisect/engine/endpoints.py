@@ -121,6 +121,8 @@ class Endpoints:
         oracle = self.oracle
         message = f"Both endpoints behave the same on {self.good.level} builds."
         notes = [oracle.scope(len(self.good.results), closely), *oracle.advice(self.good)]
+        if difference := oracle.rounding(self.good, self.bad):
+            return NoAnswer(Status.ROUNDING, difference, notes=notes)
         return NoAnswer(
             Status.NO_CHANGE, oracle.remark_on_agreement(self.good) or message, notes=notes
         )

@@ -22,7 +22,8 @@ def _sides(change: Change) -> list[str]:
 def smallest_input(search: Search, change: Change) -> tuple[Case, Observation, Observation]:
     """A short text on which the two sides still differ in the same way, and what each does."""
     outcomes = (change.before.outcome, change.after.outcome)
-    if not search.cases or Outcome.TIMEOUT in outcomes:  # each trial would wait for the time-out
+    is_dear = Outcome.TIMEOUT in outcomes or not search.observer.oracle.cases_are_cheap
+    if not search.cases or is_dear:
         return change.case, change.before, change.after
     key, full = search.criterion.aspect.key, change.level == Level.FULL
     seen = {change.case.text: (change.before, change.after)}
@@ -44,8 +45,9 @@ def explain(search: Search, change: Change, budget: int) -> Explanation:
     observer, key = search.observer, search.criterion.aspect.key
     logger.info("Explaining the change")
     case, before, after = smallest_input(search, change)
+    departure = observer.oracle.departure(change)
     if not observer.provider.has_sources:
-        return Explanation(case, before, after, [], 0, complete=True)
+        return Explanation(case, before, after, [], 0, complete=True, departure=departure)
     difference = Difference(*(observer.provider.tree(Job(side)) for side in _sides(change)))
     trials = 0
 
@@ -59,4 +61,5 @@ def explain(search: Search, change: Change, budget: int) -> Explanation:
         return key(observer.observe(job).results[0]) == key(change.after)
 
     hunks = shrink_set(difference.hunks, shows)
-    return Explanation(case, before, after, hunks, len(difference.hunks), complete=trials <= budget)
+    complete = trials <= budget
+    return Explanation(case, before, after, hunks, len(difference.hunks), complete, departure)

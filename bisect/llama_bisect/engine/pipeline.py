@@ -89,6 +89,13 @@ def answer(question: Question) -> Bisection:
         return _Attempt(question, full=True).run()
 
 
+_Found = dict[str, tuple[History, list[Boundary]]]
+
+
+def _boundaries(found: _Found) -> list[Boundary]:
+    return [boundary for _, boundaries in found.values() for boundary in boundaries]
+
+
 class _Attempt:
     def __init__(self, question: Question, full: bool) -> None:
         self._question, self._observer, self._full = question, question.observer, full
@@ -111,7 +118,9 @@ class _Attempt:
         try:
             self._check_endpoints(search, start)
             found = self._find(search)
-            self._confirm(search, [b for _, boundaries in found.values() for b in boundaries])
+            while search.merge_slight(_boundaries(found)):
+                found = self._find(search)
+            self._confirm(search, _boundaries(found))
         except NoAnswer as reason:
             return _without_answer(result, reason)
         sides = {
@@ -119,6 +128,8 @@ class _Attempt:
             for tip, (history, boundaries) in found.items()
         }
         result.changes = [change for side in sides.values() for change in side.changes.values()]
+        known = [question.base, *(name for side in sides.values() for name in side.history.parents)]
+        result.order = [name for name in dict.fromkeys(known) if name in search.probes]
         result.notes += _hidden_by_failures(search) + _not_run(search, result.changes)
         question.conclude(search, sides, result)
         return result
@@ -160,7 +171,7 @@ class _Attempt:
             )
         confirm.confirm_crashes(search, [*ends, base])
 
-    def _find(self, search: Search) -> dict[str, tuple[History, list[Boundary]]]:
+    def _find(self, search: Search) -> _Found:
         question, found = self._question, {}
         for tip in question.tips(search):
             history = self._observer.source.history(question.base, tip)

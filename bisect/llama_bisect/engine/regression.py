@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from llama_bisect.engine.endpoints import Endpoints
+from llama_bisect.engine.errors import NoAnswer
 from llama_bisect.engine.explain import explain
 from llama_bisect.engine.pipeline import Question, Side, Start
 from llama_bisect.engine.search import Search
@@ -12,6 +13,11 @@ from llama_bisect.results import Bisection, Status, short
 from llama_bisect.search.boundaries import Boundary
 from llama_bisect.search.culprit import find_culprit
 from llama_build.sources import History
+
+_DRIFT = (
+    "The endpoints differ by more than the allowance, but they get there in steps of which none is"
+    " more than rounding, so no commit can be blamed."
+)
 
 
 @dataclass
@@ -37,6 +43,12 @@ class Regression(Question):
         return Endpoints(oracle, self.ends, good, bad, expected, good_is_older).examine()
 
     def tips(self, search: Search) -> list[str]:
+        if len({search.verdicts[end] for end in self.ends}) == 1:  # since slight steps were merged
+            raise NoAnswer(
+                Status.ROUNDING,
+                _DRIFT,
+                notes=self.observer.oracle.advice(search.probes[self.ends[0]]),
+            )
         return [end for end in self.ends if search.verdicts[end] != search.verdicts[self.base]]
 
     def required(self, history: History) -> list[str]:
@@ -76,7 +88,8 @@ class Regression(Question):
         """For each revision that was judged, whether it is free of what the user asked about.
 
         If the bad revision fails where the good one does not, that failure is the question, and a
-        change of answers along the way is not. Otherwise good is what the good revision does.
+        change of answers along the way is not. Otherwise good is what the good revision does,
+        and whatever differs from that far less than the bad one.
         """
         good, bad = self.ends
         judged = [name for name, verdict in search.verdicts.items() if verdict is not None]
@@ -84,7 +97,11 @@ class Regression(Question):
         failures = {name: failure(search.probes[name].results[0]) for name in judged}
         if failures[bad] not in (None, failures[good]):
             return {name: failures[name] != failures[bad] for name in judged}
-        return {name: search.verdicts[name] == search.verdicts[good] for name in judged}
+        verdicts, seen = search.verdicts, {name: search.probes[name].results[0] for name in judged}
+        is_minor = self.observer.oracle.is_beside_the_point
+        like_good = {verdicts[name] for name in judged if is_minor(seen[name], seen[bad])}
+        like_good = (like_good - {verdicts[bad]}) | {verdicts[good]}
+        return {name: verdicts[name] in like_good for name in judged}
 
 
 def _verdict(culprit: Boundary, role: str) -> str:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 
 from llama_bisect.engine.guide import Guide
 from llama_bisect.engine.observer import Observer
@@ -85,6 +86,29 @@ class Search:
                 )
             self.test(chosen)
 
+    def merge_slight(self, boundaries: Sequence[Boundary]) -> bool:
+        """Make one behaviour of two that meet with no real step between them. True if any did.
+
+        Small differences add up, and some revision is the first past any threshold.
+        """
+        is_slight = self.observer.oracle.is_slight
+        for boundary in boundaries:
+            sides = boundary.before[0], boundary.after
+            old, new = (self.probes[side].results for side in sides)
+            if all(is_slight(old[index], new[index]) for index in self.differing(boundary)):
+                kept, dropped = sorted(self.verdicts[side] or 0 for side in sides)
+                if kept != dropped:
+                    self._renumber(dropped, kept)
+                    return True
+        return False
+
+    def _renumber(self, old: int, new: int) -> None:
+        self.verdicts.update({name: new for name, number in self.verdicts.items() if number == old})
+        self._behaviours.update(
+            {key: new for key, number in self._behaviours.items() if number == old}
+        )
+        self.path[:] = [replace(step, behaviour=self.verdicts[step.revision]) for step in self.path]
+
     def differing(self, boundary: Boundary) -> list[int]:
         """The cases that behave differently across a boundary."""
         key = self.criterion.aspect.key
@@ -112,5 +136,5 @@ class Search:
         if verdict is not None and len(self.cases) > 1:
             summary = f"{len(self.cases)} cases"
         self.probes[revision], self.verdicts[revision] = probe, number
-        self.path.append(Step(revision, number, summary, probe.level))
+        self.path.append(Step(revision, number, summary, probe.level, probe.results[0]))
         logger.info("%s: %s (%s)", short(revision), summary, label)

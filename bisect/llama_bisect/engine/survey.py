@@ -75,7 +75,11 @@ class Survey(Question):
             result.message = f"{counted(len(changes), 'change')} of behaviour."
         else:
             result.status, result.message = Status.NO_CHANGE, "No change of behaviour was found."
-            result.notes.append(self.observer.oracle.scope(len(result.cases), closely=False))
+            oracle = self.observer.oracle
+            if oracle.rounding(search.probes[old], search.probes[new]):
+                result.status = Status.ROUNDING
+                result.message = "No revision was found to change more than the rounding."
+            result.notes.append(oracle.scope(len(result.cases), closely=False))
         if known:
             right = _count_right(search.probes[new], known)
             result.notes.append(

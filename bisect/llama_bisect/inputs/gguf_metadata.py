@@ -138,6 +138,13 @@ def read_metadata(path: Path) -> Metadata:
     return metadata
 
 
+def count_tensors(path: Path) -> int:
+    """Of a file that `read_metadata` accepts."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        reader = _Reader(data)
+        return int(reader.number(reader.size_code))
+
+
 def architecture(metadata: Metadata) -> str:
     name = metadata.get("general.architecture")
     return name.decode(errors="replace") if isinstance(name, bytes) else "llama"

@@ -45,6 +45,15 @@ class ModelFile:
     """Of the user's files, shards included, from before they were read."""
 
     @property
+    def files(self) -> list[Path]:
+        """It and its later shards."""
+        return [path for path, _ in self.stamps] or [self.path]
+
+    @property
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self.files)
+
+    @property
     def has_changed(self) -> bool:
         return _stamps(path for path, _ in self.stamps) != self.stamps
 

@@ -2,18 +2,34 @@
 
 from llama_bisect.oracles.base import Oracle
 from llama_bisect.oracles.command.oracle import CommandOracle
+from llama_bisect.oracles.output.oracle import OutputOracle
 from llama_bisect.oracles.tokens.oracle import TokenOracle
 from llama_bisect.resources import Resources
+from llama_bisect.settings import Settings
+from llama_build import InputError
 
 __all__ = ["ORACLES", "Oracle", "oracle_for"]
 
 ORACLES: dict[str, type[Oracle]] = {
     CommandOracle.name: CommandOracle,
+    OutputOracle.name: OutputOracle,
     TokenOracle.name: TokenOracle,
 }
 
 
 def oracle_for(resources: Resources) -> Oracle:
     """The first that the settings ask for."""
-    chosen = next(kind for kind in ORACLES.values() if kind.is_asked_for(resources.settings))
-    return chosen(resources)
+    settings = resources.settings
+    for kind in ORACLES.values():
+        if kind.is_asked_for(settings):
+            _refuse_unused(settings, kind)
+            return kind(resources)
+    choices = " or ".join(name for name in ORACLES if name != CommandOracle.name)
+    raise InputError(f"cannot watch {settings.watch!r}: choose {choices}")
+
+
+def _refuse_unused(settings: Settings, kind: type[Oracle]) -> None:
+    if kind is CommandOracle and settings.watch != TokenOracle.name:
+        raise InputError("give --exec or --watch, not both")
+    if kind is not OutputOracle and (settings.params or settings.tolerance is not None):
+        raise InputError("--param and --tolerance go with --watch output")

@@ -11,7 +11,7 @@ from llama_bisect.jobs import Job, Needs
 from llama_bisect.observations import Observation, Probe
 from llama_bisect.reports.document import Block
 from llama_bisect.resources import Resources
-from llama_bisect.results import Change
+from llama_bisect.results import Bisection, Change, Departure
 from llama_bisect.settings import Settings
 from llama_build import Build
 from llama_build.sources import History
@@ -64,6 +64,8 @@ class Oracle(ABC):
     """No two observations may overlap."""
     endpoint_rounds: ClassVar[int] = 0
     """How often to repeat the endpoints before anything else is built."""
+    cases_are_cheap: ClassVar[bool] = True
+    """Thousands can be tried, to shrink an input or to audit."""
     if_unstable: ClassVar[str] = ""
     """Advice for a revision that answers differently twice."""
 
@@ -115,6 +117,18 @@ class Oracle(ABC):
     def can_be_good(self, seen: Observation) -> bool:
         return seen.ok
 
+    def can_judge(self, seen: Observation) -> bool:
+        """For `check`, which has no bad endpoint to say which failures count."""
+        return seen.was_tried
+
+    def is_slight(self, one: Observation, other: Observation) -> bool:
+        """Whether neighbours with different keys are too close for a change to lie between them."""
+        return False
+
+    def is_beside_the_point(self, seen: Observation, bad: Observation) -> bool:
+        """Whether an answer, if not the good one, is too little of the bad one to be the fault."""
+        return False
+
     @abstractmethod
     def repeats(self, case: Case | None, sides: Sequence[Observation]) -> Repeats: ...
 
@@ -132,6 +146,14 @@ class Oracle(ABC):
         """Said in place of "both behave the same", if there is a better explanation."""
         return None
 
+    def rounding(self, one: Probe, other: Probe) -> str | None:
+        """For endpoints that agree, but not exactly: by how much they differ."""
+        return None
+
+    def departure(self, change: Change) -> Departure | None:
+        """Where inside the computation a change begins."""
+        return None
+
     def add_details(  # noqa: B027 (most oracles have none)
         self, change: Change, before: Probe, after: Probe, is_new: Callable[[str, str], bool]
     ) -> None:
@@ -140,6 +162,13 @@ class Oracle(ABC):
     @abstractmethod
     def options(self, case: Case) -> list[str]:
         """The words that ask for this oracle and this case on the command line."""
+
+    def upstream_command(self, case: Case) -> str:
+        return ""
+
+    @staticmethod
+    def plots(result: Bisection) -> Iterator[Block]:
+        return iter(())
 
     @staticmethod
     @abstractmethod

@@ -64,6 +64,7 @@ class Compiled(Provider):
             programs=needs.programs,
             architecture=needs.architecture,
             optimise=needs.optimise,
+            inference=needs.inference,
             configured_as=job.configured_as,
         )
         if isinstance(job.subject, str) and not job.patch:
@@ -85,7 +86,8 @@ class Compiled(Provider):
         settings = self._settings
         patches = [patch.text for patch in self.patches]
         defines = sorted(settings.defines.items())
-        return digest(backend or settings.backend, defines, patches, full)[:12] + "-"
+        kind = (backend or settings.backend, full, settings.watch)
+        return digest(kind, defines, patches)[:12] + "-"
 
     def _patched(self, tree: Tree) -> Tree:
         for patch in self.patches:

@@ -33,8 +33,11 @@ def bug_form(result: Bisection, change: Change) -> Iterator[Block]:
 
     yield Heading("Problem description & steps to reproduce")
     yield from (Paragraph(result.message), Code(result.command, users_shell().language))
+    if result.upstream_command:
+        yield Paragraph("To see it with llama.cpp alone, run this before and after:")
+        yield Code(result.upstream_command, users_shell().language)
     yield from oracle.show_in_issue(change, place)
-    yield from explanation(oracle, change)
+    yield from explanation(oracle, change, whole=True)
 
     yield Heading("Fixed By" if result.is_fix else "First Bad Commit")
     yield from location(change, result.converted)

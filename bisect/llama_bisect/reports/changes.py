@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from llama_bisect.oracles import Oracle
-from llama_bisect.reports.document import Block, Code, Facts, Heading, Paragraph, Table
-from llama_bisect.results import Change
+from llama_bisect.reports.document import Block, Code, Facts, Heading, Paragraph, Plot, Table
+from llama_bisect.results import Change, Departure
 from llama_build import Revision
 
 _MOST_HUNKS, _MOST_LINES = 20, 40
@@ -48,12 +48,35 @@ def location(change: Change, converting: bool) -> Iterator[Block]:
     yield Facts(facts)
 
 
-def explanation(oracle: type[Oracle], change: Change) -> Iterator[Block]:
+def _departure(found: Departure, whole: bool) -> Iterator[Block]:
+    if not (tensor := found.first):
+        yield Paragraph(f"No tensor can be named: {found.remark}.")
+        return
+    place = "outside the layers" if tensor.layer is None else f"in layer {tensor.layer}"
+    yield Heading(f"The first tensor that departs: {tensor.operation} {place}")
+    yield Facts(
+        [
+            ("tensor", tensor.name),
+            ("types", f"{', '.join(tensor.source_types)} -> {tensor.type}"),
+            ("relative error", f"{tensor.error:.2g}, where rounding gives {tensor.rounding:.2g}"),
+            ("ids fed", found.path),
+        ]
+    )
+    if found.remark:
+        yield Paragraph(f"Note: {found.remark}.")
+    if whole and found.layers:
+        points = [(str(last.layer), last.error, last.rounding) for last in found.layers]
+        yield Plot("Layer", "Relative error", "Rounding", points)
+
+
+def explanation(oracle: type[Oracle], change: Change, whole: bool) -> Iterator[Block]:
     if not (found := change.explanation):
         return
     if found.case.text != change.case.text:
         yield Heading("The smallest input that shows it")
         yield from oracle.show(found.case, [("before", found.before), ("after", found.after)])
+    if found.departure:
+        yield from _departure(found.departure, whole)
     if not found.total_hunks:
         yield Paragraph("To find the hunk, run this on a git source with --prebuilt.")
         return

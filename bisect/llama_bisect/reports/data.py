@@ -1,10 +1,11 @@
 """Results as JSON data. Keys are only ever added; docs/formats.md describes them."""
 
+import math
 from dataclasses import asdict
 from typing import Any
 
 from llama_bisect.inputs.cases import Case, text_fields
-from llama_bisect.observations import Observation
+from llama_bisect.observations import Inference, Observation
 from llama_bisect.results import (
     Audit,
     Bisection,
@@ -12,9 +13,11 @@ from llama_bisect.results import (
     Check,
     Column,
     Comparison,
+    Departure,
     Explanation,
     Finding,
     Result,
+    TensorError,
     Tokenization,
 )
 from llama_build import Build
@@ -35,6 +38,24 @@ def _case(case: Case) -> Data:
     }
 
 
+def _number(value: float) -> float | None:
+    """JSON has no infinity."""
+    return value if math.isfinite(value) else None
+
+
+def _inference(inference: Inference) -> Data:
+    taken = [step[0] for step in inference.steps]
+    return {
+        "agreement": inference.agreement,
+        "divergence": _number(inference.divergence),
+        "divergences": {path: _number(value) for path, value in inference.divergences},
+        "allowance": inference.allowance,
+        "rounding": inference.rounding,
+        "generated": _text(b"".join(token.piece for token in taken)),
+        "generated_ids": [token.id for token in taken],
+    }
+
+
 def _observation(seen: Observation) -> Data:
     distinct = set(seen.pieces)
     texts, exact = (
@@ -51,11 +72,11 @@ def _observation(seen: Observation) -> Data:
         "signal": seen.signal,
         "decode_failure": seen.decode_failure,
     }
-    return (
-        data
-        if seen.status is None
-        else {**data, "output": _text(seen.output), "exit_status": seen.status}
-    )
+    if seen.status is not None:
+        return {**data, "output": _text(seen.output), "exit_status": seen.status}
+    if seen.inference:
+        return {**data, "inference": _inference(seen.inference)}
+    return data
 
 
 def _column(column: Column, results: bool = True) -> Data:
@@ -68,6 +89,15 @@ def _column(column: Column, results: bool = True) -> Data:
     }
 
 
+def _departure(found: Departure | None) -> Data:
+    def tensor(error: TensorError) -> Data:
+        return {**asdict(error), "error": _number(error.error), "path": found and found.path}
+
+    if not found or not found.first:
+        return {"tensor": None, "layers": []}
+    return {"tensor": tensor(found.first), "layers": list(map(tensor, found.layers))}
+
+
 def _explanation(found: Explanation) -> Data:
     hunks = [
         {"path": h.path, "line": None if h.start is None else h.start + 1, "diff": _text(h.diff)}
@@ -78,6 +108,7 @@ def _explanation(found: Explanation) -> Data:
         "hunks": hunks,
         "total_hunks": found.total_hunks,
         "complete": found.complete,
+        **_departure(found.departure),
     }
 
 
@@ -131,10 +162,14 @@ def _body(result: Result) -> Data:
                     "behaviour": s.behaviour,
                     "build": s.level,
                     "summary": s.summary,
+                    "divergence": s.seen
+                    and s.seen.inference
+                    and _number(s.seen.inference.divergence),
                 }
                 for s in result.path
             ],
             "command": result.command,
+            "upstream_command": result.upstream_command,
         }
     if isinstance(result, Audit):
         counts = {"build": result.level, "cases": result.cases, "mismatches": result.mismatches}

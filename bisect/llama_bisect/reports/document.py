@@ -49,7 +49,18 @@ class Grid:
     rows: list[tuple[str, list[int]]]
 
 
-Block = Heading | Paragraph | Facts | Code | Table | Tokens | Grid
+@dataclass(frozen=True)
+class Plot:
+    """Values on a logarithmic scale, each beside the limit that it is held against."""
+
+    title: str
+    quantity: str
+    limit_name: str
+    points: list[tuple[str, float, float]]
+    """A label, a value and its limit. The value is infinite for a failure."""
+
+
+Block = Heading | Paragraph | Facts | Code | Table | Tokens | Grid | Plot
 
 
 def excerpt(rows: Alignment, most: int, context: int = 2) -> list[Row | int]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import jinja2
 
 from llama_bisect.quoting import printable, visible
+from llama_bisect.reports.chart import chart
 from llama_bisect.reports.document import Block, excerpt
 
 
@@ -15,6 +16,6 @@ def to_html(blocks: Iterable[Block]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(printable=printable, visible=visible, excerpt=excerpt)
+    environment.filters.update(printable=printable, visible=visible, excerpt=excerpt, chart=chart)
     named = [(type(block).__name__, block) for block in blocks]
     return environment.get_template("page.html.jinja").render(blocks=named)

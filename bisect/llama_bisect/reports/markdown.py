@@ -12,6 +12,7 @@ from llama_bisect.reports.document import (
     Grid,
     Heading,
     Paragraph,
+    Plot,
     Table,
     Tokens,
     excerpt,
@@ -85,6 +86,9 @@ def _block(block: Block) -> str:
             return _table(header, (_text_row(row, literal) for row in rows))
         case Tokens(names, rows):
             return _table(["", *names], map(_token_row, excerpt(rows, _MOST_ROWS)))
+        case Plot(title, quantity, limit_name, points):
+            cells = ([_plain(label), f"{y:.2g}", f"{limit:.2g}"] for label, y, limit in points)
+            return _table([title, quantity, limit_name], cells)
         case Grid(names, rows):
             return _table(
                 ["Case", *names],

@@ -69,18 +69,21 @@ def _heading(result: Bisection, change: Change) -> Heading:
     return Heading(f"{role}: one of {counted(len(change.candidates), 'revision')}")
 
 
-def _change(oracle: type[Oracle], result: Bisection, change: Change) -> Iterator[Block]:
+def _change(
+    oracle: type[Oracle], result: Bisection, change: Change, whole: bool
+) -> Iterator[Block]:
     if len(result.changes) > 1 or change is not result.culprit:
         yield _heading(result, change)
     yield from location(change, result.converted)
     if result.grid:
         changed = len(change.changed_cases)
-        yield Paragraph(f"{changed} of {len(result.cases)} cases change. One, shrunk:")
+        one = "One, shrunk" if oracle.cases_are_cheap else "One of them"
+        yield Paragraph(f"{changed} of {len(result.cases)} cases change. {one}:")
     sides = [("before", change.before), ("after", change.after)]
     if change.expected and change.expected.ids not in (change.before.ids, change.after.ids):
         sides.append(("expected", change.expected))
     yield from oracle.show(change.case, sides)
-    yield from explanation(oracle, change)
+    yield from explanation(oracle, change, whole)
 
 
 def _path(result: Bisection) -> Table:
@@ -96,13 +99,16 @@ def _bisection(oracle: type[Oracle], result: Bisection, whole: bool) -> Iterator
     if not result.changes and not result.grid:
         yield from _side_by_side(oracle, result.cases[:1], result.endpoints)
     for change in result.changes:
-        yield from _change(oracle, result, change)
+        yield from _change(oracle, result, change, whole)
     if whole and result.grid and result.changes:
         yield from (Heading("Cases by revision"), _grid(oracle, result))
     if whole and result.path:
-        yield from (Heading("The search's path"), _path(result))
+        yield from (Heading("The search's path"), *oracle.plots(result), _path(result))
     if whole and result.command:
         yield from (Heading("To reproduce"), Code(result.command, users_shell().language))
+    if whole and result.upstream_command:
+        yield Paragraph("With llama.cpp's own programs:")
+        yield Code(result.upstream_command, users_shell().language)
 
 
 def _audit(oracle: type[Oracle], result: Audit, whole: bool) -> Iterator[Block]:

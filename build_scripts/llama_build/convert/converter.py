@@ -1,10 +1,14 @@
-"""Convert one model's vocabulary with any revision's converter and `gguf-py`."""
+"""Convert one model, or only its vocabulary, with any revision's converter and `gguf-py`."""
 
+import contextlib
+import filecmp
 import hashlib
 import json
 import logging
+import os
 import re
 import shutil
+import uuid
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,6 +20,7 @@ from llama_build.convert.blame import Copies, blame_us, cause_of
 from llama_build.convert.environment import Environment
 from llama_build.convert.folders import ModelFolder, is_copied
 from llama_build.convert.scripts import LLAMA_SCRIPT, Script, choose_script
+from llama_build.convert.weights import Weights
 from llama_build.errors import HostError, first_error
 from llama_build.host import Host
 from llama_build.process import Finished
@@ -26,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 CONVERTER_FILES = re.compile(r"convert[^/]*\.py$|conversion/|gguf-py/(?!tests|examples).*\.py$")
 _RECIPE = 2  # part of the key: raise it when this package would convert the same files otherwise
-_TIMEOUT = 900  # a vocabulary takes seconds
+_TIMEOUT, _TIMEOUT_PER_GB = 900, 600  # a vocabulary takes seconds, and so does a gigabyte
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,7 @@ class Conversion:
     path: Path | None
     """The GGUF, or None if the conversion failed."""
     key: str
-    """A digest of its bytes."""
+    """Equal keys mean equal bytes."""
     error: str
     note: str
     log: Path
@@ -55,19 +60,35 @@ class Converter:
     host: Host
     environment: Environment
     folder: ModelFolder
+    weights: Weights | None = None
+    """Without them, only the vocabulary is converted."""
+
+    @property
+    def has_changed(self) -> bool:
+        return bool(self.weights and self.weights.has_changed)
+
+    @property
+    def _file_name(self) -> str:
+        return "model.gguf" if self.weights else "vocab.gguf"
 
     def convert(self, tree: Tree) -> Conversion:
         tree = tree.only(_is_given)
-        folder = self.folder
+        folder, cache = self.folder, self.host.cache
         # Only convert.py looks at the name of the folder's parent.
         names = folder.place if LLAMA_SCRIPT in tree.files else folder.place[-1:]
         key = digest(_RECIPE, tree.key, folder.key, names, folder.trusted, self.environment.key)
-        entry = self.host.cache.ensure("conversions", key, partial(self._make, tree, names))
-        path = None if entry.facts["error"] else entry.path / "vocab.gguf"
+        if self.weights:
+            key = digest(key, self.weights.key)
+        make = partial(self._make, tree, names)
+        entry = cache.ensure("conversions", key, make, growing=bool(self.weights))
+        path = None if entry.facts["error"] else entry.path / self._file_name
+        if path and not path.is_file():  # the cache does not check files of this size
+            cache.discard(entry)
+            return self.convert(tree)
         return Conversion(path, log=entry.path / "convert.log", **entry.facts)
 
     def _make(self, tree: Tree, names: tuple[str, ...], out: Path) -> dict[str, Any]:
-        target = out / "vocab.gguf"
+        target = out / self._file_name
         script = choose_script(tree, self.folder)
         if not script:
             (out / "convert.log").touch()
@@ -77,6 +98,8 @@ class Converter:
             workspace = Workspace(scratch)
             workspace.sync(tree)
             model = shutil.copytree(self.folder.path, scratch.joinpath("models", *names))
+            if self.weights:
+                self.weights.link_into(model)
             done, note = self._run(workspace, script, model, target), script.note
             if refused := re.search(r"(\w+)ForMaskedLM\W* (is )?not supported", done.log):
                 base = f"{refused[1]}Model"
@@ -89,20 +112,38 @@ class Converter:
         if done.status or not target.is_file() or not target.stat().st_size:
             error = first_error(cause_of(done).replace(str(scratch), ""))
             return {"key": "", "error": error, "note": note}
+        if self.weights:
+            self.weights.require_unchanged()
+            return {"key": self._share(target), "error": "", "note": note}
         return {"key": hashlib.sha256(target.read_bytes()).hexdigest(), "error": "", "note": note}
+
+    def _share(self, target: Path) -> str:
+        """Return a key for a large file. Most converters agree, so an equal one is kept once."""
+        cache = self.host.cache
+        for name in cache.keys("conversions"):
+            earlier = cache.folder_of("conversions") / name / target.name
+            facts = cache.peek("conversions", name)
+            with contextlib.suppress(OSError):  # it has no such file, or there are no hard links
+                if facts and facts["key"] and filecmp.cmp(earlier, target, shallow=False):
+                    os.link(earlier, target.with_suffix(".link"))
+                    target.with_suffix(".link").replace(target)
+                    return str(facts["key"])
+        return uuid.uuid4().hex
 
     def _run(self, workspace: Workspace, script: Script, model: Path, target: Path) -> Finished:
         command = launch(self.environment, self.folder, workspace.source / script.name)
+        what = script.half_precision if self.weights else ("--vocab-only",)
+        timeout = _TIMEOUT + _TIMEOUT_PER_GB * (self.weights.size if self.weights else 0) // 10**9
         done = self.host.runner.run(
-            [*command, model, *script.arguments, "--vocab-only", "--outfile", target],
+            [*command, model, *script.arguments, *what, "--outfile", target],
             cwd=workspace.source,
             env=self.environment.variables(workspace.root),
-            timeout=_TIMEOUT,
+            timeout=timeout,
         )
         if done.status == launcher.NEEDS_TRUST:
             raise self.folder.refusal()
         if done.timed_out:
-            raise HostError(f"the converter did not finish in {_TIMEOUT} s")
+            raise HostError(f"the converter did not finish in {timeout} s")
         copies: Copies = {
             workspace.source: _is_given,
             model: partial(is_copied, trusted=self.folder.trusted),

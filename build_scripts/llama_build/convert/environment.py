@@ -13,13 +13,22 @@ from pathlib import Path
 from llama_build.cache import digest
 from llama_build.errors import HostError, InputError, first_error
 from llama_build.host import Host
-from llama_build.system.files import HAS_LINKS, VENV_PYTHON
+from llama_build.system.files import HAS_LINKS, SYSTEM, VENV_PYTHON
 
 logger = logging.getLogger(__name__)
 
 # No torch and no mistral_common: most conversions only import them (see launcher.py).
 _PACKAGES = ("transformers>=5,<6", "sentencepiece", "protobuf", "tiktoken", "jinja2", "requests")
-_REPORTED = ("numpy", "protobuf", "sentencepiece", "tiktoken", "tokenizers", "transformers")
+_TORCH_SIZE = "6 GB, since its usual build brings CUDA" if SYSTEM == "linux" else "1 GB"
+_REPORTED = (
+    "torch",
+    "numpy",
+    "protobuf",
+    "sentencepiece",
+    "tiktoken",
+    "tokenizers",
+    "transformers",
+)
 _LIST_INSTALLED = """
 import importlib.metadata, json, platform
 found = {str(d.metadata["Name"]).lower(): d.version for d in importlib.metadata.distributions()}
@@ -30,8 +39,10 @@ print(json.dumps({**found, "python": platform.python_version()}))
 class Environment:
     """The user's own interpreter, or one that is set up in the cache on first use."""
 
-    def __init__(self, host: Host, python: str | Path | None = None) -> None:
-        self._host = host
+    def __init__(self, host: Host, python: str | Path | None = None, torch: bool = False) -> None:
+        """Only converting weights needs `torch`."""
+        self._host, self._torch = host, torch
+        self._packages = (*_PACKAGES, "torch") if torch else _PACKAGES
         self._own = python and shutil.which(python)
         self._lock = threading.Lock()
         if python and not self._own:
@@ -48,14 +59,23 @@ class Environment:
 
     @cached_property
     def _managed(self) -> Path:
-        key = digest(_PACKAGES, sys.version, sys.base_prefix)
-        return self._host.cache.ensure("environments", key, self._install).path / VENV_PYTHON
+        key = digest(self._packages, sys.version, sys.base_prefix)
+        # To check gigabytes of torch would slow every run.
+        entry = self._host.cache.ensure("environments", key, self._install, growing=self._torch)
+        return entry.path / VENV_PYTHON
 
     def _install(self, folder: Path) -> None:
-        logger.info("Setting up Python for converters and references (once, about 300 MB)")
+        if self._torch:
+            logger.warning(
+                "Setting up Python with torch, to convert weights (once, about %s);"
+                " --converter-python names one of your own",
+                _TORCH_SIZE,
+            )
+        else:
+            logger.info("Setting up Python for converters and references (once, about 300 MB)")
         venv.create(folder, symlinks=HAS_LINKS)
         python = folder / VENV_PYTHON
-        steps = (["ensurepip"], ["pip", "install", "--no-input", "--no-compile", *_PACKAGES])
+        steps = (["ensurepip"], ["pip", "install", "--no-input", "--no-compile", *self._packages])
         for step in steps:
             done = self._host.runner.run([python, "-I", "-m", *step])
             if done.status:
@@ -69,6 +89,8 @@ class Environment:
         done = self._host.runner.run([self.python, "-I", "-c", _LIST_INSTALLED])
         if done.status or b'"transformers"' not in done.output:
             raise InputError(f"{self.python} needs transformers, sentencepiece and protobuf")
+        if self._torch and b'"torch"' not in done.output:
+            raise InputError(f"{self.python} needs torch to convert weights")
         return dict(json.loads(done.output.splitlines()[-1]))
 
     @property

@@ -1,11 +1,13 @@
-"""A Hugging Face model's configuration and tokenizer files, without its weights."""
+"""A Hugging Face model's configuration and tokenizer files, and where its weights are."""
 
+import contextlib
 import fnmatch
 import hashlib
 import json
 import logging
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,6 +36,8 @@ class ModelFolder:
     trusted: bool
     place: tuple[str, ...] = ("model",)
     """The last two names in the path of the user's folder. Converters name the model by them."""
+    origin: Path | None = None
+    """The user's folder, or the hub's copy."""
 
     @property
     def key(self) -> str:
@@ -67,15 +71,16 @@ class ModelFolder:
         )
 
 
-def _download(model_id: str) -> Path:
+@contextlib.contextmanager
+def asking_the_hub(model_id: str) -> Iterator[None]:
+    """Word the hub's errors."""
     import httpx2
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import errors
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     disable_progress_bars()
-    logger.info("Fetching the tokenizer files of %s", model_id)
     try:
-        return Path(snapshot_download(model_id, allow_patterns=_WANTED, ignore_patterns=_UNWANTED))
+        yield
     except errors.GatedRepoError as error:
         raise InputError(f"{model_id} is gated: accept its licence and set HF_TOKEN") from error
     except (OSError, httpx2.HTTPError, errors.HFValidationError) as error:
@@ -87,6 +92,14 @@ def _download(model_id: str) -> Path:
                 " is it misspelt, private or gated?"
             ) from error
         raise HostError(f"cannot fetch {model_id}: {str(error).splitlines()[0]}") from error
+
+
+def _download(model_id: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    logger.info("Fetching the tokenizer files of %s", model_id)
+    with asking_the_hub(model_id):
+        return Path(snapshot_download(model_id, allow_patterns=_WANTED, ignore_patterns=_UNWANTED))
 
 
 def is_copied(inner: str, trusted: bool) -> bool:
@@ -138,4 +151,4 @@ def open_folder(host: Host, model: str | Path, trusted: bool = False) -> ModelFo
             target.write_bytes(data)
 
     entry = host.cache.ensure("models", digest(checksums), copy)
-    return ModelFolder(name, entry.path / "model", trusted, place)
+    return ModelFolder(name, entry.path / "model", trusted, place, origin.absolute())

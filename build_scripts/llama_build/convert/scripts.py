@@ -21,6 +21,11 @@ class Script:
     """What follows the model's folder on the command line."""
 
     @property
+    def half_precision(self) -> tuple[str, ...]:
+        """Asks for f16 weights, since a change of the default would pass for a fault."""
+        return () if _ONE_ARCHITECTURE_SCRIPT.fullmatch(self.name) else ("--outtype", "f16")
+
+    @property
     def note(self) -> str:
         if self.name in _GENERAL_SCRIPTS:
             return ""

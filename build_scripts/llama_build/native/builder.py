@@ -14,7 +14,7 @@ from llama_build.native import cuda
 from llama_build.native.cmake import CMake
 from llama_build.native.full import build_full
 from llama_build.native.lean import build_lean
-from llama_build.native.options import Build, BuildOptions, Level
+from llama_build.native.options import Build, BuildOptions, Level, Use
 from llama_build.native.plan import make_plan
 from llama_build.native.toolchain import Toolchain
 from llama_build.native.workarounds import WORKAROUNDS, cure
@@ -58,12 +58,14 @@ class Builder:
         programs: Sequence[str] = (),
         architecture: str = "llama",
         optimise: bool = False,
+        inference: bool = False,
         configured_as: Tree | None = None,
     ) -> Build:
         """Return a cached or new build, or raise `Untestable` or (below `FULL`) `LeftOut`.
 
         `programs` are today's names, such as `llama-cli`. A lean build can load models of one
-        `architecture`; `optimise` trades compile time for a faster tokenizer in it.
+        `architecture`; `optimise` trades compile time for a faster tokenizer in it, and with
+        `inference` it can run such a model too.
         `configured_as` lends a lean build another tree's flags, which makes it only a guess.
         """
         if level != Level.FULL and (programs or self.lowest_level == Level.FULL):
@@ -71,11 +73,15 @@ class Builder:
         if not tree.is_llama_cpp:
             raise Untestable("it is not a llama.cpp tree")
 
+        use = Use.MANY_TOKENS if optimise else Use.TOKENS
+        if inference:
+            use = Use.INFERENCE
+
         def make(cmake: CMake) -> Build:
             if level == Level.FULL:
                 return build_full(cmake, tree, programs, self.options.backend, self._toolkit)
             plan = make_plan(cmake, configured_as or tree)
-            return build_lean(cmake, plan, tree, level, architecture, optimise)
+            return build_lean(cmake, plan, tree, level, architecture, use)
 
         return self._with_workarounds(
             make, digest(self._cmake.key, tree.key, level, sorted(programs), self.options.backend)

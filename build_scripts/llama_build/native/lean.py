@@ -1,4 +1,4 @@
-"""Lean and wide builds: cached objects at -O0, linked into one library."""
+"""Lean and wide builds: cached objects, most of them at -O0, linked into one library."""
 
 import logging
 from concurrent.futures import FIRST_EXCEPTION, wait
@@ -10,7 +10,7 @@ from llama_build.native.cmake import CMake
 from llama_build.native.headers import public_headers, write_headers
 from llama_build.native.link import link
 from llama_build.native.objects import Compiler, quick_flags
-from llama_build.native.options import Build, Level
+from llama_build.native.options import Build, Level, Use
 from llama_build.native.plan import GENERATED_AT, Plan, Unit
 from llama_build.native.prelude import make_prelude
 from llama_build.tree import Tree
@@ -53,18 +53,18 @@ def _is_main(unit: Unit) -> bool:
 
 
 def build_lean(
-    cmake: CMake, plan: Plan, tree: Tree, level: Level, architecture: str, optimise: bool
+    cmake: CMake, plan: Plan, tree: Tree, level: Level, architecture: str, use: Use
 ) -> Build:
     host, toolchain = cmake.host, cmake.toolchain
-    units = plan.select(level, architecture)
+    units = plan.select(level, architecture, use, tree)
     main = list(filter(_is_main, units))
-    compiler = Compiler(host, toolchain, plan.overlay(tree), optimise)
+    compiler = Compiler(host, toolchain, plan.overlay(tree), use)
     if not main or not all(compiler.tree.follow(unit.path) for unit in units):
         raise LeftOut("the library's sources are not where they used to be")
 
     def standard() -> Entry | None:
         if toolchain.is_gcc and len(main) >= _UNITS_FOR_PRELUDE:
-            return make_prelude(host, toolchain, quick_flags(main[0], optimise=False))
+            return make_prelude(host, toolchain, quick_flags(main[0], Use.TOKENS))
         return None
 
     found = {unit: entry for unit in units if (entry := compiler.find(unit))}
@@ -80,7 +80,7 @@ def build_lean(
         openmp = any(flag.startswith("-fopenmp") for unit in units for flag in unit.flags)
         link(host, toolchain, objects, openmp, folder / "lib")
         write_headers(compiler.tree, folder / "include")
-        commands = (" ".join([unit.path, *quick_flags(unit, optimise)]) for unit in units)
+        commands = (" ".join([unit.path, *quick_flags(unit, use)]) for unit in units)
         (folder / "build.log").write_text("\n".join(commands) + "\n")
         host.counts["builds"] += 1
 

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from llama_build import upstream
 from llama_build.cache import Entry, digest
 from llama_build.errors import LeftOut, Untestable, blame_host, first_error
 from llama_build.host import Host
 from llama_build.native import inputs, launcher, prelude
+from llama_build.native.options import Use
 from llama_build.native.plan import Unit
 from llama_build.native.toolchain import Toolchain
 from llama_build.process import Finished
@@ -25,9 +27,19 @@ _HOT_UNIT = re.compile(r"(llama-vocab|unicode)\.cpp$")
 _ENVIRONMENT = {"LC_ALL": "C", "CCACHE_NODIRECT": "1"}
 
 
-def quick_flags(unit: Unit, optimise: bool) -> list[str]:
-    level = "-O1" if optimise and _HOT_UNIT.search(unit.path) else "-O0"
-    return [*unit.flags, level, "-g0", "-w", "-fPIC", "-pipe"]
+def _computes(unit: Unit) -> bool:
+    is_a_kernel = upstream.KERNELS.fullmatch(Path(unit.path).stem)
+    return bool(is_a_kernel) or unit.path.startswith(upstream.CPU_BACKEND)
+
+
+def quick_flags(unit: Unit, use: Use) -> list[str]:
+    if use == Use.INFERENCE and _computes(unit):
+        level = []  # the tree's own, since the optimiser decides how they round
+    elif use == Use.MANY_TOKENS and _HOT_UNIT.search(unit.path):
+        level = ["-O1"]
+    else:
+        level = ["-O0"]
+    return [*unit.flags, *level, "-g0", "-w", "-fPIC", "-pipe"]
 
 
 @dataclass(frozen=True)
@@ -37,7 +49,7 @@ class Compiler:
     host: Host
     toolchain: Toolchain
     tree: Tree
-    optimise: bool
+    use: Use
 
     def find(self, unit: Unit) -> Entry | None:
         entry = inputs.find(self.host.cache, self._step(unit), self.tree)
@@ -52,7 +64,7 @@ class Compiler:
             return _checked(inputs.ensure(cache, step, self.tree, make))
 
     def _step(self, unit: Unit) -> str:
-        return digest(self.toolchain.key, unit.path, quick_flags(unit, self.optimise))
+        return digest(self.toolchain.key, unit.path, quick_flags(unit, self.use))
 
     def _run(
         self, unit: Unit, workspace: Workspace, folder: Path, flags: Sequence[str]
@@ -67,7 +79,7 @@ class Compiler:
     def _make(
         self, unit: Unit, workspace: Workspace, standard: Entry | None, folder: Path
     ) -> dict[str, Any]:
-        flags = quick_flags(unit, self.optimise)
+        flags = quick_flags(unit, self.use)
         if standard and "-O0" in flags:
             flags += ["-include", str(standard.path / "prelude.h")]
         else:

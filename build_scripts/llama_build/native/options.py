@@ -13,9 +13,9 @@ from llama_build.system import files
 
 class Level(enum.StrEnum):
     LEAN = "lean"
-    """The tokenizer's units and the model's architecture, at -O0."""
+    """The units that its `Use` reaches with one architecture."""
     WIDE = "wide"
-    """Every unit of the library, at -O0."""
+    """Every unit of the library."""
     FULL = "full"
     """The ordinary Release build."""
     DOWNLOADED = "downloaded"
@@ -24,6 +24,14 @@ class Level(enum.StrEnum):
 
 SHORTCUTS = (Level.LEAN, Level.WIDE)
 """The levels that may behave otherwise than a user's own build."""
+
+
+class Use(enum.Enum):
+    """What a lean or wide build is for. Only the units where that spends time are optimised."""
+
+    TOKENS = enum.auto()
+    MANY_TOKENS = enum.auto()
+    INFERENCE = enum.auto()
 
 
 @dataclass(frozen=True)

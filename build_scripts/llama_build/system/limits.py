@@ -1,6 +1,8 @@
 """The limits on memory and time that a process has, hands down, or sets itself."""
 
+import contextlib
 import sys
+from pathlib import Path
 
 CAN_FORK = sys.platform == "linux"
 """macOS's frameworks, such as Metal, do not survive a fork."""
@@ -52,6 +54,16 @@ else:
     def end_after(seconds: float) -> None:
         """End this process with `TIMED_OUT`, unless this is called again. 0 means never."""
         signal.setitimer(signal.ITIMER_REAL, seconds)
+
+
+def available_memory() -> int:
+    """The bytes that a new process could keep in memory, within a container's limit too."""
+    import psutil
+
+    available = int(psutil.virtual_memory().available)
+    with contextlib.suppress(OSError, ValueError):  # there is none, or it reads "max"
+        return min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return available
 
 
 def tight_limit(wanted: float) -> str | None:

@@ -9,10 +9,10 @@ from llama_bisect.auditing.corpus import corpus_for
 from llama_bisect.inputs.cases import Case, require_cases
 from llama_bisect.jobs import Job, Needs
 from llama_bisect.observations import Observation, Probe
+from llama_bisect.oracles import converting
 from llama_bisect.oracles.base import ROUNDS_AGAINST_LUCK, Aspect, Oracle, Paths, Repeats, Sides
 from llama_bisect.oracles.tokens import aspects, view
 from llama_bisect.oracles.tokens.library import LibraryProber
-from llama_bisect.oracles.tokens.vocabulary_diff import summarise
 from llama_bisect.quoting import counted
 from llama_bisect.reports.document import Block
 from llama_bisect.results import Change
@@ -30,13 +30,31 @@ _ROUNDS, _COPIES, _SHORT = 2, 8, 10_000
 _INLINE = 2000  # bytes of text, or ids, that still make a readable argument
 
 
+def case_options(case: Case) -> list[str]:
+    """The words that give a case on the command line."""
+    words = []
+    if not case.add_special:
+        words.append("--no-add-special")
+    if not case.parse_special:
+        words.append("--no-parse-special")
+    text = case.text.decode(sys.getfilesystemencoding(), "surrogateescape")
+    if len(case.text) <= _INLINE and users_shell().can_pass(text):
+        given = ["--text", text]
+    else:
+        given = list(case.origin or ["--file", "PROMPT_FILE"])
+    words += given
+    if case.ids is not None and given[0] != "--cases" and len(case.ids) <= _INLINE:
+        words += ["--expect", str(list(case.ids)).replace(" ", "")]
+    return words
+
+
 class TokenOracle(Oracle):
     name = "tokens"
     aspect = aspects.BY_IDS
 
     @staticmethod
     def is_asked_for(settings: Settings) -> bool:
-        return True  # the default
+        return settings.watch == TokenOracle.name
 
     def check_cases(self, cases: Sequence[Case]) -> None:
         require_cases(cases)
@@ -105,40 +123,16 @@ class TokenOracle(Oracle):
             ideas.append("try --convert with the Hugging Face model, for a fault in the converter")
         if not self.settings.reference:
             ideas.append("try --reference, for a fault that was always there")
+        ideas.append("try --watch output, for a fault in what the model generates")
         return [*ideas, "try the timeline command, for a change that was undone"]
 
     def add_details(
         self, change: Change, before: Probe, after: Probe, is_new: Callable[[str, str], bool]
     ) -> None:
-        if not self.settings.convert:
-            return
-        if before.model and after.model:
-            if before.model.key == after.model.key:
-                return
-            change.vocabulary_changes = summarise(before.model.metadata(), after.model.metadata())
-        old, new = change.previous.id, change.candidates[-1].id
-        crossings = [(new, old), (old, new)]
-        by_library, by_converter = self.resources.host.each(lambda pair: is_new(*pair), crossings)
-        if by_library == by_converter:
-            change.side = "both"
-        elif by_converter:
-            change.side = "converter"
+        converting.tell_the_side(self.resources, change, before, after, is_new)
 
     def options(self, case: Case) -> list[str]:
-        words = []
-        if not case.add_special:
-            words.append("--no-add-special")
-        if not case.parse_special:
-            words.append("--no-parse-special")
-        text = case.text.decode(sys.getfilesystemencoding(), "surrogateescape")
-        if len(case.text) <= _INLINE and users_shell().can_pass(text):
-            given = ["--text", text]
-        else:
-            given = list(case.origin or ["--file", "PROMPT_FILE"])
-        words += given
-        if case.ids is not None and given[0] != "--cases" and len(case.ids) <= _INLINE:
-            words += ["--expect", str(list(case.ids)).replace(" ", "")]
-        return words
+        return case_options(case)
 
     @staticmethod
     def show(case: Case, sides: Sides) -> Iterator[Block]:

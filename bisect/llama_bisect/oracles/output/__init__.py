@@ -1,0 +1,1 @@
+"""Watching what a model with weights computes: logits and generated tokens, or embeddings."""

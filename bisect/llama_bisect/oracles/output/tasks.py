@@ -1,0 +1,73 @@
+"""What one run of a model is asked to do, and what it answers. Both are plain data."""
+
+from dataclasses import dataclass
+
+from llama_bisect.inputs.settings import Value
+
+BATCH, STEPS = "in a batch", "token by token"
+"""The ways of feeding ids. Backends have different kernels for them."""
+
+
+@dataclass(frozen=True)
+class Noise:
+    """The largest relative error to add to each result of a matrix product."""
+
+    with_floats: float
+    with_quantised: float
+    """Where the weights are quantised."""
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Record the tensors of one way of feeding, and not the output."""
+
+    path: str
+    only_layers: bool
+    """Look only at each layer's result, which lets a backend fuse the operations within."""
+
+
+@dataclass(frozen=True)
+class Script:
+    """The ids that every revision is fed."""
+
+    prompt: tuple[int, ...]
+    generated: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Task:
+    text: bytes
+    add_special: bool
+    parse_special: bool
+    params: dict[str, Value]
+    overrides: dict[str, Value]
+    to_generate: int
+    """0 for an embedding model."""
+    longest: int | None
+    """How many ids the model can take, unless the user has set the context's size."""
+    script: Script | None = None
+    """None lets this run make it."""
+    noise: Noise | None = None
+    rope_base: float | None = None
+    """The model's own, to be changed by a hair where there is no hook for noise."""
+    trace: Trace | None = None
+
+
+@dataclass(frozen=True)
+class Answer:
+    """The numbers go into files beside it: PATH.npy for each way of feeding, or a trace."""
+
+    ids: tuple[int, ...]
+    pieces: tuple[bytes, ...]
+    script: Script
+    steps: tuple[tuple[tuple[int, bytes, float], ...], ...]
+    """For each step of its own generation: the id, piece and chance of the likeliest tokens."""
+    bits: str
+    paths: tuple[str, ...]
+    not_finite: tuple[str, ...]
+    """The paths that gave NaN."""
+
+
+def context_size(ids: int) -> int:
+    """Room for so many, in the steps of 256 to which llama.cpp pads its caches."""
+    return -(-ids // 256) * 256
