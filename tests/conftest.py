@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from llama_bisect import Lab
+from llama_bisect import Lab, build
 from llama_build import Host, Level
 from llama_build.sources.releases import Releases
-from support import examples, models
+from support import examples, llamas, models
 from support.mirrors import mirrored
-from support.repos import Repo, write_release
+from support.repos import Repo
 from support.standins import StandIn
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -115,23 +115,47 @@ def llama3(tmp_path_factory, vocabularies):
 
 
 @pytest.fixture(scope="session")
-def weights(cache, tmp_path_factory):
-    """SmolLM2-135M-Instruct as a GGUF."""
-    from huggingface_hub import snapshot_download
-
+def torch_python():
     if not (python := os.environ.get("LLAMA_TEST_TORCH_PYTHON")):
         pytest.skip("LLAMA_TEST_TORCH_PYTHON is not set")
-    if not (model := cache / "smollm2.gguf").exists():
-        wanted = {"allow_patterns": ["*.json", "*.txt", "model.safetensors"]}
-        folder = snapshot_download(
-            "HuggingFaceTB/SmolLM2-135M-Instruct", **wanted, ignore_patterns=["onnx/*"]
-        )
-        tree = tmp_path_factory.mktemp("converter")
-        write_release("0.3.6", tree)
-        convert = [python, tree / "convert_hf_to_gguf.py", folder, "--outfile", tree / "model.gguf"]
-        subprocess.run(convert, check=True)
-        shutil.move(tree / "model.gguf", model)
-    return model
+    return python
+
+
+@pytest.fixture(scope="session")
+def converted(torch_python):
+    """A hub model as an f16 GGUF."""
+
+    def of(name):
+        with Lab(repo="pypi", watch="output", convert=name, converter_python=torch_python) as lab:
+            return lab.origin.convert(lab.tree("0.3.6")).path
+
+    return of
+
+
+@pytest.fixture(scope="session")
+def weights(converted):
+    return converted(models.SMOLLM2)
+
+
+@pytest.fixture(scope="session")
+def smollm2(weights, cache):
+    """As f16, Q8_0 or Q4_K_M."""
+
+    def of(kind):
+        path = weights if kind == "f16" else cache / f"smollm2-{kind}.gguf"
+        if not path.exists():
+            with Lab(repo="conda-forge") as lab, lab.host.cache.temporary() as scratch:
+                quantize = build(lab, "b9222").program("llama-quantize")
+                subprocess.run([quantize, weights, scratch / "model.gguf", kind], check=True)
+                (scratch / "model.gguf").replace(path)
+        return path
+
+    return of
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    return llamas.write_llama(tmp_path_factory.mktemp("models") / "tiny llamà.gguf")
 
 
 @pytest.fixture(scope="session")

@@ -43,6 +43,7 @@ FUNCTIONS = {
     "has_encoder": ["llama_model_has_encoder"],
     "has_decoder": ["llama_model_has_decoder"],
     "context_size": ["llama_n_ctx"],
+    "clear_cells": ["llama_kv_cache_tokens_rm"],
     "logits": ["llama_get_logits_ith"],
     "width": ["llama_model_n_embd_out", "llama_model_n_embd", "llama_n_embd"],
     "classes": ["llama_model_n_cls_out"],

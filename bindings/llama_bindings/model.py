@@ -19,6 +19,8 @@ from llama_bindings.tensors import Hook, Tensor
 
 Floats = NDArray[np.float32]
 
+_CELLS_ALWAYS_READ = 32
+
 
 class Model:
     """Weights, and a context for one sequence. Calls from several threads take turns.
@@ -44,6 +46,9 @@ class Model:
             raise UnsupportedError("a Model needs llama.cpp of 28 September 2023 or later")
         model_params, self._params = lib.bind("params")(), lib.bind("context_params")()
         set_parameters(lib.ffi, [model_params, self._params], params or {})
+        self._batch_size: int = max(1, self._params.n_batch)
+        if lib.has("clear_cells"):
+            self._params.n_batch = max(self._batch_size, _CELLS_ALWAYS_READ)
         self._hook = Hook(lib, self._params, hook, hook_filter) if hook else None
         self._handles = load(lib, Path(model), model_params, overrides or {})
         free_once = weakref.finalize(self, free, lib, self._handles)
@@ -66,7 +71,7 @@ class Model:
         tokens = self._checked(ids)
         first_wanted = 0 if last is None else len(tokens) - min(max(last, 0), len(tokens))
         logits = np.empty((len(tokens) - first_wanted, self.vocab_size), np.float32)
-        size = max(1, self._params.n_batch)
+        size = self._batch_size
         with self._turn, self._gate:
             if self._makes_embeddings:
                 raise UnsupportedError("with the parameter embeddings there are no logits")
@@ -139,6 +144,16 @@ class Model:
         self.position = 0
         if not self._handles["context"]:
             raise refusal(complaints[::-1], "llama.cpp could not make a context")
+        if self._library.has("clear_cells"):
+            self._overwrite_first_cells()
+
+    def _overwrite_first_cells(self) -> None:
+        """Until October 2023 the KV cache started as it came from malloc, and its first cells were
+        read even while unused. A NaN there passes through the mask.
+        """
+        self._process([0] * min(_CELLS_ALWAYS_READ, self._bind("context_size")()), range(1))
+        self._bind("clear_cells", "c0", "c1")(-1, -1)
+        self.position = 0
 
     def _checked(self, ids: Iterable[int]) -> list[int]:
         tokens = list(ids)

@@ -28,8 +28,11 @@ LEAN_UNIT = re.compile(
     r"|ggml(-(threading|backend|backend-reg|backend-dl))?"
 )
 """The stems of the units that a `vocab_only` load reaches."""
-NOT_FOR_INFERENCE = re.compile(r"llama-(chat|grammar|model-saver|quant|sampler)|ggml-opt")
+NOT_FOR_INFERENCE = re.compile(r"llama-(chat|grammar|model-saver|quant|sampler)")
 """The stems of the units that evaluating a model does not reach."""
+RARE_MEMORY = re.compile(r"llama-(kv-cache-(dsa|dsv4|msa)|memory-(hybrid|recurrent)).*")
+"""The stems of the units for what few architectures have in place of a plain KV cache."""
+USES_RARE_MEMORY = re.compile(r"dsa|dsv4|msa|hybrid|recurrent|build_rs")
 MODELS_HEADER = "src/models/models.h"
 KERNELS = re.compile(r"ggml|(ggml-|k_)quants|ggml-aarch64|sgemm")
 """The stems of the units that compute, besides those in the CPU backend's folder."""

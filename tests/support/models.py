@@ -7,6 +7,8 @@ import gguf
 
 from llama_bisect.inputs.gguf_metadata import read_metadata
 
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SHAPE = {
     "hidden_size": 64,
     "intermediate_size": 128,

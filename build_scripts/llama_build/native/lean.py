@@ -13,6 +13,7 @@ from llama_build.native.objects import Compiler, quick_flags
 from llama_build.native.options import Build, Level, Use
 from llama_build.native.plan import GENERATED_AT, Plan, Unit
 from llama_build.native.prelude import make_prelude
+from llama_build.native.selection import reached
 from llama_build.tree import Tree
 from llama_build.workspace import write_file
 
@@ -56,7 +57,9 @@ def build_lean(
     cmake: CMake, plan: Plan, tree: Tree, level: Level, architecture: str, use: Use
 ) -> Build:
     host, toolchain = cmake.host, cmake.toolchain
-    units = plan.select(level, architecture, use, tree)
+    units = plan.units
+    if level == Level.LEAN:
+        units = reached(plan.single_units, tree, architecture, use)
     main = list(filter(_is_main, units))
     compiler = Compiler(host, toolchain, plan.overlay(tree), use)
     if not main or not all(compiler.tree.follow(unit.path) for unit in units):

@@ -28,7 +28,7 @@ _ENVIRONMENT = {"LC_ALL": "C", "CCACHE_NODIRECT": "1"}
 
 
 def _computes(unit: Unit) -> bool:
-    is_a_kernel = upstream.KERNELS.fullmatch(Path(unit.path).stem)
+    is_a_kernel = upstream.KERNELS.fullmatch(unit.stem)
     return bool(is_a_kernel) or unit.path.startswith(upstream.CPU_BACKEND)
 
 

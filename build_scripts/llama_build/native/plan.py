@@ -8,7 +8,6 @@ import os
 import re
 import shlex
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -16,7 +15,6 @@ from llama_build import upstream
 from llama_build.cache import digest
 from llama_build.errors import LeftOut, blame_host
 from llama_build.native.cmake import CMake
-from llama_build.native.options import Level, Use
 from llama_build.tree import LINK, File, Tree
 from llama_build.workspace import Workspace, list_files, mode_of
 
@@ -38,6 +36,10 @@ class Unit:
     target: str
 
     @property
+    def stem(self) -> str:
+        return PurePosixPath(self.path).stem
+
+    @property
     def is_cxx(self) -> bool:
         return not self.path.endswith(".c")
 
@@ -57,53 +59,15 @@ class Plan:
             }
         )
 
-    def select(self, level: Level, architecture: str, use: Use, tree: Tree) -> list[Unit]:
-        """A miss costs time only: the probe moves up a level."""
-        if level == Level.WIDE:
-            return self.units
-        units = self._without_unity()
-        models = [unit for unit in units if "/models/" in unit.path]
-        own = [unit for unit in models if upstream.architecture_file(architecture).match(unit.path)]
-        if use == Use.INFERENCE:
-            own += _built_on(own, models, tree)
-        return [
-            unit for unit in units if unit in own or (unit not in models and _reaches(use, unit))
-        ]
-
-    def _without_unity(self) -> list[Unit]:
+    @property
+    def single_units(self) -> list[Unit]:
+        """With each unity file taken apart."""
         units = []
         for unit in self.units:
             text, _ = self.generated.get(unit.path) or ("", "")
             members = re.findall(r'#include "(?:\.\./)+source/(.+)"', text)
             units += [Unit(path, unit.flags, unit.target) for path in members] or [unit]
         return units
-
-
-def _reaches(use: Use, unit: Unit) -> bool:
-    stem = PurePosixPath(unit.path).stem
-    if use == Use.INFERENCE:
-        return not upstream.NOT_FOR_INFERENCE.fullmatch(stem)
-    return bool(upstream.LEAN_UNIT.fullmatch(stem))
-
-
-def _built_on(own: list[Unit], models: list[Unit], tree: Tree) -> list[Unit]:
-    """The files of the other models and shared parts that an architecture's code names."""
-    stems = [_snake_stem(unit) for unit in own]
-    paths = [
-        path
-        for path in (*(unit.path for unit in own), upstream.MODELS_HEADER)
-        if path in tree.files
-    ]
-    texts = {path: text.decode(errors="replace") for path, text in tree.read(paths)}
-    header = texts.pop(upstream.MODELS_HEADER, "")
-    classes = [re.findall(rf"(?ms)^struct llama_model_{stem}\b.*?^}}", header) for stem in stems]
-    code = "\n".join([*texts.values(), *chain.from_iterable(classes)])
-    named = set(re.findall(r"\b(?:llama_model|llm_build|llm)_(\w+)", code))
-    return [unit for unit in models if _snake_stem(unit) in named]
-
-
-def _snake_stem(unit: Unit) -> str:
-    return PurePosixPath(unit.path).stem.replace("-", "_")
 
 
 def _units(workspace: Workspace) -> list[tuple[str, list[str], str]]:

@@ -1,6 +1,7 @@
 """The limits on memory and time that a process has, hands down, or sets itself."""
 
 import contextlib
+import os
 import sys
 from pathlib import Path
 
@@ -9,7 +10,6 @@ CAN_FORK = sys.platform == "linux"
 _USUAL_STACK = 8_000_000  # a little under the 8 MiB of Linux and macOS
 
 if sys.platform == "win32":
-    import os
     import threading
     import time
 
@@ -64,6 +64,19 @@ def available_memory() -> int:
     with contextlib.suppress(OSError, ValueError):  # there is none, or it reads "max"
         return min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return available
+
+
+def whole_cores() -> int:
+    """How many threads can compute at once. ggml's spin while they wait, so more are far slower."""
+    import psutil
+
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if sys.platform == "linux":
+        limits.append(len(os.sched_getaffinity(0)))
+    with contextlib.suppress(OSError, ValueError):  # there is none, or it reads "max"
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        limits.append(max(1, quota // period))
+    return min(limits)
 
 
 def tight_limit(wanted: float) -> str | None:

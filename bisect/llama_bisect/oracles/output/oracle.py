@@ -24,6 +24,7 @@ from llama_bisect.results import Bisection, Change, Departure
 from llama_bisect.settings import Settings
 from llama_build import Build, InputError, upstream
 from llama_build.native.options import SHORTCUTS
+from llama_build.system.limits import whole_cores
 
 if TYPE_CHECKING:  # it loads numpy, for which other oracles must not wait
     from llama_bisect.oracles.output.baseline import Baseline
@@ -102,7 +103,7 @@ class OutputOracle(Oracle):
         return self._traits[model.key]
 
     def _task(self, setup: Setup, case: Case) -> Task:
-        traits, cores = self._traits_of(setup.model), self.resources.host.jobs
+        traits, cores = self._traits_of(setup.model), min(self.resources.host.jobs, whole_cores())
         layers = 0 if setup.build.backend == "cpu" else _ALL_LAYERS
         return Task(
             text=case.text,

@@ -1,0 +1,69 @@
+"""Faults of inference to plant in real trees, each behind a commit that only rounds otherwise."""
+
+from support.repos import Repo
+
+OLD, NEW = "0.2.90", "0.3.38"
+_OPS = {OLD: "ggml/src/ggml.c", NEW: "ggml/src/ggml-cpu/ops.cpp"}
+_GRAPH = {OLD: "src/llama.cpp", NEW: "src/models/llama.cpp"}
+_LOAD_QUANTS = "        __m256i qx = _mm256_loadu_si256((const __m256i *)x[ib].qs);"
+_MINIMUM = "GGML_FP16_TO_FP32(x[i].dmin);\n\n        memcpy(utmp, x[i].scales, 12);"
+
+
+def rounding(era):
+    edit = (_OPS[era], "1.0f/sqrtf(mean + eps);", "sqrtf(1.0f/(mean + eps));")
+    return [edit] * (2 if era == NEW else 1)
+
+
+def rope(era):
+    """The base is 10,000, and not the model's 100,000."""
+    return _OPS[era], "powf(freq_base, -2.0f/n_dims)", "powf(10000.0f, -2.0f/n_dims)"
+
+
+def one_layer(era, factor=4.0):
+    """The scale of layer 15's attention."""
+    old = "nullptr, kq_scale, il);" if era == NEW else "n_kv, 1.0f/sqrtf(float(n_embd_head)), cb"
+    return _GRAPH[era], old, old.replace(", ", f", (il == 15 ? {factor}f : 1.0f)*", 1)
+
+
+def kernel(era):
+    """With AVX2. Q8_0 takes its last block's scale from the one before; Q4_K's minimum is short."""
+    if era == OLD:
+        return "ggml/src/ggml-quants.c", _MINIMUM, f"0.9f * {_MINIMUM}"
+    old = f"(y[ib].d));\n{_LOAD_QUANTS}"
+    return "ggml/src/ggml-cpu/arch/x86/quants.c", old, old.replace("ib", "ib - (ib == nb - 1)", 1)
+
+
+def kv_cache(era):
+    """A lone token's key goes into the cell before its own."""
+    if era == OLD:
+        old = "n_embd_k_gqa))*kv_head);"
+        return _GRAPH[era], old, "n_embd_k_gqa))*(kv_head - (n_tokens == 1 && kv_head > 0)));"
+    old = "data[s*sinfo.size() + i] = offs + sinfo.idxs[s][i]"
+    return "src/llama-kv-cache.cpp", old, f"{old} - (n_tokens == 1 && sinfo.idxs[s][i] > 0)"
+
+
+def pooling(era):
+    """The mean leaves the first token out."""
+    if era == OLD:
+        return _GRAPH[era], "+ i] = div[seq_id];", "+ i] = i ? div[seq_id] : 0;"
+    return "src/llama-graph.cpp", "+ j] = div[seq_idx];", "+ j] = i + j ? div[seq_idx] : 0;"
+
+
+FAULTS = {fault.__name__: fault for fault in (rope, one_layer, kernel, kv_cache, pooling)}
+
+
+def planted(path, era, faults=FAULTS):
+    """The tags `good` and `rounds`, and for each fault a branch and the tag NAME-fault."""
+    repo = Repo(path, era)
+    repo.git("tag", "good")
+    repo.notes(3)
+    repo.commit("Take one root less", *rounding(era))
+    repo.git("tag", "rounds")
+    for name in faults:
+        repo.git("checkout", "-qb", name, "rounds")
+        repo.notes(3)
+        harmless = [("README.md", None, "Faster.\n"), ("src/unicode.cpp", None, "// The end.\n")]
+        repo.commit("Make it faster", FAULTS[name](era), *harmless)
+        repo.git("tag", f"{name}-fault")
+        repo.notes(4)
+    return repo

@@ -1,0 +1,79 @@
+"""A Llama of random weights that every era loads, and what it should compute."""
+
+import gguf
+import numpy as np
+
+WIDTH, HEADS, LAYERS, HIDDEN, EPSILON = 64, 2, 3, 128, 1e-5
+SPECIAL = ["<unk>", "<s>", "</s>"]
+WORDS = ["▁", *"abcdefghijklmnopqrstuvwxyz"]
+TOKENS = [*SPECIAL, *(f"<0x{byte:02X}>" for byte in range(256)), *WORDS]
+
+
+def random_weights():
+    rng = np.random.default_rng(1)
+    shapes = {"token_embd": (len(TOKENS), WIDTH), "output": (len(TOKENS), WIDTH)}
+    norms = ["output_norm"]
+    for layer in range(LAYERS):
+        shapes |= {f"blk.{layer}.attn_{name}": (WIDTH, WIDTH) for name in ("q", "k", "v", "output")}
+        shapes |= {f"blk.{layer}.ffn_{name}": (HIDDEN, WIDTH) for name in ("gate", "up")}
+        shapes[f"blk.{layer}.ffn_down"] = (WIDTH, HIDDEN)
+        norms += [f"blk.{layer}.attn_norm", f"blk.{layer}.ffn_norm"]
+    weights = {name: rng.normal(0, shape[1] ** -0.5, shape) for name, shape in shapes.items()}
+    weights |= {name: rng.uniform(0.5, 1.5, WIDTH) for name in norms}
+    return {name: values.astype(np.float32) for name, values in weights.items()}
+
+
+def write_llama(path, weights=None):
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_context_length(256)
+    writer.add_embedding_length(WIDTH)
+    writer.add_block_count(LAYERS)
+    writer.add_feed_forward_length(HIDDEN)
+    writer.add_head_count(HEADS)
+    writer.add_rope_dimension_count(WIDTH // HEADS)
+    writer.add_layer_norm_rms_eps(EPSILON)
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(TOKENS)
+    writer.add_token_scores([0.0] * len(TOKENS))
+    writer.add_token_types([2, 3, 3] + [6] * 256 + [1] * len(WORDS))
+    for name, values in (weights or random_weights()).items():
+        writer.add_tensor(f"{name}.weight", values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def _norm(x, weight):
+    return x / np.sqrt((x**2).mean(-1, keepdims=True) + EPSILON) * weight
+
+
+def _heads(x):
+    return x.reshape(len(x), HEADS, -1).swapaxes(0, 1)
+
+
+def _rotated(heads):
+    _, count, size = heads.shape
+    angles = np.outer(np.arange(count), 10_000 ** (-np.arange(0, size, 2) / size))
+    turned = (heads[..., 0::2] + 1j * heads[..., 1::2]) * np.exp(1j * angles)
+    return np.stack([turned.real, turned.imag], axis=-1).reshape(heads.shape)
+
+
+def hidden_states(ids):
+    """By the textbook, in double precision."""
+    weights = {name: values.astype(float) for name, values in random_weights().items()}
+    x = weights["token_embd"][ids]
+    for layer in range(LAYERS):
+        w = {name.split(".")[-1]: w for name, w in weights.items() if f"blk.{layer}." in name}
+        q, k, v = (_heads(_norm(x, w["attn_norm"]) @ w[f"attn_{name}"].T) for name in "qkv")
+        scores = np.tril(np.exp(_rotated(q) @ _rotated(k).swapaxes(1, 2) / q.shape[-1] ** 0.5))
+        mixed = scores / scores.sum(-1, keepdims=True) @ v
+        x = x + mixed.swapaxes(0, 1).reshape(x.shape) @ w["attn_output"].T
+        gate, up = (_norm(x, w["ffn_norm"]) @ w[f"ffn_{name}"].T for name in ("gate", "up"))
+        x = x + (gate / (1 + np.exp(-gate)) * up) @ w["ffn_down"].T
+    return _norm(x, weights["output_norm"])
+
+
+def logits(ids):
+    return hidden_states(ids) @ random_weights()["output"].T

@@ -1,0 +1,85 @@
+"""Made-up logits behind the real output oracle and the real engine.
+
+What a revision does is a word of parts joined by `+`. `r7` rounds in the seventh way. `a*5` adds
+fault `a` at five times the rounding, and `kv*5` does so only token by token. `tok` tokenizes
+otherwise, `nan` gives NaN, and the failures of `worlds` are as there.
+"""
+
+import zlib
+from types import SimpleNamespace
+
+import numpy as np
+
+from llama_bisect.engine.pipeline import answer
+from llama_bisect.engine.regression import Regression
+from llama_bisect.engine.survey import Survey
+from llama_bisect.inputs.model import ModelFile
+from llama_bisect.oracles.output.models import Traits
+from llama_bisect.oracles.output.oracle import OutputOracle
+from llama_bisect.oracles.output.running import Run
+from llama_bisect.oracles.output.tasks import BATCH, STEPS, Answer, Script
+from llama_bisect.settings import Settings
+from support.worlds import CASE, FAILURES
+
+ROUNDING, SHAPE = 0.01, (2, 2000)
+
+
+def _pattern(name):
+    return np.random.default_rng(zlib.crc32(name.encode())).normal(size=SHAPE)
+
+
+def logits_of(parts, path):
+    way = "+".join(part for part in parts if part.startswith("r"))
+    logits = _pattern("the model") + _pattern(way) * ROUNDING / 2**0.5
+    for name, _, size in (part.partition("*") for part in parts):
+        if size and (name != "kv" or path == STEPS):
+            logits += _pattern(name) * ROUNDING * float(size)
+    return logits.astype(np.float32)
+
+
+class _Runs:
+    def __init__(self, folder):
+        self._folder = folder
+
+    def run(self, setup, task, attempt=0):
+        word = setup.build.key
+        if word in FAILURES:
+            return FAILURES[word]
+        parts = word.split("+") + (["r-noise"] if task.noise else [])
+        numbers = {path: logits_of(parts, path) for path in (BATCH, STEPS)}
+        bits = str(zlib.crc32(b"".join(rows.tobytes() for rows in numbers.values())))
+        (self._folder / bits).mkdir(exist_ok=True)
+        for path, rows in numbers.items():
+            np.save(self._folder / bits / path, rows)
+        ids = (1, 3) if "tok" in parts else (1, 2)
+        steps = tuple(((int(row.argmax()), b"<b>", 0.5),) for row in numbers[STEPS])
+        nan = (BATCH,) if "nan" in parts else ()
+        said = Answer(ids, (b"te", b"xt"), Script((1, 2), (5, 6)), steps, bits, (BATCH, STEPS), nan)
+        return Run(setup, task, word, said, self._folder / bits)
+
+
+class Outputs(OutputOracle):
+    def __init__(self, folder, tolerance=None):
+        model = ModelFile(folder, "model", "llama")
+        settings = Settings(watch="output", tolerance=tolerance)
+        host = SimpleNamespace(jobs=1)
+        super().__init__(
+            SimpleNamespace(
+                settings=settings, host=host, model=model, model_for=lambda job: (model, [])
+            )
+        )
+        self._runs, self._traits = _Runs(folder), {"model": Traits(2, None, 1e4, {})}
+
+
+def run(world, folder, good, bad, tolerance=None):
+    observer = world.observer(Outputs(folder, tolerance))
+    result = answer(Regression(observer, (good, bad), world.merge_base(good, bad), [CASE]))
+    result.watched = "output"
+    return result
+
+
+def timeline(world, folder, old, new):
+    observer = world.observer(Outputs(folder))
+    return answer(
+        Survey(observer, (old, new), old, [CASE], lambda cases: [None] * len(cases), True)
+    )

@@ -1,0 +1,137 @@
+"""The bindings' `Model`, held against a textbook Llama."""
+
+import numpy as np
+import pytest
+
+from llama_bindings import (
+    ClosedError,
+    LoadError,
+    Model,
+    ParameterError,
+    TokenRangeError,
+    UnsupportedError,
+)
+from llama_bisect import Lab, build
+from llama_build import Level
+from support import llamas
+from support.apart import apart
+
+IDS = [1, 260, 270, 5, 100, 285, 261, 40, 262]
+SMALL = {"n_ctx": 256, "n_threads": 1, "n_threads_batch": 1, "n_gpu_layers": 0}
+LATER_ERAS = "0.2.12 0.2.20 0.2.38 0.2.56 0.2.64 0.2.90 0.3.2 0.3.7 0.3.9 0.3.16 0.3.38"
+
+
+def compiled(version):
+    with Lab(repo="pypi") as lab:
+        return lab.builder().build(lab.tree(version), Level.LEAN, inference=True).library
+
+
+@pytest.fixture(scope="module")
+def newest():
+    with Lab(repo="conda-forge") as lab:
+        return build(lab, "b9222").library
+
+
+def evaluate_in_every_way(model_path, library):
+    expected = pytest.approx(llamas.logits(IDS), abs=0.02)
+    with Model(model_path, library, params={**SMALL, "n_batch": 4}) as model:
+        assert model.evaluate(IDS) == expected
+        model.reset()
+        assert np.vstack([model.evaluate([token]) for token in IDS]) == expected
+        model.reset()
+        assert model.evaluate(IDS[:3], last=0).shape == (0, len(llamas.TOKENS))
+        assert model.evaluate(IDS[3:], last=3) == pytest.approx(llamas.logits(IDS)[-3:], abs=0.02)
+    with Model(model_path, library, params={**SMALL, "embeddings": True}) as model:
+        last = np.atleast_2d(model.embed(IDS))[-1]
+        assert last == pytest.approx(llamas.hidden_states(IDS)[-1], abs=0.02)
+
+
+def see_tensors(model_path, library):
+    seen = {}
+
+    def keep(tensor):
+        seen[tensor.name] = tensor, tensor.read()
+
+    with Model(model_path, library, params=SMALL, hook=keep) as model:
+        logits = model.evaluate(IDS)
+    tensor, values = seen["result_output"]
+    assert (tensor.operation, tensor.source_types) == ("MUL_MAT", ("f32", "f32"))
+    assert np.array_equal(values.squeeze(), logits)
+    with pytest.raises(ClosedError):
+        tensor.read()
+
+    hooks = {
+        "hook": lambda t: t.write(2 * t.read()),
+        "hook_filter": lambda t: t.name == "result_norm",
+    }
+    with Model(model_path, library, params=SMALL, **hooks) as model:
+        assert model.evaluate(IDS) == pytest.approx(2 * logits, abs=0.02)
+    model = Model(model_path, library, params=SMALL, hook=lambda _: 1 / 0)
+    with model, pytest.raises(ZeroDivisionError):
+        model.evaluate(IDS)
+
+
+@pytest.mark.parametrize(
+    "version", ["0.2.11", *(pytest.param(v, marks=pytest.mark.slow) for v in LATER_ERAS.split())]
+)
+def test_every_era_computes_a_llama(version, tiny_llama):
+    library = compiled(version)
+    apart(evaluate_in_every_way, tiny_llama, library)
+    if version in ("0.2.11", "0.2.12", "0.2.20"):
+        with pytest.raises(UnsupportedError, match="no hook"):
+            apart(see_tensors, tiny_llama, library)
+    else:
+        apart(see_tensors, tiny_llama, library)
+
+
+def test_a_published_library_computes_a_llama(newest, tiny_llama):
+    apart(evaluate_in_every_way, tiny_llama, newest)
+    apart(see_tensors, tiny_llama, newest)
+
+
+def misuse(model_path, library):
+    for params, words in [
+        ({"n_cxt": 1}, "no parameter n_cxt: is it n_ctx"),
+        ({"vocab_only": True}, "no parameter vocab_only"),
+        ({"cb_eval": 1}, "no parameter cb_eval"),
+        ({"n_ctx": -1}, "cannot hold -1"),
+        ({"n_ctx": 1.5}, "a whole number"),
+        ({"type_k": "q9"}, "one of .*q8_0"),
+        ({"embeddings": "perhaps"}, "true or false"),
+        ({"rope_freq_base": float("nan")}, "a number"),
+    ]:
+        with pytest.raises(ParameterError, match=words):
+            Model(model_path, library, params=params)
+    with pytest.raises(LoadError, match="flash"):
+        Model(model_path, library, params={"type_v": "q8_0", "flash_attn": "off"})
+    with Model(model_path, library, params=SMALL) as model:
+        with pytest.raises(TokenRangeError):
+            model.evaluate([len(llamas.TOKENS)])
+        with pytest.raises(UnsupportedError):
+            model.evaluate([1] * 257)
+        with pytest.raises(UnsupportedError):
+            model.embed(IDS)
+        assert model.position == 0
+    with pytest.raises(ClosedError):
+        model.evaluate(IDS)
+
+
+def test_misuse_is_a_clear_error(newest, tiny_llama):
+    apart(misuse, tiny_llama, newest)
+
+
+def operations(model_path, library, **params):
+    seen = set()
+
+    def note(tensor):
+        seen.add((tensor.operation, tensor.type))
+
+    with Model(model_path, library, params={**SMALL, **params}, hook=note) as model:
+        model.evaluate(IDS)
+    return seen
+
+
+def test_parameters_take_effect_under_an_older_name_too(newest, tiny_llama):
+    fused = apart(operations, tiny_llama, newest, flash_attn_type="enabled", type_k="q8_0")
+    assert {("FLASH_ATTN_EXT", "f32"), ("SET_ROWS", "q8_0")} <= fused
+    assert ("SOFT_MAX", "f32") in apart(operations, tiny_llama, newest, flash_attn=False) - fused
