@@ -14,6 +14,7 @@ sys.path.append(str(Path(__file__).parent.parent / "tests"))  # for the inputs t
 import bindings_speed
 import bisect_speed
 import scaling
+import sensitivity
 
 MEASUREMENTS = {
     "kept-folder": bisect_speed.kept_folder,
@@ -24,6 +25,7 @@ MEASUREMENTS = {
     "long": bisect_speed.long,
     "bindings": bindings_speed.measure,
     "scaling": scaling.measure,
+    "sensitivity": sensitivity.measure,
 }
 
 

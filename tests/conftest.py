@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -10,7 +9,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from llama_bisect import Lab, build
+from llama_bisect import Lab
 from llama_build import Host, Level
 from llama_build.sources.releases import Releases
 from support import examples, llamas, models
@@ -123,13 +122,7 @@ def torch_python():
 
 @pytest.fixture(scope="session")
 def converted(torch_python):
-    """A hub model as an f16 GGUF."""
-
-    def of(name):
-        with Lab(repo="pypi", watch="output", convert=name, converter_python=torch_python) as lab:
-            return lab.origin.convert(lab.tree("0.3.6")).path
-
-    return of
+    return lambda name: models.converted(name, torch_python)
 
 
 @pytest.fixture(scope="session")
@@ -139,18 +132,7 @@ def weights(converted):
 
 @pytest.fixture(scope="session")
 def smollm2(weights, cache):
-    """As f16, Q8_0 or Q4_K_M."""
-
-    def of(kind):
-        path = weights if kind == "f16" else cache / f"smollm2-{kind}.gguf"
-        if not path.exists():
-            with Lab(repo="conda-forge") as lab, lab.host.cache.temporary() as scratch:
-                quantize = build(lab, "b9222").program("llama-quantize")
-                subprocess.run([quantize, weights, scratch / "model.gguf", kind], check=True)
-                (scratch / "model.gguf").replace(path)
-        return path
-
-    return of
+    return lambda kind: models.quantised(weights, kind, cache)
 
 
 @pytest.fixture(scope="session")

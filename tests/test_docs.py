@@ -16,7 +16,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # `.ci/run` runs these sections after the default tests.
 SLOW = re.compile(
-    "compiling|converter|both sides|patch|real model|Hunt|upgrade|two versions|own comm"
+    "compiling|converter|both sides|patch|real model|Hunt|upgrade|two versions|own comm|Wrong output"
 )
 
 
@@ -38,7 +38,9 @@ def folder(tmp_path_factory):
 
 
 @pytest.mark.parametrize("steps", list(transcripts()))
-def test_commands_print_what_the_manual_shows(steps, folder):
+def test_commands_print_what_the_manual_shows(steps, folder, request):
+    if "smollm2-Q8_0.gguf" in steps[0][0]:
+        examples.write_with_weights(folder, request.getfixturevalue("torch_python"))
     for command, shown in steps:
         done = subprocess.run(["bash", "-ec", command], cwd=folder, capture_output=True, text=True)
         assert done.returncode == (1 if command.endswith("# exits 1") else 0), done.stderr

@@ -2,13 +2,14 @@
 
 import difflib
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
 
 from llama_bisect import Lab
 from llama_build.sources.releases import Releases
-from support import models
+from support import faults, llamas, models
 from support.repos import BREAK, SPACE_FAULT, Repo, undo
 
 MESSAGES = [
@@ -84,6 +85,7 @@ def write_all(folder):
     merged_fault(folder / "clone")
     converter_fault(folder / "planted")
     plamo3 = models.plamo3_folder(folder / "plamo3")
+    llamas.write_llama(folder / "tiny.gguf")
     (folder / "chat.json").write_text(json.dumps(MESSAGES))
     (folder / "prompt.txt").write_text(PROMPT)
     with Lab(repo="pypi", convert=plamo3) as lab:
@@ -98,5 +100,13 @@ def write_all(folder):
     return folder
 
 
+def write_with_weights(folder, torch_python):
+    models.quantised(models.converted(models.SMOLLM2, torch_python), "Q8_0", folder)
+    if not (folder / "faults").exists():
+        faults.planted(folder / "faults", faults.OLD, ["one_layer"])
+
+
 if __name__ == "__main__":
     write_all(Path(sys.argv[1]))
+    if python := os.environ.get("LLAMA_TEST_TORCH_PYTHON"):
+        write_with_weights(Path(sys.argv[1]), python)

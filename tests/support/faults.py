@@ -5,7 +5,7 @@ from support.repos import Repo
 OLD, NEW = "0.2.90", "0.3.38"
 _OPS = {OLD: "ggml/src/ggml.c", NEW: "ggml/src/ggml-cpu/ops.cpp"}
 _GRAPH = {OLD: "src/llama.cpp", NEW: "src/models/llama.cpp"}
-_LOAD_QUANTS = "        __m256i qx = _mm256_loadu_si256((const __m256i *)x[ib].qs);"
+LOAD_QUANTS = "        __m256i qx = _mm256_loadu_si256((const __m256i *)x[ib].qs);"
 _MINIMUM = "GGML_FP16_TO_FP32(x[i].dmin);\n\n        memcpy(utmp, x[i].scales, 12);"
 
 
@@ -29,7 +29,7 @@ def kernel(era):
     """With AVX2. Q8_0 takes its last block's scale from the one before; Q4_K's minimum is short."""
     if era == OLD:
         return "ggml/src/ggml-quants.c", _MINIMUM, f"0.9f * {_MINIMUM}"
-    old = f"(y[ib].d));\n{_LOAD_QUANTS}"
+    old = f"(y[ib].d));\n{LOAD_QUANTS}"
     return "ggml/src/ggml-cpu/arch/x86/quants.c", old, old.replace("ib", "ib - (ib == nb - 1)", 1)
 
 

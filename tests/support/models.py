@@ -1,10 +1,13 @@
 """Small Hugging Face folders and model files."""
 
 import json
+import shutil
 import struct
+import subprocess
 
 import gguf
 
+from llama_bisect import Lab, build
 from llama_bisect.inputs.gguf_metadata import read_metadata
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -66,6 +69,22 @@ class Plamo3Tokenizer(PreTrainedTokenizer):
         segments = re.sub(r"(.)\\1{3,}", lambda run: "\\0" + run[0] + "\\0", text).split("\\0")
         return [token for segment in segments for token in self.best(segment)[1]]
 '''
+
+
+def converted(name, torch_python):
+    """A hub model as an f16 GGUF."""
+    with Lab(repo="pypi", watch="output", convert=name, converter_python=torch_python) as lab:
+        return lab.origin.convert(lab.tree("0.3.6")).path
+
+
+def quantised(f16, kind, folder):
+    path = f16 if kind == "f16" else folder / f"smollm2-{kind}.gguf"
+    if not path.exists():
+        with Lab(repo="conda-forge") as lab, lab.host.cache.temporary() as scratch:
+            quantize = build(lab, "b9222").program("llama-quantize")
+            subprocess.run([quantize, f16, scratch / "model.gguf", kind], check=True)
+            shutil.move(scratch / "model.gguf", path)
+    return path
 
 
 def write_json(folder, **files):

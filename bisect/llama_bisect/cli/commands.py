@@ -27,7 +27,7 @@ def _invoke(options: dict[str, Any]) -> "AbstractContextManager[Invocation]":
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="llama-bisect")
 def cli() -> None:
-    """Find the llama.cpp commit that changed your tokens.
+    """Find the llama.cpp commit that changed your tokens or your model's output.
 
     A revision is anything that git resolves, a date, or a merged pull request as pr/10864. With
     --repo pypi it is a version of llama-cpp-python, and with --repo conda-forge or --repo releases
