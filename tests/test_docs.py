@@ -16,7 +16,8 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # `.ci/run` runs these sections after the default tests.
 SLOW = re.compile(
-    "compiling|converter|both sides|patch|real model|Hunt|upgrade|two versions|own comm|Wrong output"
+    "compiling|converter|both sides|patch|real model|Hunt|upgrade|two versions|own comm"
+    "|Wrong output"
 )
 
 
