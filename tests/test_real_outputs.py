@@ -55,7 +55,7 @@ def test_flash_attention_only_rounds_otherwise(kind, smollm2):
         lab.tolerance = 0
         assert run(lab, "b5649", "b9222", PROMPT).culprit.revision.id == "b6402"
         lab.params = {"flash_attn": False}
-        assert run(lab, "b6191", "b9222", PROMPT).status == "no-change"
+        assert run(lab, "b6191", "b6441", PROMPT).status == "no-change"
 
 
 @pytest.mark.parametrize("kind", KINDS)
