@@ -15,6 +15,7 @@ import bindings_speed
 import bisect_speed
 import scaling
 import sensitivity
+import under_noise
 
 MEASUREMENTS = {
     "kept-folder": bisect_speed.kept_folder,
@@ -26,6 +27,7 @@ MEASUREMENTS = {
     "bindings": bindings_speed.measure,
     "scaling": scaling.measure,
     "sensitivity": sensitivity.measure,
+    "noise": under_noise.measure,
 }
 
 

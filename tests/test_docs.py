@@ -17,7 +17,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # `.ci/run` runs these sections after the default tests.
 SLOW = re.compile(
     "compiling|converter|both sides|patch|real model|Hunt|upgrade|two versions|own comm"
-    "|Wrong output"
+    "|Wrong output|Slower|More memory|comes and goes|get faster|server's reply"
 )
 
 

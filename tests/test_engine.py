@@ -6,36 +6,9 @@ import random
 import pytest
 
 from llama_bisect import Interrupted
-from support.worlds import LEFT_OUT, World, straight
+from support.worlds import LEFT_OUT, World, graph, line, told
 
 pytestmark = pytest.mark.quick
-
-
-def line(words, **more):
-    """Revisions 0, 1, 2... `A*3` is three that do A."""
-    does = []
-    for part in words.split():
-        word, _, count = part.partition("*")
-        does += [word] * int(count or 1)
-    return World(straight(len(does)), {str(n): word for n, word in enumerate(does)}, **more)
-
-
-def graph(text):
-    """`name=word<parent,parent`, oldest first."""
-    parents, does = {}, {}
-    for part in text.split():
-        head, _, tail = part.partition("<")
-        name, does[name] = head.split("=")
-        parents[name] = tuple(tail.split(",")) if tail else ()
-    return World(parents, does)
-
-
-def told(result):
-    """The status, then the culprit or the candidates."""
-    names = [revision.id for revision in result.culprit.candidates] if result.culprit else []
-    if len(names) > 2:
-        names = [names[0], "..", names[-1]]
-    return " ".join([result.status, *(["fix"] if result.is_fix else []), *names])
 
 
 LINES = {
@@ -182,11 +155,13 @@ def test_a_commands_boundary_is_repeated_on_both_sides():
     assert runs.count("4") == runs.count("5") == 7
 
 
-def test_a_command_that_passes_by_luck_names_nobody():
-    luck = iter([0, 0, 1])
+def test_a_command_that_passes_by_luck_is_not_taken_for_good():
+    luck = iter([0, 0])
     world = line("good*2 lucky*3 bad*5")
-    result = world.run_command("0", "9", lambda w: next(luck) if w == "lucky" else int(w == "bad"))
-    assert (result.status, result.changes) == ("unstable", [])
+    result = world.run_command(
+        "0", "9", lambda w: next(luck, 1) if w == "lucky" else int(w == "bad")
+    )
+    assert told(result) == "found 2"
 
 
 def test_a_timeline_lists_crashes_and_changes_that_are_undone():

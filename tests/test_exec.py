@@ -50,13 +50,13 @@ def test_output_that_varies_is_refused_until_it_is_narrowed(standin, fault):
 
 
 def test_a_bad_commit_that_passes_twice_by_luck_is_not_taken_for_good(standin, tmp_path):
-    standin.commit("Fault", FAULT)
+    fault = standin.commit("Fault", FAULT)
     standin.commit("Harmless", FAULT)  # only so that the command can tell the two apart
     luck = (
         f"{LINE} | grep -q ^98 && echo >> {tmp_path}/runs && [ $(wc -l < {tmp_path}/runs) -le 2 ]"
     )
     done = standin.bisect_command(f"{IS_RIGHT} || {{ {luck}; }}", "--exit-code")
-    assert (done.json["status"], done.named) == ("unstable", [])
+    assert done.named == [fault]
 
 
 def test_upstreams_one_program_is_built_and_not_taken_from_the_user(standin, tmp_path):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from llama_bisect import Lab, run, tokenize
+from llama_bisect import Lab, run, timeline, tokenize
 from support.standins import tokenizing
 
 MISCHIEF = r"""
@@ -51,10 +51,17 @@ def test_crashes_and_hangs_are_bisected_and_confirmed_on_full_builds(
     assert (change.revision.id, change.after.outcome, change.level) == (fault, outcome, "full")
 
 
-@pytest.mark.parametrize(("text", "status"), [("lean only", "no-change"), ("vary", "unstable")])
-def test_a_lean_builds_own_crash_and_an_answer_that_varies_blame_nobody(lab, standin, text, status):
-    result = run(lab, standin.base, "master", text)
-    assert (result.status, result.changes) == (status, [])
+def test_a_lean_builds_own_crash_blames_nobody(lab, standin):
+    result = run(lab, standin.base, "master", "lean only")
+    assert (result.status, result.changes) == ("no-change", [])
+
+
+def test_ids_that_vary_are_counted_by_run_and_refused_by_timeline(lab, standin, fault):
+    change = run(lab, standin.base, "master", ["a", "vary"]).culprit
+    assert (change.revision.id, change.case.text, change.level) == (fault, b"vary", "lean")
+    assert (change.effects[0].before, change.effects[0].after) == (0, 1)
+    assert run(lab, standin.base, "master", ["a", "vary"]).stats["builds"] == 0
+    assert timeline(lab, standin.base, "master", "vary").status == "unstable"
 
 
 def test_neither_a_time_out_nor_an_answer_under_a_longer_one_is_reused(standin, fault):

@@ -147,9 +147,9 @@ def test_exact_observations_never_give_a_wrong_culprit(count):
     assert statuses["range"] > count / 50
 
 
-@pytest.mark.parametrize("count", SIZES)
+@pytest.mark.parametrize("count", [pytest.param(500, marks=pytest.mark.quick), SIZES[1]])
 def test_a_command_that_fails_at_random_is_wrong_less_than_once_in_a_thousand(count):
     statuses = Counter(map(flaky_bisect, range(count)))
     print(statuses)
     assert statuses["wrong"] < count / 1000
-    assert statuses["found"] > count / 10
+    assert statuses["found"] > count / 2

@@ -7,6 +7,7 @@ from llama_bisect.commands.compare import compare
 from llama_bisect.commands.run import run
 from llama_bisect.commands.timeline import timeline
 from llama_bisect.commands.tokenize import tokenize
+from llama_bisect.effects import Effect
 from llama_bisect.engine.errors import Interrupted
 from llama_bisect.inputs.cases import Case, read_cases, read_prompt, write_cases
 from llama_bisect.inputs.command import Command
@@ -38,6 +39,7 @@ __all__ = [
     "Column",
     "Command",
     "Comparison",
+    "Effect",
     "Finding",
     "HostError",
     "InputError",

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from llama_bisect.inputs.cases import Case
+from llama_bisect.inputs.metric import Metric
 from llama_bisect.inputs.model import ModelFile
 from llama_build import Patch, Tree
 
@@ -25,6 +26,8 @@ class Job:
     """Convert the model with this revision, and not with the subject."""
     configured_as: Tree | None = None
     """Borrow this tree's compiler flags. The result is then only a guess."""
+    metric: Metric | None = None
+    """Measure this of the one case. Such a run is never answered from the cache."""
 
     @property
     def size(self) -> int:

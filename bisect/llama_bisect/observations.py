@@ -78,6 +78,16 @@ class Inference:
 
 
 @dataclass(frozen=True, slots=True)
+class Reading:
+    """A number that one run gave."""
+
+    name: str
+    value: float
+    unit: str = ""
+    about: str = ""
+
+
+@dataclass(frozen=True, slots=True)
 class Observation:
     outcome: Outcome
     ids: tuple[int, ...] = ()
@@ -95,6 +105,10 @@ class Observation:
     inference: Inference | None = None
     probe: str = field(default="", compare=False)
     """Lets an oracle find the run that gave this."""
+    readings: tuple[Reading, ...] = ()
+    """Under a metric. Such a run keeps no answer."""
+    log: str = field(default="", compare=False)
+    """The last words of a server that died."""
 
     @property
     def ok(self) -> bool:
@@ -114,6 +128,8 @@ class Observation:
     def summary(self) -> str:
         if not self.ok:
             return ": ".join(filter(None, [f"{self.outcome} {self.signal}".strip(), self.detail]))
+        if self.readings:
+            return ", ".join(f"{r.name} {r.value:.4g} {r.unit}".strip() for r in self.readings)
         if self.status is not None:
             return f"exit status {self.status}"
         if self.inference:

@@ -3,6 +3,7 @@
 import enum
 from dataclasses import dataclass, field
 
+from llama_bisect.effects import Effect
 from llama_bisect.inputs.cases import Case
 from llama_bisect.observations import Observation, Probe
 from llama_build import Level, Revision
@@ -121,6 +122,12 @@ class Change:
     trend: str | None = None
     """Against the reference: `better`, `worse`, `mixed` or `neither`."""
     explanation: Explanation | None = None
+    confidence: float = 1.0
+    """That the cause is among the candidates. 1 where observations are exact."""
+    effects: list[Effect] = field(default_factory=list)
+    """Where observations vary: what was followed, then any other rows of `llama-bench`."""
+    share: float | None = None
+    """Of the endpoints' whole difference."""
 
     @property
     def commits_between(self) -> str | None:
@@ -143,6 +150,8 @@ class Step:
     level: Level | None
     seen: Observation | None = None
     """Of the first case."""
+    samples: tuple[float, ...] = ()
+    """Where observations vary, each run's number, or 1 for an event and 0 for none."""
 
 
 @dataclass(kw_only=True)
@@ -160,6 +169,8 @@ class Bisection(Result):
     path: list[Step] = field(default_factory=list)
     order: list[str] = field(default_factory=list)
     """The revisions of the path, oldest first."""
+    effects: list[Effect] = field(default_factory=list)
+    """As in a change, but from the good endpoint to the bad."""
     grid: list[Column] = field(default_factory=list)
     """For `timeline`, all cases at the start and after each change."""
     model: str = ""

@@ -37,6 +37,9 @@ class Finished:
     timed_out: bool
     flooded: bool
     """Standard output passed `OUTPUT_LIMIT`. Only the end of each stream is kept."""
+    seconds: float = 0
+    peak_bytes: int = 0
+    """Of its largest process, where the system tells; else 0."""
 
     @property
     def log(self) -> str:
@@ -125,17 +128,18 @@ class Runner:
         with tempfile.TemporaryFile() as source:
             source.write(stdin)
             source.seek(0)
-            pipe = subprocess.PIPE
+            pipe, start = subprocess.PIPE, time.perf_counter()
             child = self.start(command, env, cwd=cwd, stdin=source, stdout=pipe, stderr=pipe)
         pipes, child.stdout, child.stderr = (child.stdout, child.stderr), None, None
         try:
             output, errors = map(_Reader, pipes)  # which close them
             timed_out = not _wait(child, output, timeout, patience)
+            costs = time.perf_counter() - start, self._keeper.peak_bytes(child)
         finally:
             status = self.reap(child)
         self.check()  # a child that we killed has not crashed
         kept = output.result()
-        return Finished(status, kept, errors.result(), timed_out, len(kept) > OUTPUT_LIMIT)
+        return Finished(status, kept, errors.result(), timed_out, len(kept) > OUTPUT_LIMIT, *costs)
 
     def stop(self) -> None:
         with self._lock:

@@ -21,6 +21,7 @@ PROMPT = (
     "<|start_header_id|>user<|end_header_id|>\n\nHi there!<|eot_id|>"
     "<|start_header_id|>assistant<|end_header_id|>\n\n"
 )
+REQUEST = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 4, "temperature": 0}
 SPLIT_AT_MARKS = """\
     for (size_t at = 0; at < text.size();) {
         const size_t open = text.find("<s>", at), mark = std::min(open, text.find("</s>", at));
@@ -87,6 +88,8 @@ def write_all(folder):
     plamo3 = models.plamo3_folder(folder / "plamo3")
     llamas.write_llama(folder / "tiny.gguf")
     (folder / "chat.json").write_text(json.dumps(MESSAGES))
+    (folder / "request.json").write_text(json.dumps(REQUEST))
+    (folder / "specials.txt").write_text("<|reserved_special_token_100|>hello\n" * 600)
     (folder / "prompt.txt").write_text(PROMPT)
     with Lab(repo="pypi", convert=plamo3) as lab:
         vocabularies = Releases(lab.host).vocabularies
@@ -103,7 +106,7 @@ def write_all(folder):
 def write_with_weights(folder, torch_python):
     models.quantised(models.converted(models.SMOLLM2, torch_python), "Q8_0", folder)
     if not (folder / "faults").exists():
-        faults.planted(folder / "faults", faults.OLD, ["one_layer"])
+        faults.planted(folder / "faults", faults.OLD, ["one_layer", *faults.NOISY])
 
 
 if __name__ == "__main__":

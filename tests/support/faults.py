@@ -1,4 +1,4 @@
-"""Faults of inference to plant in real trees, each behind a commit that only rounds otherwise."""
+"""Faults to plant in real trees, each behind a commit that only rounds otherwise."""
 
 from support.repos import Repo
 
@@ -52,6 +52,37 @@ def pooling(era):
 FAULTS = {fault.__name__: fault for fault in (rope, one_layer, kernel, kv_cache, pooling)}
 
 
+_DECODE = "    const int ret = llama_decode_internal(*ctx, batch);\n"
+
+
+def slowdown(era):
+    """A lone token takes a ninth longer, so 10% fewer are generated in a second."""
+    start = "    const int64_t start = ggml_time_us();\n"
+    wait = (
+        "    const int64_t end = ggml_time_us() + (ggml_time_us() - start) / 9;\n"
+        "    while (batch.n_tokens == 1 && ggml_time_us() < end) {}\n"
+    )
+    return _GRAPH[era], _DECODE, start + _DECODE + wait
+
+
+def leak(era):
+    """Two megabytes at each call."""
+    lost = "    static char * volatile lost; memset(lost = new char[2 << 20], 1, 2 << 20);\n"
+    return _GRAPH[era], _DECODE, lost + _DECODE
+
+
+def crash(era):
+    """In one process of five."""
+    draw = (
+        "    static bool doomed = ggml_time_us() % 5 == 0; if (doomed) *(volatile int *) 0 = 0;\n"
+    )
+    return _GRAPH[era], _DECODE, draw + _DECODE
+
+
+NOISY = {fault.__name__: fault for fault in (slowdown, leak, crash)}
+"""For the old era only."""
+
+
 def planted(path, era, faults=FAULTS):
     """The tags `good` and `rounds`, and for each fault a branch and the tag NAME-fault."""
     repo = Repo(path, era)
@@ -63,7 +94,7 @@ def planted(path, era, faults=FAULTS):
         repo.git("checkout", "-qb", name, "rounds")
         repo.notes(3)
         harmless = [("README.md", None, "Faster.\n"), ("src/unicode.cpp", None, "// The end.\n")]
-        repo.commit("Make it faster", FAULTS[name](era), *harmless)
+        repo.commit("Make it faster", (FAULTS | NOISY)[name](era), *harmless)
         repo.git("tag", f"{name}-fault")
         repo.notes(4)
     return repo

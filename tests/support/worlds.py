@@ -8,6 +8,7 @@ from llama_bisect import Case, Command, Observation, Outcome, Probe, Untestable
 from llama_bisect.engine.observer import Observer
 from llama_bisect.engine.pipeline import answer
 from llama_bisect.engine.regression import Regression
+from llama_bisect.engine.routes import bisect
 from llama_bisect.engine.survey import Survey
 from llama_bisect.jobs import Needs
 from llama_bisect.oracles.command.oracle import CommandOracle
@@ -29,6 +30,7 @@ FAILURES = {
     "refuse": Observation(Outcome.LOAD_ERROR, detail="unknown architecture"),
 }
 LEFT_OUT = "left-out"
+RUN_SECONDS, BUILD_SECONDS = 0.2, 200
 
 
 def ids_of(word):
@@ -50,6 +52,7 @@ class World(Source, Provider):
         self.likely, self.built, self.cores = set(likely), set(built), cores
         self.graft = graft or does.get
         self.jobs = []
+        self.seconds, self.compiled = 0.0, set()
         self.ancestors = {}
         for name, parents in graph.items():
             self.ancestors[name] = {name}.union(*(self.ancestors[parent] for parent in parents))
@@ -86,10 +89,14 @@ class World(Source, Provider):
         return False
 
     def already_built(self, full):
-        return self.built
+        return self.built | self.compiled
 
     def build(self, job, needs, level):
         self.jobs.append(job)
+        if isinstance(job.subject, str):
+            is_built = job.subject in self.built or job.subject in self.compiled
+            self.seconds += RUN_SECONDS if is_built else BUILD_SECONDS
+            self.compiled.add(job.subject)
         if isinstance(job.subject, Tree):
             [(_, donor)] = job.subject.read([VOCAB])
             word = self.graft(donor.decode())
@@ -104,17 +111,20 @@ class World(Source, Provider):
         return Build(Path(word), level)
 
     def observer(self, oracle):
-        return Observer(self, self, oracle, self.cores, lambda work, jobs: list(map(work, jobs)))
+        def in_turn(work, jobs):
+            return list(map(work, jobs))
+
+        return Observer(self, self, oracle, self.cores, in_turn, lambda: self.seconds)
 
     def run(self, good, bad, expect=None):
         expected = [ids_of(expect) if expect else None]
         base = self.merge_base(good, bad)
-        return answer(Regression(self.observer(Tokens()), (good, bad), base, [CASE], expected))
+        return bisect(Regression(self.observer(Tokens()), (good, bad), base, [CASE], expected))
 
     def run_command(self, good, bad, status):
         """`status` gives the command's exit status for a word, anew at each call."""
         observer = self.observer(Script(status))
-        return answer(Regression(observer, (good, bad), self.merge_base(good, bad), []))
+        return bisect(Regression(observer, (good, bad), self.merge_base(good, bad), []))
 
     def timeline(self, old, new, exhaustive=False):
         def nothing_known(cases):
@@ -142,6 +152,33 @@ class Script(CommandOracle):
 
     def observe(self, build, job, needs):
         return Probe((Observation(Outcome.OK, status=self._status(build.key)),), build.level)
+
+
+def line(words, **more):
+    """Revisions 0, 1, 2... `A*3` is three that do A."""
+    does = []
+    for part in words.split():
+        word, _, count = part.partition("*")
+        does += [word] * int(count or 1)
+    return World(straight(len(does)), {str(n): word for n, word in enumerate(does)}, **more)
+
+
+def graph(text):
+    """`name=word<parent,parent`, oldest first."""
+    parents, does = {}, {}
+    for part in text.split():
+        head, _, tail = part.partition("<")
+        name, does[name] = head.split("=")
+        parents[name] = tuple(tail.split(",")) if tail else ()
+    return World(parents, does)
+
+
+def told(result):
+    """The status, then the culprit or the candidates."""
+    names = [revision.id for revision in result.culprit.candidates] if result.culprit else []
+    if len(names) > 2:
+        names = [names[0], "..", names[-1]]
+    return " ".join([result.status, *(["fix"] if result.is_fix else []), *names])
 
 
 def random_graph(rng: random.Random):

@@ -15,6 +15,7 @@ from llama_bisect.cli import streams
 if TYPE_CHECKING:
     from llama_bisect.cli.invocation import Invocation
 
+_OF_THE_SEARCH = ("explain", "budget", "prebuilt", "metric", "repeat", "max_runs")
 _CHECK_STATUS = {"good": 0, "bad": 1, "skip": 125}
 
 
@@ -27,7 +28,7 @@ def _invoke(options: dict[str, Any]) -> "AbstractContextManager[Invocation]":
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="llama-bisect")
 def cli() -> None:
-    """Find the llama.cpp commit that changed your tokens or your model's output.
+    """Find the llama.cpp commit that changed your tokens or your model's output, or made it slower.
 
     A revision is anything that git resolves, a date, or a merged pull request as pr/10864. With
     --repo pypi it is a version of llama-cpp-python, and with --repo conda-forge or --repo releases
@@ -64,16 +65,40 @@ def cli() -> None:
 )
 @click.option("--match", metavar="REGEX", help="With --exec: compare only what this matches.")
 @click.option("--exit-code", is_flag=True, help="With --exec: 0 is good, 125 skip, 1 to 127 bad.")
+@click.option("--crashes", is_flag=True, help="Like --exit-code, and a crash is bad too.")
+@click.option(
+    "--serve",
+    metavar="COMMAND",
+    help="With --exec: start this server for each run, at $LLAMA_BISECT_URL.",
+)
+@click.option(
+    "--metric",
+    metavar="time|memory|bench|REGEX",
+    help="Compare a number: what a run costs, llama-bench's table, or what REGEX captures.",
+)
+@click.option(
+    "--repeat",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Observe a revision up to N times before believing that it is well.",
+)
+@click.option(
+    "--max-runs",
+    type=click.IntRange(1),
+    default=10_000,
+    show_default=True,
+    metavar="N",
+    help="Where runs vary, stop narrowing after so many, and give a range.",
+)
 @shared.targets
 def run(
     good: str,
     bad: str,
-    prebuilt: bool,
-    explain: bool,
-    budget: int,
     line: str | None,
     match: str | None,
     exit_code: bool,
+    crashes: bool,
+    serve: str | None,
     targets: tuple[str, ...],
     **options: Any,
 ) -> int:
@@ -81,13 +106,14 @@ def run(
 
     Exits 0 when it names one, 1 when it cannot, 2 on wrong use, 3 when this machine failed.
     """
-    if not line and (match or exit_code or targets):
-        raise click.UsageError("--match, --exit-code and --target go with --exec")
-    command = api.Command(line, match, exit_code, targets) if line else None
-    with _invoke({**options, "command": command}) as call:
-        result = call.result = api.run(
-            call.lab, good, bad, call.cases, explain=explain, budget=budget, prebuilt=prebuilt
+    if not line and (match or exit_code or crashes or serve or targets):
+        raise click.UsageError(
+            "--match, --exit-code, --crashes, --serve and --target go with --exec"
         )
+    command = api.Command(line, match, exit_code, targets, crashes, serve) if line else None
+    how = {name: options.pop(name) for name in _OF_THE_SEARCH}
+    with _invoke({**options, "command": command}) as call:
+        result = call.result = api.run(call.lab, good, bad, call.cases, **how)
     return int(result.status != "found")
 
 

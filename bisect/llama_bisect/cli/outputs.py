@@ -51,7 +51,7 @@ def _inputs(options: Mapping[str, Any]) -> Iterator[str | Path]:
             yield patch
     for folder in _values(options, _MODEL_FOLDERS):
         yield Path(folder, "README.md")  # the model card
-    for line in _values(options, ["line"]):
+    for line in _values(options, ["line", "serve"]):
         for words in re.findall(r"""'([^']*)'|"([^"]*)"|([^\s'"<>|;&()=@]+)""", line):
             yield os.path.expanduser("".join(words))
 

@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 
 from llama_bisect.engine.errors import NeedsFullBuilds, NoAnswer
 from llama_bisect.engine.search import Search
 from llama_bisect.jobs import Job
 from llama_bisect.observations import Probe
-from llama_bisect.oracles.base import Repeats
+from llama_bisect.oracles.base import Oracle, Repeats
 from llama_bisect.results import Column, Status, short
 from llama_bisect.search.boundaries import Boundary
 from llama_build import Level
@@ -56,11 +57,12 @@ def _confirm(search: Search, revisions: Sequence[str]) -> None:
         search.probes[revision] = probe
 
 
-def confirm_by_repeating(search: Search, boundary: Boundary) -> None:
+def confirm_by_repeating(search: Search, boundary: Boundary, least_runs: int) -> None:
     sides, index = [*boundary.before, boundary.after], search.example(boundary)
     case = search.cases[index] if search.cases else None
     seen = [search.probes[side].results[index] for side in sides]
     repeats = search.observer.oracle.repeats(case, seen)
+    repeats = replace(repeats, rounds=max(repeats.rounds, least_runs - 1))
     logger.info("Repeating both sides of %s (rounds: %d)", short(boundary.after), repeats.rounds)
     repeat(search, sides, index, repeats)
 
@@ -79,11 +81,11 @@ def repeat(search: Search, revisions: Sequence[str], index: int, repeats: Repeat
             first = search.probes[revision].only([index])
             for at, seen in enumerate(probe.results):
                 if key(seen) != key(first.results[0]):
-                    raise _unstable(search, revision, index, first, probe.only([at]))
+                    raise unstable(search.observer.oracle, revision, index, first, probe.only([at]))
 
 
-def _unstable(search: Search, revision: str, index: int, first: Probe, again: Probe) -> NoAnswer:
-    name, advice = short(revision), search.observer.oracle.if_unstable
+def unstable(oracle: Oracle, revision: str, index: int, first: Probe, again: Probe) -> NoAnswer:
+    name, advice = short(revision), oracle.if_unstable
     message = f"{name} answers differently when asked again, so no commit can be blamed. {advice}"
     columns = [Column(f"{name}, first time", first), Column(f"{name}, again", again)]
     return NoAnswer(Status.UNSTABLE, message.strip(), index=index, columns=columns)

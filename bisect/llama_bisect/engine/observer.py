@@ -1,6 +1,7 @@
 """From a job to its observations: get the cheapest build that will do, and have it watched."""
 
 import logging
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -23,6 +24,7 @@ class Observer:
     cores: int
     at_once: Callable[[Callable[[Job], Probe], Sequence[Job]], list[Probe]]
     """Runs a function on several jobs side by side."""
+    clock: Callable[[], float] = time.perf_counter
 
     def observe(self, job: Job) -> Probe:
         try:

@@ -3,7 +3,7 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from llama_bisect.engine import confirm
 from llama_bisect.engine.changes import describe
@@ -51,6 +51,8 @@ class Question(ABC):
     base: str
     """The endpoints' merge base, which is one of them unless they have diverged."""
     cases: Sequence[Case]
+    repeat: int | None = field(default=None, kw_only=True)
+    """How often the user wants a revision observed before it is believed to be well."""
 
     @abstractmethod
     def names(self) -> tuple[str, str]:
@@ -122,7 +124,7 @@ class _Attempt:
                 found = self._find(search)
             self._confirm(search, _boundaries(found))
         except NoAnswer as reason:
-            return _without_answer(result, reason)
+            return without_answer(result, reason)
         sides = {
             tip: Side(history, {boundary: describe(search, boundary) for boundary in boundaries})
             for tip, (history, boundaries) in found.items()
@@ -179,15 +181,14 @@ class _Attempt:
             found[tip] = history, search.narrow(history, question.base, tip)
         return found
 
-    @staticmethod
-    def _confirm(search: Search, boundaries: Sequence[Boundary]) -> None:
+    def _confirm(self, search: Search, boundaries: Sequence[Boundary]) -> None:
         for boundary in boundaries:
             confirm.confirm_on_full_builds(search, boundary)
         for boundary in boundaries:
-            confirm.confirm_by_repeating(search, boundary)
+            confirm.confirm_by_repeating(search, boundary, self._question.repeat or 1)
 
 
-def _without_answer(result: Bisection, reason: NoAnswer) -> Bisection:
+def without_answer(result: Bisection, reason: NoAnswer) -> Bisection:
     return replace(
         result,
         status=reason.status,

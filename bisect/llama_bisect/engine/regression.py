@@ -8,12 +8,15 @@ from llama_bisect.engine.errors import NoAnswer
 from llama_bisect.engine.explain import explain
 from llama_bisect.engine.pipeline import Question, Side, Start
 from llama_bisect.engine.search import Search
+from llama_bisect.inputs.metric import Metric
 from llama_bisect.observations import Observation, Probe
 from llama_bisect.results import Bisection, Status, short
 from llama_bisect.search.boundaries import Boundary
 from llama_bisect.search.culprit import find_culprit
+from llama_build import Source
 from llama_build.sources import History
 
+MOST_RUNS = 10_000
 _DRIFT = (
     "The endpoints differ by more than the allowance, but they get there in steps of which none is"
     " more than rounding, so no commit can be blamed."
@@ -30,6 +33,9 @@ class Regression(Question):
     """With one, the culprit is explained in at most so many trials."""
     hints: Sequence[str] = ()
     """Revisions that probably enclose the change."""
+    metric: Metric | None = None
+    most_runs: int = MOST_RUNS
+    """For narrowing down a change under noise."""
 
     def names(self) -> tuple[str, str]:
         good, bad = map(short, self.ends)
@@ -67,12 +73,7 @@ class Regression(Question):
 
         result.culprit = side.changes[culprit]
         result.status = Status.FOUND if culprit.proven else Status.RANGE
-        result.message = _verdict(culprit, "fix" if result.is_fix else "first bad revision")
-        commits = self.observer.source.commits_between(culprit.before[0], culprit.after)
-        if commits and commits > 1:
-            result.message += (
-                f" The cause is among the {commits} commits after {culprit.before[0]}."
-            )
+        result.message = verdict(self.observer.source, culprit, result.is_fix)
         if len(result.changes) > 1:
             result.message += f" Behaviour changes {len(result.changes)} times in this range"
             if not result.is_fix and search.verdicts[culprit.after] != search.verdicts[bad]:
@@ -104,7 +105,15 @@ class Regression(Question):
         return {name: verdicts[name] in like_good for name in judged}
 
 
-def _verdict(culprit: Boundary, role: str) -> str:
+def verdict(source: Source, culprit: Boundary, is_fix: bool) -> str:
+    message = _naming(culprit, "fix" if is_fix else "first bad revision")
+    commits = source.commits_between(culprit.before[0], culprit.after)
+    if commits and commits > 1:
+        message += f" The cause is among the {commits} commits after {culprit.before[0]}."
+    return message
+
+
+def _naming(culprit: Boundary, role: str) -> str:
     if culprit.proven:
         return f"The {role} is {short(culprit.after)}."
     if (count := len(culprit.candidates)) > 1:

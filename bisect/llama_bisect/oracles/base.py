@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from llama_bisect.inputs.cases import Case
+from llama_bisect.inputs.metric import Metric
 from llama_bisect.jobs import Job, Needs
 from llama_bisect.observations import Observation, Probe
 from llama_bisect.reports.document import Block
 from llama_bisect.resources import Resources
 from llama_bisect.results import Bisection, Change, Departure
 from llama_bisect.settings import Settings
-from llama_build import Build
+from llama_build import Build, InputError
 from llama_build.sources import History
 
 Sides = Sequence[tuple[str, Observation]]
@@ -64,6 +65,8 @@ class Oracle(ABC):
     """No two observations may overlap."""
     endpoint_rounds: ClassVar[int] = 0
     """How often to repeat the endpoints before anything else is built."""
+    second_look: ClassVar[tuple[int, float]] = (5, 2)
+    """How many runs to rest "no change" on, and for how many seconds to go on with them."""
     cases_are_cheap: ClassVar[bool] = True
     """Thousands can be tried, to shrink an input or to audit."""
     if_unstable: ClassVar[str] = ""
@@ -81,6 +84,11 @@ class Oracle(ABC):
     @abstractmethod
     def check_cases(self, cases: Sequence[Case]) -> None:
         """Raise `InputError` unless a bisect can follow these."""
+
+    def check_metric(self, metric: Metric) -> None:
+        """Raise `InputError` unless `observe` can measure it."""
+        if metric.reads_output:
+            raise InputError("this --metric reads what a command prints, so it goes with --exec")
 
     def default_cases(self, job: Job, seed: int) -> list[Case]:
         """What to watch if the user gives no input."""

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 
 from llama_bisect.oracles import ORACLES
+from llama_bisect.reports import variation
 from llama_bisect.reports.changes import explanation, location
 from llama_bisect.reports.document import Block, Code, Facts, Heading, Paragraph
 from llama_bisect.results import Bisection, Change, short
@@ -36,7 +37,10 @@ def bug_form(result: Bisection, change: Change) -> Iterator[Block]:
     if result.upstream_command:
         yield Paragraph("To see it with llama.cpp alone, run this before and after:")
         yield Code(result.upstream_command, users_shell().language)
-    yield from oracle.show_in_issue(change, place)
+    yield from variation.endpoints(result)
+    yield from variation.effect_of(result, change, with_table=True)
+    if not variation.is_measured(result):
+        yield from oracle.show_in_issue(change, place)
     yield from explanation(oracle, change, whole=True)
 
     yield Heading("Fixed By" if result.is_fix else "First Bad Commit")
@@ -45,6 +49,7 @@ def bug_form(result: Bisection, change: Change) -> Iterator[Block]:
         if other is not change:
             yield Paragraph("The behaviour also changes here:")
             yield from location(other, result.converted)
+            yield from variation.effect_of(result, other, with_table=True)
 
     yield Heading("Relevant log output")
     steps = [

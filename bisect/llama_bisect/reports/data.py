@@ -4,6 +4,7 @@ import math
 from dataclasses import asdict
 from typing import Any
 
+from llama_bisect.effects import Effect
 from llama_bisect.inputs.cases import Case, text_fields
 from llama_bisect.observations import Inference, Observation
 from llama_bisect.results import (
@@ -62,7 +63,7 @@ def _observation(seen: Observation) -> Data:
         {piece: _text(piece) for piece in distinct},
         {piece: piece.hex() for piece in distinct},
     )
-    data = {
+    data: Data = {
         "outcome": seen.outcome,
         "ids": list(seen.ids),
         "pieces": [texts[piece] for piece in seen.pieces],
@@ -72,6 +73,10 @@ def _observation(seen: Observation) -> Data:
         "signal": seen.signal,
         "decode_failure": seen.decode_failure,
     }
+    if seen.log:
+        data["log"] = seen.log
+    if seen.readings:
+        data["readings"] = {reading.name: reading.value for reading in seen.readings}
     if seen.status is not None:
         return {**data, "output": _text(seen.output), "exit_status": seen.status}
     if seen.inference:
@@ -112,6 +117,10 @@ def _explanation(found: Explanation) -> Data:
     }
 
 
+def _effect(effect: Effect) -> Data:
+    return {**asdict(effect), "interval": effect.interval and list(map(_number, effect.interval))}
+
+
 def _change(change: Change) -> Data:
     return {
         "revision": change.revision and change.revision.id,
@@ -129,6 +138,9 @@ def _change(change: Change) -> Data:
         "vocabulary_changes": change.vocabulary_changes,
         "trend": change.trend,
         "explanation": change.explanation and _explanation(change.explanation),
+        "confidence": change.confidence,
+        "effects": list(map(_effect, change.effects)),
+        "share": change.share,
     }
 
 
@@ -155,6 +167,7 @@ def _body(result: Result) -> Data:
                 (i for i, change in enumerate(result.changes) if change is result.culprit), None
             ),
             "is_fix": result.is_fix,
+            "effects": list(map(_effect, result.effects)),
             "endpoints": [_column(end, results=len(result.cases) == 1) for end in result.endpoints],
             "path": [
                 {
@@ -162,6 +175,7 @@ def _body(result: Result) -> Data:
                     "behaviour": s.behaviour,
                     "build": s.level,
                     "summary": s.summary,
+                    "samples": list(s.samples),
                     "divergence": s.seen
                     and s.seen.inference
                     and _number(s.seen.inference.divergence),

@@ -60,7 +60,24 @@ class Plot:
     """A label, a value and its limit. The value is infinite for a failure."""
 
 
-Block = Heading | Paragraph | Facts | Code | Table | Tokens | Grid | Plot
+@dataclass(frozen=True)
+class Strip:
+    label: str
+    values: tuple[float, ...]
+    is_good: bool
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Every run's value, by revision."""
+
+    quantity: str
+    are_events: bool
+    """The values are 1 and 0."""
+    strips: list[Strip]
+
+
+Block = Heading | Paragraph | Facts | Code | Table | Tokens | Grid | Plot | Samples
 
 
 def excerpt(rows: Alignment, most: int, context: int = 2) -> list[Row | int]:

@@ -7,6 +7,7 @@ import jinja2
 from llama_bisect.quoting import printable, visible
 from llama_bisect.reports.chart import chart
 from llama_bisect.reports.document import Block, excerpt
+from llama_bisect.reports.strips import lay_out
 
 
 def to_html(blocks: Iterable[Block]) -> str:
@@ -16,6 +17,8 @@ def to_html(blocks: Iterable[Block]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(printable=printable, visible=visible, excerpt=excerpt, chart=chart)
+    environment.filters.update(
+        printable=printable, visible=visible, excerpt=excerpt, chart=chart, lay_out=lay_out
+    )
     named = [(type(block).__name__, block) for block in blocks]
     return environment.get_template("page.html.jinja").render(blocks=named)

@@ -13,10 +13,12 @@ from llama_bisect.reports.document import (
     Heading,
     Paragraph,
     Plot,
+    Samples,
     Table,
     Tokens,
     excerpt,
 )
+from llama_bisect.reports.strips import lay_out
 
 _MOST_ROWS, _MOST_TOKENS = 200, 50
 _OUR_LINK = re.compile(r"https://github\.com/[\w./-]+")
@@ -89,6 +91,9 @@ def _block(block: Block) -> str:
         case Plot(title, quantity, limit_name, points):
             cells = ([_plain(label), f"{y:.2g}", f"{limit:.2g}"] for label, y, limit in points)
             return _table([title, quantity, limit_name], cells)
+        case Samples(quantity, _, _):
+            cells = ([_plain(line.label), line.caption] for line in lay_out(block).lines)
+            return _table(["Revision", quantity], cells)
         case Grid(names, rows):
             return _table(
                 ["Case", *names],

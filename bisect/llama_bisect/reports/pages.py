@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from llama_bisect.inputs.cases import Case
 from llama_bisect.oracles import ORACLES, Oracle
 from llama_bisect.quoting import counted, quoted
+from llama_bisect.reports import variation
 from llama_bisect.reports.changes import explanation, location
 from llama_bisect.reports.document import Block, Code, Facts, Grid, Heading, Paragraph, Table
 from llama_bisect.results import Audit, Bisection, Change, Check, Column, Comparison, Result, short
@@ -75,6 +76,9 @@ def _change(
     if len(result.changes) > 1 or change is not result.culprit:
         yield _heading(result, change)
     yield from location(change, result.converted)
+    yield from variation.effect_of(result, change, with_table=False)
+    if variation.is_measured(result):
+        return
     if result.grid:
         changed = len(change.changed_cases)
         one = "One, shrunk" if oracle.cases_are_cheap else "One of them"
@@ -96,10 +100,12 @@ def _path(result: Bisection) -> Table:
 
 def _bisection(oracle: type[Oracle], result: Bisection, whole: bool) -> Iterator[Block]:
     yield Paragraph(result.message, strong=True)
-    if not result.changes and not result.grid:
+    yield from variation.endpoints(result)
+    if not result.changes and not result.grid and not variation.is_measured(result):
         yield from _side_by_side(oracle, result.cases[:1], result.endpoints)
     for change in result.changes:
         yield from _change(oracle, result, change, whole)
+    yield from variation.samples_by_revision(result)
     if whole and result.grid and result.changes:
         yield from (Heading("Cases by revision"), _grid(oracle, result))
     if whole and result.path:

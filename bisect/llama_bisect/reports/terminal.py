@@ -1,5 +1,7 @@
 """Blocks on a terminal. All text goes in as `Text`, so none of it is taken for markup."""
 
+import math
+from collections import Counter
 from collections.abc import Iterable
 
 from rich import box
@@ -15,12 +17,15 @@ from llama_bisect.reports.document import (
     Facts,
     Heading,
     Paragraph,
+    Samples,
     Table,
     Tokens,
     excerpt,
 )
+from llama_bisect.reports.strips import Line, lay_out
 
 _MOST_ROWS, _MOST_TOKENS = 40, 16
+_AXIS = 40  # characters
 _DIFF_STYLES = {"+": "green", "-": "red"}
 
 
@@ -53,6 +58,28 @@ def _tokens(block: Tokens) -> RichTable:
     return table
 
 
+def _drawn(line: Line, is_bar: bool) -> Text:
+    """A dot for a run, a colon for several, and a stroke for the median."""
+
+    def column(place: float) -> int:
+        return round(place * (_AXIS - 1))
+
+    counts = Counter(map(column, line.places))
+    marks = [" .:"[min(2, counts[at])] for at in range(_AXIS)]
+    marks[column(line.middle)] = "|"
+    drawing = "#" * math.ceil(line.middle * _AXIS) if is_bar else "".join(marks)
+    return Text(drawing, "green" if line.is_good else "yellow")
+
+
+def _samples(block: Samples) -> RichTable:
+    layout = lay_out(block)
+    axis = layout.low + layout.high.rjust(_AXIS - len(layout.low))
+    table = _table(["Revision", axis, block.quantity])
+    for line in layout.lines:
+        table.add_row(Text(printable(line.label)), _drawn(line, block.are_events), line.caption)
+    return table
+
+
 def show(blocks: Iterable[Block], console: Console) -> None:
     def line(*parts: str | tuple[str, str]) -> None:
         console.print(Text.assemble(*parts), soft_wrap=True)
@@ -75,5 +102,7 @@ def show(blocks: Iterable[Block], console: Console) -> None:
             for row in block.rows:
                 table.add_row(*(Text(printable(cell)) for cell in row))
             console.print(table)
+        elif isinstance(block, Samples):
+            console.print("", _samples(block))
         elif isinstance(block, Tokens):
             console.print("", _tokens(block), "")

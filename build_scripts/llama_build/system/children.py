@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 Child = subprocess.Popen[bytes]
@@ -32,6 +33,9 @@ if sys.platform == "win32":
             psutil.Process(child.pid).resume()
             return child
 
+        def peak_bytes(self, child: Child) -> int:
+            return job.peak_bytes() if (job := self._jobs.get(child)) else 0
+
         def end(self, child: Child) -> None:
             if job := self._jobs.pop(child, None):
                 job.end()
@@ -42,7 +46,7 @@ if sys.platform == "win32":
     def stopped_members(_child: Child) -> set[tuple[int, float]]:
         return set()  # there is no SIGSTOP
 
-    def leaving_nothing(command: Sequence[str] | str) -> Sequence[str] | str:
+    def leaving_nothing(command: Sequence[str] | str, _costs: Path) -> Sequence[str] | str:
         return command  # no process can leave its job
 
 else:
@@ -70,6 +74,9 @@ else:
             )
             return launch({self._mark: "1"}, {"start_new_session": True})
 
+        def peak_bytes(self, _child: Child) -> int:
+            return 0  # the system's figure would include ours, which the child had before `exec`
+
         def end(self, child: Child) -> None:
             if child.poll() is None:
                 reaper.end_tree(child.pid)
@@ -87,6 +94,6 @@ else:
         """The processes that a signal has stopped, each with the CPU time that it has had."""
         return reaper.stopped_members(child.pid)
 
-    def leaving_nothing(command: Sequence[str] | str) -> Sequence[str] | str:
-        """A command whose daemons end with it."""
-        return reaper.command("keep", *command)
+    def leaving_nothing(command: Sequence[str] | str, costs: Path) -> Sequence[str] | str:
+        """A command whose daemons end with it. `costs` may get its seconds and peak bytes."""
+        return reaper.command("keep", str(costs), *command)

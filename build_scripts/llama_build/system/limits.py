@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -64,6 +65,17 @@ def available_memory() -> int:
     with contextlib.suppress(OSError, ValueError):  # there is none, or it reads "max"
         return min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return available
+
+
+def peak_bytes(pid: int) -> int:
+    """The most memory that a running process has held. macOS tells only what it holds now."""
+    if sys.platform == "linux":
+        peak = re.search(rb"^VmHWM:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_bytes(), re.M)
+        return int(peak[1]) * 1024 if peak else 0
+    import psutil
+
+    memory = psutil.Process(pid).memory_info()
+    return int(getattr(memory, "peak_wset", memory.rss))
 
 
 def whole_cores() -> int:

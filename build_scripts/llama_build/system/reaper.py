@@ -2,14 +2,16 @@
 
 This file is also a program, and imports nothing of ours so that it starts quickly:
 
-    reaper.py guard VARIABLE  When the input ends, end every process that has this variable.
-    reaper.py keep COMMAND... Run a command, and end what it leaves behind.
+    reaper.py guard VARIABLE        When the input ends, end every process that has this variable.
+    reaper.py keep FILE COMMAND...  Run a command, and end what it leaves behind. FILE gets its
+                                    seconds, and the peak bytes of its largest process.
 """
 
 import contextlib
 import os
 import signal
 import sys
+import time
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -85,17 +87,21 @@ def _guard(mark: str) -> None:
             end_tree(process.pid)
 
 
-def _keep(arguments: list[str]) -> int:
+def _keep(costs: str, arguments: list[str]) -> int:
     """Return the command's status as a shell would."""
     if sys.platform == "linux":  # orphans become our children, and so cannot slip away
         import ctypes
 
         ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     ignored_by_python = (signal.SIGPIPE, signal.SIGXFSZ)
+    start = time.perf_counter()
     child = os.posix_spawn(arguments[0], arguments, os.environ, setsigdef=ignored_by_python)
-    ended, status = os.wait()
+    ended, status, usage = os.wait3(0)
     while ended != child:
-        ended, status = os.wait()
+        ended, status, usage = os.wait3(0)
+    seconds = time.perf_counter() - start
+    with open(costs, "w") as file:
+        print(seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), file=file)
     with contextlib.suppress(ChildProcessError):  # which says that no child is left
         while True:
             os.waitpid(-1, os.WNOHANG)
@@ -109,4 +115,4 @@ if __name__ == "__main__":
         _guard(sys.argv[2])
     else:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # a traceback would pass for the command's
-        sys.exit(_keep(sys.argv[2:]))
+        sys.exit(_keep(sys.argv[2], sys.argv[3:]))

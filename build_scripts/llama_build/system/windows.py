@@ -24,7 +24,9 @@ class _Limits(ctypes.Structure):
     _fields_ = (
         ("times", ctypes.c_int64 * 2),
         ("flags", wintypes.DWORD),
-        ("rest", ctypes.c_uint64 * 15),
+        ("rest", ctypes.c_uint64 * 13),
+        ("process_peak", ctypes.c_uint64),
+        ("job_peak", ctypes.c_uint64),
     )
 
 
@@ -63,6 +65,15 @@ class JobObject:
             _checked(_kernel.AssignProcessToJobObject(job, process))
         finally:
             _kernel.CloseHandle(process)
+
+    def peak_bytes(self) -> int:
+        """The most memory that any one member has had committed."""
+        found = _Limits()
+        size = ctypes.sizeof(found)
+        _kernel.QueryInformationJobObject(
+            self._job, _EXTENDED_LIMITS, ctypes.byref(found), size, None
+        )
+        return int(found.process_peak)
 
     def end(self) -> None:
         """Wait for them too: until they are gone, their files and ports are taken."""

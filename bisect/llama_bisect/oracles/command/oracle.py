@@ -6,12 +6,13 @@ from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 
 from llama_bisect.inputs.cases import Case
+from llama_bisect.inputs.metric import Metric
 from llama_bisect.jobs import Job, Needs
 from llama_bisect.observations import Observation, Probe
 from llama_bisect.oracles.base import ROUNDS_AGAINST_LUCK, Aspect, Oracle, Paths, Repeats, Sides
 from llama_bisect.oracles.command.running import ReadWatch, run_command
 from llama_bisect.quoting import visible
-from llama_bisect.reports.document import Block, Code, Facts
+from llama_bisect.reports.document import Block, Code, Facts, Paragraph
 from llama_bisect.resources import Resources
 from llama_bisect.settings import Settings
 from llama_build import Build, InputError, upstream
@@ -65,7 +66,11 @@ class CommandOracle(Oracle):
     aspect = Aspect(_key, _failure)
     runs_alone = True  # two may share files, a port or a GPU
     endpoint_rounds = 1
-    if_unstable = "Fix the seed, or narrow the output with --match."
+    second_look = (20, 120)
+    if_unstable = (
+        "Fix the seed, or narrow the output with --match. For a crash add --crashes, and for a"
+        " timing --metric."
+    )
 
     def __init__(self, resources: Resources) -> None:
         super().__init__(resources)
@@ -87,6 +92,12 @@ class CommandOracle(Oracle):
         if cases:
             raise InputError("--exec takes no input")
 
+    def check_metric(self, metric: Metric) -> None:
+        if self._command.match or self._command.ignores_output:
+            raise InputError(
+                "--metric judges by itself: leave out --match, --exit-code and --crashes"
+            )
+
     def prepare(self, ends: Sequence[str] = ()) -> None:
         self._warned = self._cli_means_completion = False
         if "llama-cli" in self._command.programs:  # or the rename would be the culprit
@@ -105,7 +116,7 @@ class CommandOracle(Oracle):
         with host.cache.temporary() as aliases:
             self._write_aliases(build, aliases)
             timeout = self.settings.timeout or _TIMEOUT
-            seen = run_command(host, self._command, build, timeout, [aliases])
+            seen = run_command(host, self._command, build, timeout, [aliases], job.metric)
         if self._cli_means_completion:
             notes.append(_CHAT)
         if not (watch.saw_a_read if watch.works else self._names_the_build):
@@ -125,14 +136,14 @@ class CommandOracle(Oracle):
 
     @property
     def _names_the_build(self) -> bool:
-        return bool(self._command.programs) or "LLAMA_BISECT_PREFIX" in self._command.line
+        return bool(self._command.programs) or "LLAMA_BISECT_PREFIX" in self._command.lines
 
     @property
     def paths(self) -> Paths:
         return Paths(related=[upstream.COMPILED])
 
     def can_be_good(self, seen: Observation) -> bool:
-        if self._command.exit_code:
+        if self._command.ignores_output:
             return seen.ok and not seen.status
         return seen.ok and seen.status not in users_shell().not_found
 
@@ -140,17 +151,13 @@ class CommandOracle(Oracle):
         return Repeats(ROUNDS_AGAINST_LUCK)
 
     def scope(self, cases: int, closely: bool) -> str:
-        if self._command.exit_code:
+        if self._command.ignores_output:
             watched, unwatched = "whether the command exits with 0", "its output"
         elif self._command.match:
             watched, unwatched = "the exit status and what --match finds", "the rest of the output"
         else:
             watched, unwatched = "the exit status and standard output", "standard error"
-        return (
-            f"watched: {watched}, in {1 + self.endpoint_rounds} runs of each endpoint; not watched:"
-            f" {unwatched}, files that it writes, its speed, and failures too rare to show in so"
-            " few runs"
-        )
+        return f"watched: {watched}; not watched: {unwatched}, files that it writes, and its speed"
 
     def remark_on_agreement(self, good: Probe) -> str | None:
         if status := good.results[0].status:
@@ -166,6 +173,10 @@ class CommandOracle(Oracle):
             words += ["--match", command.match]
         if command.exit_code:
             words.append("--exit-code")
+        if command.crashes:
+            words.append("--crashes")
+        if command.serve:
+            words += ["--serve", command.serve]
         for target in command.targets:
             words += ["--target", target]
         return words
@@ -180,3 +191,7 @@ class CommandOracle(Oracle):
         )
         if len(sides) == 2 and all(seen.ok for _, seen in sides):
             yield from _output_diff(sides)
+        for name, seen in sides:
+            if seen.log:
+                yield Paragraph(f"The end of the server's log, {name}:")
+                yield Code(seen.log)

@@ -3,11 +3,15 @@
 import contextlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from llama_bisect.inputs.command import Command
+from llama_bisect.inputs.metric import Metric
 from llama_bisect.observations import Observation, Outcome
+from llama_bisect.oracles.command.replies import without_passing_fields
 from llama_build import Build, Host, HostError, Level
 from llama_build.backends import BACKENDS, used_a_device
 from llama_build.errors import DISK_TROUBLE, blame_limits, blame_loader, blame_signal
@@ -16,23 +20,86 @@ from llama_build.system import signals
 from llama_build.system.children import leaving_nothing
 from llama_build.system.shells import users_shell
 
+if TYPE_CHECKING:  # it loads an HTTP client, for which other commands must not wait
+    from llama_bisect.oracles.command.server import Server
+
 _SKIP = 125
+_LOG_LINES = 15
+_PORT_TAKEN = re.compile(r"couldn't bind|Address already in use")
 _NO_LAYERS = re.compile(r"(-ngl|gpu-layers)[ =]+0\b")  # a device then still takes large batches
 _ENOUGH_MEMORY = 4 << 30  # under a lower limit, no failure is believed
 _OUT_OF_MEMORY = re.compile(r"bad_alloc|(cannot|failed to) (allocate|map)|out of memory", re.I)
 
 
 def run_command(
-    host: Host, command: Command, build: Build, timeout: float, first_on_path: Sequence[Path] = ()
+    host: Host,
+    command: Command,
+    build: Build,
+    timeout: float,
+    first_on_path: Sequence[Path] = (),
+    metric: Metric | None = None,
 ) -> Observation:
     env = {**build.environment(first_on_path), "LLAMA_BISECT_PREFIX": str(build.prefix)}
-    shell = leaving_nothing(users_shell().running(command.line))
-    done = host.runner.run(shell, env=env, timeout=timeout)
     host.counts["probes"] += 1
+    if not command.serve:
+        return _judge(command, build, _run(host, command.line, env, timeout), metric)
+
+    from llama_bisect.oracles.command.server import serving
+
+    with serving(host, command.serve, env) as server:
+        if not server.becomes_healthy(timeout):
+            return _death(server) if server.has_ended() else _never_healthy(server)
+        done = _run(host, command.line, env | server.variables, timeout)
+        if server.has_died():
+            return _death(server)
+        if metric:
+            done = replace(done, peak_bytes=server.peak_bytes())
+        return _judge(command, build, done, metric, server.log)
+
+
+def _run(host: Host, line: str, env: Mapping[str, str], timeout: float) -> Finished:
+    with host.cache.temporary() as scratch:
+        costs = scratch / "costs"
+        shell = leaving_nothing(users_shell().running(line), costs)
+        done = host.runner.run(shell, env=env, timeout=timeout)
+        if costs.exists() and (words := costs.read_text().split()):
+            return replace(done, seconds=float(words[0]), peak_bytes=int(words[1]))
+        return done
+
+
+def _last_lines(log: str) -> list[str]:
+    return [line[:300] for line in log.strip().splitlines()[-_LOG_LINES:]]
+
+
+def _never_healthy(server: "Server") -> Observation:
+    detail = f"the server never answered at {server.url}/health"
+    return Observation(Outcome.TIMEOUT, detail=detail, log="\n".join(_last_lines(server.log)))
+
+
+def _death(server: "Server") -> Observation:
+    status, lines = signals.from_shell(server.status), _last_lines(server.log) or [""]
+    log = "\n".join(lines)
+    _blame_machine(status, log)
+    if _PORT_TAKEN.search(log):
+        raise HostError(f"the server could not listen at {server.url}: run the command again")
+    detail = f"the server died: {lines[-1]}".removesuffix(": ")
+    return Observation(Outcome.CRASH, signal=signals.ending(status), detail=detail, log=log)
+
+
+def _judge(
+    command: Command, build: Build, done: Finished, metric: Metric | None, server_log: str = ""
+) -> Observation:
     if done.timed_out:
         return Observation(Outcome.TIMEOUT)
-    _require_backend(command, build, done.log)
-    return _observation(command, build, done)
+    _require_backend(command, build, server_log + done.log)
+    seen = _observation(command, build, done)
+    if not metric or not seen.ok:
+        return seen
+    if seen.status:  # a run that failed is no timing
+        return replace(seen, output=None)
+    readings = metric.read(done.seconds, done.peak_bytes, server_log + done.log)
+    detail = "" if readings else metric.if_missing
+    return Observation(Outcome.OK, status=0, detail=detail, readings=readings)
 
 
 def _require_backend(command: Command, build: Build, log: str) -> None:
@@ -40,7 +107,7 @@ def _require_backend(command: Command, build: Build, log: str) -> None:
     if build.backend == "cpu":
         if on_device and build.level == Level.DOWNLOADED:
             raise HostError("the command used a GPU: name its --backend, or add -ngl 0")
-    elif on_device is False and not _NO_LAYERS.search(command.line):
+    elif on_device is False and not _NO_LAYERS.search(command.lines):
         raise HostError(
             f"the command ran on the CPU, not on {BACKENDS[build.backend].title}: add -ngl 99,"
             " or check the driver"
@@ -67,23 +134,25 @@ def _observation(command: Command, build: Build, done: Finished) -> Observation:
     status = signals.from_shell(done.status)
     if status:
         _blame_machine(status, errors)
-    if command.exit_code:
-        if not 0 <= status < 128:
-            raise HostError(
-                f"the command ended with {signals.ending(status)}, which stops a bisect under"
-                " --exit-code"
-            )
+    if command.exit_code and not 0 <= status < 128:
+        raise HostError(
+            f"the command ended with {signals.ending(status)}, which stops a bisect under"
+            " --exit-code; with --crashes it is a verdict"
+        )
+    if status < 0:
+        return Observation(Outcome.CRASH, signal=signals.ending(status), detail=detail)
+    if command.ignores_output:
         if status == _SKIP:
             return Observation(Outcome.UNTESTABLE, detail=f"the command exited with {_SKIP}")
         return Observation(Outcome.OK, status=status, detail=detail)
-    if status < 0:
-        return Observation(Outcome.CRASH, signal=signals.ending(status), detail=detail)
     if done.flooded:
         return Observation(Outcome.ERROR, detail="more than 16 MiB of output")
     output = done.output.replace(os.fsencode(build.prefix), b"$LLAMA_BISECT_PREFIX")
     if command.match:
         found = re.finditer(os.fsencode(command.match), output, re.MULTILINE)
         output = b"".join(b" ".join(match.groups(b"") or [match[0]]) + b"\n" for match in found)
+    elif command.serve:
+        output = without_passing_fields(output)
     return Observation(Outcome.OK, output=output, status=status, detail=detail)
 
 

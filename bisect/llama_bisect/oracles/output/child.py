@@ -9,6 +9,7 @@ import os
 import pickle
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -32,7 +33,7 @@ from llama_bisect.inputs.settings import Value
 from llama_bisect.oracles.output.divergence import log_probabilities
 from llama_bisect.oracles.output.tasks import BATCH, STEPS, Answer, Script, Task, context_size
 from llama_bisect.oracles.output.traces import Recorder, add_noise, is_product
-from llama_build.system.limits import confine, end_after
+from llama_build.system.limits import confine, end_after, peak_bytes
 from llama_build.system.signals import OUR_FAULT
 
 _NUMBERS = Path("numbers")
@@ -139,6 +140,7 @@ class _Run:
         paths = (BATCH, STEPS) if task.to_generate else (BATCH,)
         paths = (task.trace.path,) if task.trace else paths
         numbers: dict[str, Floats] = {}
+        start = time.perf_counter()
         if STEPS in paths and task.script:
             numbers[STEPS] = self._follow(script)
         elif STEPS in paths:
@@ -146,6 +148,7 @@ class _Run:
             script = Script(self._ids, tuple(map(int, numbers[STEPS].argmax(axis=1))))
         if BATCH in paths:
             numbers[BATCH] = self._in_a_batch(script)
+        seconds, peak = time.perf_counter() - start, peak_bytes(os.getpid())
 
         # A model may rule a token out with minus infinity.
         not_finite = tuple(path for path in paths if not np.isfinite(numbers[path].max(1)).all())
@@ -159,6 +162,8 @@ class _Run:
             bits=self._save(numbers),
             paths=paths,
             not_finite=not_finite,
+            seconds=seconds,
+            peak_bytes=peak,
         )
 
     def _save(self, numbers: dict[str, Floats]) -> str:

@@ -6,6 +6,7 @@ from threading import Lock
 from typing import TYPE_CHECKING
 
 from llama_bisect.inputs.cases import Case, require_cases
+from llama_bisect.inputs.metric import Metric
 from llama_bisect.inputs.model import ModelFile
 from llama_bisect.jobs import Job, Needs
 from llama_bisect.observations import Inference, Observation, Outcome, Probe
@@ -48,6 +49,7 @@ class OutputOracle(Oracle):
     name = "output"
     aspect = Aspect(_key, _failure)
     runs_alone = True  # which also makes the good revision the first
+    second_look = (5, 20)
     cases_are_cheap = False
     if_unstable = "If that is only noise, raise --tolerance."
 
@@ -94,7 +96,10 @@ class OutputOracle(Oracle):
         assert needs.model
         setup = Setup(build, needs.model)
         with self._lock:
-            results = tuple(self._observe(setup, case, job.attempt) for case in job.cases)
+            if job.metric:
+                results = tuple(self._measure(setup, case, job.metric) for case in job.cases)
+            else:
+                results = tuple(self._observe(setup, case, job.attempt) for case in job.cases)
         return Probe(results, build.level, tuple(needs.notes), needs.model)
 
     def _traits_of(self, model: ModelFile) -> models.Traits:
@@ -115,6 +120,13 @@ class OutputOracle(Oracle):
             to_generate=traits.to_generate,
             longest=traits.longest,
         )
+
+    def _measure(self, setup: Setup, case: Case, metric: Metric) -> Observation:
+        """Each revision generates by itself, which is as much work whatever it generates."""
+        try:
+            return self._runs.measure(setup, self._task(setup, case), metric)
+        except WrongInput as error:
+            return Observation(Outcome.UNSUPPORTED, detail=str(error))
 
     def _observe(self, setup: Setup, case: Case, attempt: int) -> Observation:
         from llama_bisect.oracles.output.baseline import Baseline

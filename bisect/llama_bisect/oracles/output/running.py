@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from threading import Lock
 
+from llama_bisect.inputs.metric import Metric
 from llama_bisect.inputs.model import ModelFile
 from llama_bisect.observations import Observation, Outcome
 from llama_bisect.oracles import probing
@@ -65,18 +66,21 @@ class Runs:
         key = digest(build.key, setup.model.key, conditions, task, attempt)
         with self._one_model:
             record = self._recall(key) or self._make(key, setup, task)
-        kind, _, *values = record
-        if kind == "answer":
-            numbers = cache.get("outputs", values[0].bits)
-            assert numbers
-            return Run(setup, task, key, values[0], numbers.path)
-        if kind == "died":
-            return probing.death(*values)
-        if kind == "unusable":
-            raise LeftOut(values[0])
-        if kind == "wrong-input":
-            raise WrongInput(values[0])
-        return Observation(Outcome(kind), detail=values[0])
+        if record[0] != "answer":
+            return _failure(record)
+        numbers = cache.get("outputs", record[2].bits)
+        assert numbers
+        return Run(setup, task, key, record[2], numbers.path)
+
+    def measure(self, setup: Setup, task: Task, metric: Metric) -> Observation:
+        """Like `run`, but nothing is recalled or kept."""
+        probing.require_library(setup.build)
+        with self._one_model, self.host.cache.temporary() as scratch:
+            record = self._run_child(setup, task, scratch)
+        if record[0] != "answer":
+            return _failure(record)
+        answer: Answer = record[2]
+        return Observation(Outcome.OK, readings=metric.read(answer.seconds, answer.peak_bytes))
 
     def _recall(self, key: str) -> probing.Record | None:
         cache = self.host.cache
@@ -89,8 +93,6 @@ class Runs:
 
     def _make(self, key: str, setup: Setup, task: Task) -> probing.Record:
         cache = self.host.cache
-        _require_memory(setup)
-        self.host.counts["probes"] += 1
         with cache.temporary() as scratch:
             record = self._run_child(setup, task, scratch)
             bits = record[2].bits if record[0] == "answer" else None
@@ -109,6 +111,8 @@ class Runs:
         return _SECONDS + _SECONDS_PER_GB_AND_ID * ids * model.size / 1e9
 
     def _run_child(self, setup: Setup, task: Task, scratch: Path) -> probing.Record:
+        _require_memory(setup)
+        self.host.counts["probes"] += 1
         build, model = setup.build, setup.model
         request = {
             "task": task,
@@ -129,6 +133,17 @@ class Runs:
             raise HostError(f"the model does not fit in this machine's memory ({trouble[0][:200]})")
         probing.blame_machine([record], model.size + _WORKING_MEMORY)
         return record
+
+
+def _failure(record: probing.Record) -> Observation:
+    kind, _, *values = record
+    if kind == "died":
+        return probing.death(*values)
+    if kind == "unusable":
+        raise LeftOut(values[0])
+    if kind == "wrong-input":
+        raise WrongInput(values[0])
+    return Observation(Outcome(kind), detail=values[0])
 
 
 def _require_memory(setup: Setup) -> None:

@@ -66,6 +66,9 @@ class Answer:
     paths: tuple[str, ...]
     not_finite: tuple[str, ...]
     """The paths that gave NaN."""
+    seconds: float = 0
+    """Of evaluating, without loading."""
+    peak_bytes: int = 0
 
 
 def context_size(ids: int) -> int:

@@ -11,7 +11,10 @@ import os
 import pickle
 import signal
 import sys
+import timeit
 import traceback
+from collections.abc import Callable
+from functools import partial
 from typing import Any, BinaryIO
 
 from llama_bindings import (
@@ -22,7 +25,7 @@ from llama_bindings import (
     Tokenizer,
     UnsupportedError,
 )
-from llama_build.system.limits import confine, end_after
+from llama_build.system.limits import confine, end_after, peak_bytes
 from llama_build.system.signals import OUR_FAULT
 
 _KEPT_OUTPUT = 4096
@@ -34,15 +37,26 @@ def _emit(records: BinaryIO, *record: Any) -> None:
     records.flush()
 
 
+def _measure(encode: Callable[[], object]) -> tuple[float, int]:
+    """The seconds of one call, from as many as fill a fifth of a second, and the peak bytes."""
+    peak = peak_bytes(os.getpid())  # now, or a leak would count once for each of those calls
+    calls, seconds = timeit.Timer(encode).autorange()
+    return seconds / calls, peak
+
+
 def _work(tokenizer: Tokenizer, request: Any, records: BinaryIO, position: memoryview) -> None:
     for index in range(position[0], len(request["cases"])):
         position[0] = index
         text, add_special, parse_special, timeout = request["cases"][index]
         try:
             end_after(timeout)
-            ids = tokenizer.encode(
-                text, add_special=add_special, parse_special=None if parse_special else False
-            )
+            parse = None if parse_special else False
+            encode = partial(tokenizer.encode, text, add_special=add_special, parse_special=parse)
+            ids = encode()
+            if request["measure"]:
+                end_after(timeout + 1)
+                _emit(records, "costs", index, *_measure(encode))
+                continue
             _emit(records, "ids", index, ids)
             end_after(timeout)
             pieces = tokenizer.pieces(ids)

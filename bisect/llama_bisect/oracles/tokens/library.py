@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from llama_bisect.inputs.cases import Case, cases_key
+from llama_bisect.inputs.metric import Metric
 from llama_bisect.inputs.model import ModelFile
 from llama_bisect.inputs.settings import Value
 from llama_bisect.observations import Observation, Outcome, Probe
@@ -50,7 +51,11 @@ def _failure(kind: str, values: Sequence[Any], level: Level) -> Observation:
 
 
 def _interpret(
-    records: Sequence[Record], cases: Sequence[Case], level: Level, model: ModelFile
+    records: Sequence[Record],
+    cases: Sequence[Case],
+    level: Level,
+    model: ModelFile,
+    metric: Metric | None,
 ) -> Probe:
     results: dict[int | None, Observation] = {}
     parses = renders = True
@@ -59,6 +64,8 @@ def _interpret(
             parses, renders = values
         elif kind == "ids":
             results[index] = Observation(Outcome.OK, tuple(values[0]))
+        elif kind == "costs" and metric:
+            results[index] = Observation(Outcome.OK, readings=metric.read(*values))
         elif kind == "text":
             pieces, decoded = values
             results[index] = Observation(Outcome.OK, results[index].ids, tuple(pieces), decoded)
@@ -84,6 +91,7 @@ class LibraryProber:
     host: Host
     overrides: dict[str, Value]
     timeout: float | None
+    metric: Metric | None = None
 
     def probe(self, build: Build, model: ModelFile, cases: Sequence[Case], attempt: int) -> Probe:
         """Raise `LeftOut` if the build lacks something. Each `attempt` is a sample of its own."""
@@ -92,17 +100,17 @@ class LibraryProber:
         conditions = (build.backend, sorted(self.overrides.items()), self.timeout, memory_limits())
         key = digest(build.key, model.key, conditions, cases_key(cases), attempt)
         with cache.making("probes", key):
-            if entry := cache.get("probes", key):
+            if not self.metric and (entry := cache.get("probes", key)):
                 records = list(read_records(entry.path / "records"))
             else:
                 records = self._run(build, model, cases)
                 model.require_unchanged()
                 blame_machine(records, _memory_for(cases))
-                if all(map(lasts, records)):
+                if not self.metric and all(map(lasts, records)):
                     with cache.temporary() as folder:
                         (folder / "records").write_bytes(b"".join(map(pickle.dumps, records)))
                         cache.put("probes", key, folder, None)
-        return _interpret(records, cases, build.level, model)
+        return _interpret(records, cases, build.level, model, self.metric)
 
     def _request(self, build: Build, model: ModelFile, cases: Sequence[Case], first: int) -> bytes:
         def seconds(case: Case) -> float:
@@ -113,6 +121,7 @@ class LibraryProber:
             "model": str(model.path),
             "overrides": self.overrides,
             "cases": [(c.text, c.add_special, c.parse_special, seconds(c)) for c in cases],
+            "measure": bool(self.metric),
             "first": first,
             "fork": CAN_FORK,
             "load_timeout": max(self.timeout or 0, _SECONDS),

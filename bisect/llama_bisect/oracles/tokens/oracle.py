@@ -75,7 +75,9 @@ class TokenOracle(Oracle):
     def observe(self, build: Build, job: Job, needs: Needs) -> Probe:
         assert needs.model
         settings = self.settings
-        prober = LibraryProber(self.resources.host, dict(settings.overrides), settings.timeout)
+        prober = LibraryProber(
+            self.resources.host, dict(settings.overrides), settings.timeout, job.metric
+        )
         probe = prober.probe(build, needs.model, job.cases, job.attempt)
         return replace(probe, notes=(*probe.notes, *needs.notes))
 

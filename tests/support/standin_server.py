@@ -1,0 +1,36 @@
+"""A program that stands in for llama-server: `standin_server.py IDS`.
+
+The ids of the stand-in's `llama-tokenize` say which revision it is. `/die` ends a shifted one.
+"""
+
+import http.server
+import json
+import os
+import sys
+import time
+import uuid
+
+IDS = sys.argv[1].split()
+IS_SHIFTED = IDS[0] != "97"
+BALLAST = b"x" * (100 << 20) if IS_SHIFTED and os.environ.get("HEAVY") else b""
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    looks = 0
+
+    def do_GET(self):
+        Handler.looks += 1
+        if self.path == "/die" and IS_SHIFTED:
+            print("GGML_ASSERT(<slot>) failed", file=sys.stderr, flush=True)
+            os.abort()
+        self.send_response(503 if Handler.looks == 1 else 200)
+        self.end_headers()
+        reply = {"id": f"chatcmpl-{uuid.uuid4()}", "created": time.time(), "tokens": IDS}
+        self.wfile.write(b"loading" if Handler.looks == 1 else json.dumps(reply).encode())
+
+
+if pids := os.environ.get("PIDS"):
+    with open(pids, "a") as file:
+        print(os.getpid(), file=file)
+address = os.environ["LLAMA_ARG_HOST"], int(os.environ["LLAMA_ARG_PORT"])
+http.server.HTTPServer(address, Handler).serve_forever()

@@ -1,0 +1,59 @@
+"""Bisects of 1,024 commits under noise, judged by the change that was planted."""
+
+import math
+import random
+from collections import Counter
+
+import pytest
+
+from support.noise import Scenario, simulate
+
+
+def sizes(few, many):
+    return [pytest.param(few, marks=pytest.mark.quick), pytest.param(many, marks=pytest.mark.slow)]
+
+
+def misses(result, scenario):
+    return str(scenario.culprit) not in [revision.id for revision in result.culprit.candidates]
+
+
+def is_honest(missed, doubt):
+    """`doubt` is how many misses the stated confidences allow; chance may add a few."""
+    return missed <= doubt + 3 * math.sqrt(doubt)
+
+
+@pytest.mark.parametrize("count", sizes(40, 10_000))
+def test_at_most_one_in_200_names_a_wrong_commit(count):
+    outcomes, doubt, covered = Counter(), 0, Counter()
+    for seed in range(count):
+        scenario = Scenario.drawn(seed)
+        result, _ = simulate(scenario, seed)
+        named = {change.revision.id for change in result.changes if change.revision}
+        is_wrong = bool(named - {str(scenario.culprit)})
+        outcomes[scenario.kind, "wrong" if is_wrong else str(result.status)] += 1
+        if result.culprit:
+            doubt += 1 - result.culprit.confidence
+            outcomes["all", "missed"] += misses(result, scenario)
+        if result.effects and (interval := result.effects[0].interval):
+            covered[interval[0] <= scenario.after <= interval[1]] += 1
+    print(*sorted(outcomes.items()), f"doubt {doubt:.2f}, intervals {covered}", sep="\n")
+    assert sum(n for (_, outcome), n in outcomes.items() if outcome == "wrong") <= count / 200
+    assert sum(n for (_, outcome), n in outcomes.items() if outcome == "found") > 0.7 * count
+    assert is_honest(outcomes["all", "missed"], doubt)
+    assert is_honest(covered[False], 0.05 * covered.total())
+
+
+@pytest.mark.parametrize("count", sizes(40, 2000))
+def test_the_confidence_of_a_range_is_honest(count):
+    ranges, missed, doubt = 0, 0, 0
+    for seed in range(count):
+        scenario = Scenario.drawn(seed)
+        if scenario.culprit:
+            result, _ = simulate(scenario, seed, most_runs=random.Random(seed).randint(5, 150))
+            if result.status == "range":
+                ranges += 1
+                missed += misses(result, scenario)
+                doubt += 1 - result.culprit.confidence
+    print(f"{ranges} ranges, {missed} missed, doubt {doubt:.2f}")
+    assert ranges > count / 4
+    assert is_honest(missed, doubt)

@@ -1,0 +1,90 @@
+"""Numbers and rare crashes on real trees, while another process loads the machine on and off."""
+
+import json
+import os
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from llama_bisect import Command, Lab, run
+from support import examples, faults
+
+pytestmark = pytest.mark.slow
+
+LOAD = """
+import random, time
+while True:
+    end = time.monotonic() + random.uniform(1, 6)
+    while time.monotonic() < end:
+        bytes(50_000_000).count(1)
+    time.sleep(random.uniform(1, 6))
+"""
+
+
+@pytest.fixture(scope="module")
+def planted(tmp_path_factory):
+    return faults.planted(tmp_path_factory.mktemp("planted"), faults.OLD, faults.NOISY)
+
+
+@pytest.fixture
+def load():
+    """As many as there are cores, each on its own schedule."""
+    busy = [subprocess.Popen([sys.executable, "-c", LOAD]) for _ in range(os.cpu_count())]
+    yield
+    for process in busy:
+        process.kill()
+        process.wait()
+
+
+def find(repo, fault, command, **how):
+    with Lab(repo=repo.path, command=command) as lab:
+        result = run(lab, "good", fault, **how)
+    print(result.message, result.stats, *(effect.summary for effect in result.effects), sep="\n")
+    assert [change.revision for change in result.changes] == [result.culprit.revision]
+    assert result.culprit.revision.id == repo.git("rev-parse", f"{fault}-fault")
+    return result.culprit.effects[0]
+
+
+@pytest.fixture
+def bench(smollm2):
+    return f"llama-bench -m {smollm2('Q8_0')} -p 8 -n 8 -r 1 -t 1"
+
+
+@pytest.mark.parametrize("turn", range(5))
+def test_a_slowdown_of_ten_percent(planted, bench, load, turn):
+    form = ("md", "json", "csv")[turn % 3]
+    effect = find(planted, "slowdown", Command(f"{bench} -o {form}"), metric="bench")
+    assert effect.quantity == "tg8"
+    assert effect.change == pytest.approx(0.9, abs=0.06)
+
+
+@pytest.mark.parametrize("turn", range(5))
+def test_a_leak(planted, bench, load, turn):
+    effect = find(planted, "leak", Command(bench), metric="memory")
+    assert effect.after - effect.before == pytest.approx(22, abs=3)
+
+
+@pytest.mark.parametrize("turn", range(5))
+def test_a_crash_in_one_run_of_five(planted, tiny_llama, load, turn):
+    command = Command(f"llama-bench -m '{tiny_llama}' -p 0 -n 4 -r 1 -t 1", crashes=True)
+    effect = find(planted, "crash", command, repeat=50)
+    assert effect.before == 0
+    assert 0.05 < effect.after < 0.5
+
+
+def test_the_time_of_the_output_oracle(planted, smollm2):
+    settings = {"model": smollm2("Q8_0"), "params": {"n_predict": 16}, "jobs": 1}
+    with Lab(repo=planted.path, watch="output", **settings) as lab:
+        result = run(lab, "slowdown-fault~1", "slowdown-fault", "Once", metric="time")
+    assert (result.status, result.effects[0].change > 1.02) == ("found", True)
+
+
+def test_a_real_server_leaves_no_process(tiny_llama, tmp_path):
+    (tmp_path / "request.json").write_text(json.dumps(examples.REQUEST))
+    line = f"curl -s $LLAMA_BISECT_URL/v1/chat/completions -d @{tmp_path}/request.json"
+    command = Command(line, serve=f"llama-server -m '{tiny_llama}' -t 1 --port 8080")
+    with Lab(repo="conda-forge", command=command) as lab:
+        assert run(lab, "b6999", "b7423").culprit.revision.id == "b7327"
+        assert "llama-server" not in [process.name() for process in psutil.process_iter()]

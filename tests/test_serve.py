@@ -1,0 +1,100 @@
+"""`--serve`, with a stand-in's server."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from llama_bisect.oracles.command.replies import without_passing_fields
+from llama_bisect.oracles.command.server import at_our_address
+from support.standins import FAULT
+
+SCRIPT = Path(__file__).with_name("support") / "standin_server.py"
+SERVER = f'{sys.executable} -I -S {SCRIPT} "$(llama-tokenize ab)"'
+needs_curl = pytest.mark.skipif(not shutil.which("curl"), reason="it needs curl")
+
+
+@pytest.fixture
+def fault(standin):
+    return standin.commit("Fault", FAULT)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("line", "meant"),
+    [
+        ("llama-server -m x", "llama-server @ -m x"),
+        ("A=1 llama-server --port 8080 --host=0.0.0.0 -m x 2>&1", "A=1 llama-server @ -m x 2>&1"),
+        (
+            '"$P/bin/llama-server" -m llama-server.gguf',
+            '"$P/bin/llama-server" @ -m llama-server.gguf',
+        ),
+        ("llama serve -hf a/b", "llama serve @ -hf a/b"),
+        ("llama-server --port $LLAMA_BISECT_PORT", None),
+        ("./start.sh --port 1", None),
+    ],
+)
+def test_a_server_is_given_our_address(line, meant):
+    assert at_our_address(line, 7) == (meant or line).replace("@", "--host 127.0.0.1 --port 7")
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("form", ["{}", "data: {}\n\ndata: [DONE]\n", "{0}{0}", "HTTP 200\n[{}]"])
+def test_ids_and_timings_do_not_count_and_all_else_does(form):
+    def reply(run=0, text="é", token=5):
+        call = {"id": f"call{run}", "function": {"arguments": '{"id": "kept"}'}}
+        choice = {"content": text, "tool_calls": [call], "logprobs": [{"id": token}]}
+        passing = {"id": f"c-{run}", "created": run, "system_fingerprint": f"b{run}"}
+        body = {**passing, "choices": [choice], "timings": {"predicted_ms": run}}
+        return without_passing_fields(form.format(json.dumps(body, indent=run or None)).encode())
+
+    assert reply(1) == reply(2) == reply()
+    assert len({reply(), reply(text="e"), reply(token=6)}) == 3
+    assert "é".encode() in reply() and b"kept" in reply()
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("text", [b"", b'{"cut": "off', b'{"a":' * 100_000, b"plain { text }\r\n"])
+def test_what_is_no_json_stays(text):
+    assert without_passing_fields(text) == text
+
+
+@needs_curl
+def test_a_change_in_replies_is_found_and_no_server_is_left(standin, fault, tmp_path):
+    pids, proxy = tmp_path / "pids", "http://127.0.0.1:1"
+    line = 'curl -s "$LLAMA_BISECT_URL"'
+    done = standin.bisect_command(line, "--serve", SERVER, PIDS=pids, http_proxy=proxy)
+    assert done.named == [fault]
+    assert json.loads(done.json["changes"][0]["after"]["output"]) == {"tokens": ["98", "99"]}
+    assert "--serve" in done.json["command"]
+    assert len(pids.read_text().split()) == done.json["stats"]["probes"]
+    assert not any(psutil.pid_exists(int(pid)) for pid in pids.read_text().split())
+
+
+@needs_curl
+def test_a_server_that_dies_is_a_crash_with_its_log(standin, fault, tmp_path):
+    line, report = 'curl -s "$LLAMA_BISECT_URL/die" || true', tmp_path / "bug.md"
+    done = standin.bisect_command(line, "--serve", SERVER, "--report", report)
+    after = done.json["changes"][0]["after"]
+    assert (done.named, after["outcome"], after["signal"]) == ([fault], "crash", "SIGABRT")
+    assert "GGML_ASSERT(<slot>)" in after["log"]
+    assert "GGML_ASSERT(<slot>)" in report.read_text()
+
+
+@pytest.mark.slow
+def test_memory_is_the_servers(standin, fault):
+    done = standin.bisect_command("true", "--serve", SERVER, "--metric", "memory", HEAVY=1)
+    [effect] = done.json["changes"][0]["effects"]
+    assert effect["after"] - effect["before"] == pytest.approx(100, abs=5)
+
+
+@pytest.mark.parametrize(
+    ("server", "said"),
+    [("echo no such model; exit 1", "no such model"), ("sleep 60", "never answered")],
+)
+def test_a_server_that_does_not_start(standin, fault, server, said):
+    done = standin.bisect_command("true", "--serve", server, "--timeout", 0.3, "--repeat", 2)
+    assert (done.json["status"], said in done.json["message"]) == ("good-fails", True)
