@@ -14,6 +14,7 @@ from llama_bindings.header import load_declarations
 from llama_bindings.library import Library
 
 _DTYPES = {"f32": "f4", "f16": "f2", "f64": "f8", "i8": "i1", "i16": "i2", "i32": "i4", "i64": "i8"}
+_COMPUTE = "GGML_TENSOR_FLAG_COMPUTE"
 _POINTER, _SIZE = ctypes.c_void_p, ctypes.c_size_t
 
 
@@ -27,12 +28,22 @@ class _Ggml:
             found.restype, found.argtypes = result, arguments
             return found
 
-        self.ffi = load_declarations(library.header, ["struct ggml_tensor"]).ffi
+        self.ffi = load_declarations(library.header, ["struct ggml_tensor", _COMPUTE]).ffi
+        try:
+            self._compute_flag = self.ffi.integer_const(_COMPUTE)
+        except AttributeError:
+            self._compute_flag = 0
         self.operation = function("ggml_op_desc", ctypes.c_char_p, _POINTER)
         self.type_name = function("ggml_type_name", ctypes.c_char_p, ctypes.c_int)
         self.size = function("ggml_nbytes", _SIZE, _POINTER)
         self.get = function("ggml_backend_tensor_get", None, _POINTER, _POINTER, _SIZE, _SIZE)
         self.set = function("ggml_backend_tensor_set", None, _POINTER, _POINTER, _SIZE, _SIZE)
+
+    def is_computed(self, address: int) -> bool:
+        """Since 2026 a graph holds branches that are not taken, whose memory has other contents."""
+        if not self._compute_flag:
+            return True
+        return bool(self.ffi.cast("struct ggml_tensor *", address).flags & self._compute_flag)
 
 
 _ggml_of = cache(_Ggml)
@@ -109,12 +120,13 @@ class Hook:
             raise error
 
     def _call(self, node: Any, is_asking: bool, _user_data: Any) -> bool:
-        if self._error:
+        address = int(self._ffi.cast("uintptr_t", node))
+        if self._error or not self._ggml.is_computed(address):
             return False
         if is_asking and not self._is_wanted:
             return True
         try:
-            tensor = Tensor(self._ggml, int(self._ffi.cast("uintptr_t", node)))
+            tensor = Tensor(self._ggml, address)
             if is_asking and self._is_wanted:
                 tensor._address = 0  # it has not been computed yet
                 return bool(self._is_wanted(tensor))

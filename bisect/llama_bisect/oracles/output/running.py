@@ -18,7 +18,7 @@ from llama_build.errors import first_error
 from llama_build.system.limits import available_memory, memory_limits
 
 _CHILD = str(Path(__file__).with_name("child.py"))  # to import it would load numpy
-_RECIPE = 1  # part of the key: raise it when the child would answer a task otherwise
+_RECIPE = 2  # part of the key: raise it when the child would answer a task otherwise
 # A slow machine must not pass for a hang. Two cores take about 15 s for each gigabyte of weights
 # and each hundred ids; a GPU that is emulated takes twenty times as long.
 _SECONDS, _SECONDS_PER_GB_AND_ID = 600, 5
