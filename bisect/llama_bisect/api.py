@@ -9,7 +9,7 @@ from llama_bisect.commands.timeline import timeline
 from llama_bisect.commands.tokenize import tokenize
 from llama_bisect.effects import Effect
 from llama_bisect.engine.errors import Interrupted
-from llama_bisect.inputs.cases import Case, read_cases, read_prompt, write_cases
+from llama_bisect.inputs.cases import Case, process_escapes, read_cases, read_prompt, write_cases
 from llama_bisect.inputs.command import Command
 from llama_bisect.inputs.ids import parse_ids
 from llama_bisect.lab import Lab
@@ -56,6 +56,7 @@ __all__ = [
     "check",
     "compare",
     "parse_ids",
+    "process_escapes",
     "read_cases",
     "read_prompt",
     "render",

@@ -37,7 +37,11 @@ def cli() -> None:
 
 
 @cli.command()
-@click.option("--good", required=True, metavar="REV", help="A revision that is right.")
+@click.option(
+    "--good",
+    metavar="REV",
+    help="A revision that is right. Without it, --expect, --reference or --exit-code finds one.",
+)
 @click.option("--bad", required=True, metavar="REV", help="A revision that is wrong.")
 @shared.watching
 @shared.expect
@@ -92,7 +96,7 @@ def cli() -> None:
 )
 @shared.targets
 def run(
-    good: str,
+    good: str | None,
     bad: str,
     line: str | None,
     match: str | None,

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.text import Text
 
 from llama_bisect.cli.outputs import Terminal, deliver, refuse_overwriting
-from llama_bisect.inputs.cases import Case, read_cases, read_prompt
+from llama_bisect.inputs.cases import Case, process_escapes, read_cases, read_prompt
 from llama_bisect.inputs.chat import read_messages
 from llama_bisect.inputs.ids import read_ids
 from llama_bisect.inputs.settings import parse_pairs, parse_value
@@ -73,7 +73,12 @@ class Invocation:
 
 def _read_cases(options: dict[str, Any]) -> list[Case]:
     cases = [Case(os.fsencode(text)) for text in options.pop("texts", ())]
-    cases += map(read_prompt, options.pop("files", ()))
+    files = options.pop("files", ())
+    if files.count("-") > 1:
+        raise InputError("standard input can be read only once")
+    cases += map(read_prompt, files)
+    if options.pop("escape", False):
+        cases = list(map(process_escapes, cases))
     for path in options.pop("case_files", ()):
         cases += read_cases(path)
     return cases

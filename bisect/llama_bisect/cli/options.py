@@ -99,7 +99,16 @@ probing = group(
     ),
     click.option("--text", "texts", multiple=True, help="A prompt. All inputs can be repeated."),
     click.option(
-        "--file", "files", multiple=True, type=FILE, help="One case: the file's exact bytes."
+        "--file",
+        "files",
+        multiple=True,
+        type=FILE,
+        help="One case: the file's exact bytes, or for - those of standard input.",
+    ),
+    click.option(
+        "--escape",
+        is_flag=True,
+        help=r"Read \n, \t, \xNN and the like in --text and --file, as llama-tokenize does.",
     ),
     click.option(
         "--cases",

@@ -7,6 +7,8 @@ from llama_bisect.command_line import command_line
 from llama_bisect.costs import Costs
 from llama_bisect.engine.regression import MOST_RUNS, Regression
 from llama_bisect.engine.routes import bisect
+from llama_bisect.engine.stepping_back import step_back
+from llama_bisect.inputs.cases import Case
 from llama_bisect.inputs.metric import Metric
 from llama_bisect.lab import Lab
 from llama_bisect.resources import Cases
@@ -16,9 +18,17 @@ from llama_bisect.subjects import split_range
 from llama_build import InputError
 
 
+def _require_a_judge(lab: Lab, cases: Sequence[Case], metric: Metric | None) -> None:
+    has_expectation = lab.reference or any(case.ids is not None for case in cases)
+    if metric or not (has_expectation or lab.oracle.knows_what_is_right):
+        raise InputError(
+            "give --good, or say what is right with --expect, --reference, --exit-code or --crashes"
+        )
+
+
 def run(
     lab: Lab,
-    good: str,
+    good: str | None,
     bad: str,
     cases: Cases = (),
     *,
@@ -31,6 +41,7 @@ def run(
 ) -> Bisection:
     """Find where `bad` stopped behaving like `good`; if `good` is the newer one, find the fix.
 
+    Without `good`, step back until a revision is right.
     `explain` shrinks the input, and narrows the culprit's diff in at most `budget` trials.
     `prebuilt` first narrows the range on upstream's binaries.
     `metric` compares a number: `time`, `memory`, `bench`, or what a regular expression captures.
@@ -44,7 +55,7 @@ def run(
         if not isinstance(number, int) or number < 1:
             raise InputError(f"{name} takes a whole number from 1 up, not {number!r}")
     measured = None if metric is None else Metric(metric)
-    good, bad, backend = split_range(lab, good, bad)
+    named_good, bad, backend = split_range(lab, bad if good is None else good, bad)
     with lab.changed(backend=backend):
         costs = Costs(lab)
         given = lab.resources.complete(cases)
@@ -53,7 +64,16 @@ def run(
             lab.oracle.check_metric(measured)
             if len(given) > 1 or lab.reference or any(case.ids is not None for case in given):
                 raise InputError("--metric takes one input, and no --expect or --reference")
-        good, bad = lab.source.resolve(good), lab.source.resolve(bad)
+        if good is None:
+            _require_a_judge(lab, given, measured)
+            bad = lab.source.resolve(bad)
+            lab.prepare(ends=[bad])
+            found = step_back(lab.observer, bad, given, lab.resources.expected(given), repeat or 1)
+            if isinstance(found, Bisection):
+                return costs.add_to(found, (column.probe for column in found.endpoints))
+            good = found
+        else:
+            good, bad = lab.source.resolve(named_good), lab.source.resolve(bad)
         if good == bad:
             raise InputError(f"--good and --bad are the same revision, {short(good)}")
 

@@ -6,11 +6,17 @@ import json
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from llama_bisect.inputs.files import StrPath, parse_json, read_bytes, read_text
+from llama_bisect.inputs.files import (
+    StrPath,
+    parse_json,
+    read_bytes,
+    read_standard_input,
+    read_text,
+)
 from llama_bisect.inputs.ids import parse_ids
 from llama_build import InputError
 
@@ -18,6 +24,7 @@ CASE_LIMIT = 64 << 20
 _FILE_LIMIT = 512 << 20
 _SEPARATOR = b"\n__ggml_vocab_test__\n"  # between the texts of upstream's .inp files
 _FLAGS = ("add_special", "parse_special")
+_ESCAPES = {b"n": b"\n", b"r": b"\r", b"t": b"\t", b"'": b"'", b'"': b'"', b"\\": b"\\"}
 _KEYS = {"text", "text_hex", "ids", *_FLAGS}
 
 
@@ -56,8 +63,19 @@ def cases_key(cases: Sequence[Case]) -> str:
 
 
 def read_prompt(path: StrPath) -> Case:
-    """One case: every byte of a file."""
-    return Case(read_bytes(path, CASE_LIMIT), origin=("--file", os.fspath(path)))
+    """One case: every byte of a file, or for `-` of standard input."""
+    data = read_standard_input(CASE_LIMIT) if path == "-" else read_bytes(path, CASE_LIMIT)
+    return Case(data, origin=("--file", os.fspath(path)))
+
+
+def process_escapes(case: Case) -> Case:
+    """Read backslashes as `llama-tokenize` does. One that starts no escape stays."""
+
+    def meaning(escape: re.Match[bytes]) -> bytes:
+        return _ESCAPES.get(escape[1]) or bytes([int(escape[1][1:], 16)])
+
+    text = re.sub(rb"""\\([nrt'"\\]|x[0-9a-fA-F]{2})""", meaning, case.text)
+    return replace(case, text=text, origin=(*case.origin, "--escape") if case.origin else ())
 
 
 def _from_record(record: Any, origin: tuple[str, ...]) -> Case:

@@ -4,7 +4,8 @@ import codecs
 import io
 import json
 import os
-from typing import Any
+import sys
+from typing import Any, BinaryIO
 
 from llama_build import InputError
 
@@ -13,20 +14,30 @@ StrPath = str | os.PathLike[str]
 _CHUNK = 1 << 20  # `read(n)` takes n bytes of memory, however short the file is
 
 
-def read_bytes(path: StrPath, limit: int) -> bytes:
-    too_large = InputError(f"{path} is larger than the limit of {limit >> 20} MiB")
+def _read_up_to(file: BinaryIO, name: StrPath, limit: int) -> bytes:
+    too_large = InputError(f"{name} is larger than the limit of {limit >> 20} MiB")
+    if os.fstat(file.fileno()).st_size > limit:
+        raise too_large
     data = io.BytesIO()
+    while chunk := file.read(_CHUNK):
+        data.write(chunk)
+        if data.tell() > limit:  # a pipe has no size to check beforehand
+            raise too_large
+    return data.getvalue()
+
+
+def read_bytes(path: StrPath, limit: int) -> bytes:
     try:
         with open(path, "rb") as file:
-            if os.fstat(file.fileno()).st_size > limit:
-                raise too_large
-            while chunk := file.read(_CHUNK):
-                data.write(chunk)
-                if data.tell() > limit:  # a pipe has no size to check beforehand
-                    raise too_large
+            return _read_up_to(file, path, limit)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
-    return data.getvalue()
+
+
+def read_standard_input(limit: int) -> bytes:
+    if not sys.stdin:
+        raise InputError("standard input is closed")
+    return _read_up_to(sys.stdin.buffer, "standard input", limit)
 
 
 def read_text(path: StrPath, limit: int, errors: str = "strict") -> str:

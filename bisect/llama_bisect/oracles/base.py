@@ -125,6 +125,11 @@ class Oracle(ABC):
     def can_be_good(self, seen: Observation) -> bool:
         return seen.ok
 
+    @property
+    def knows_what_is_right(self) -> bool:
+        """`can_be_good` then says so, with no expectation and no good revision."""
+        return False
+
     def can_judge(self, seen: Observation) -> bool:
         """For `check`, which has no bad endpoint to say which failures count."""
         return seen.was_tried

@@ -16,6 +16,7 @@ from llama_build.native.options import Build
 from llama_build.prebuilt.downloads import Downloader
 from llama_build.sources import UPSTREAM
 from llama_build.sources.base import History, Revision, Source
+from llama_build.sources.spellings import stated_version, tell
 from llama_build.tree import Tree
 
 Listing = dict[str, Any]
@@ -81,12 +82,19 @@ class Published(Source):
         return [name for name in self._listing if self._may_have(name, backend)]
 
     def resolve(self, revision: str) -> str:
+        if stated := stated_version(revision):
+            if not stated.build:
+                raise InputError(
+                    f"{revision!r} has no real build number, and its commit needs a git source:"
+                    " leave out --repo, or name a clone"
+                )
+            return tell(revision, self.resolve(stated.build))
         if backend := re.fullmatch(r"b?[0-9]+@(.+)", revision):
             require_known(backend[1])
         if not re.fullmatch(r"b?[0-9]{1,6}", revision):
             raise InputError(
                 f"with --repo {self.name} a revision is a build number such as b8224, not"
-                f" {revision!r}; commits and dates need a git source"
+                f" {revision!r}; commits, tags and dates need a git source"
             )
         name = f"b{number_of(revision)}"
         if name not in self._listing and not self._is_fresh:
@@ -103,15 +111,17 @@ class Published(Source):
         at = bisect_left(names, number_of(revision), key=number_of)
         return " or ".join(names[max(0, at - 1) : at + 1])
 
+    def earlier(self, revision: str) -> list[str]:
+        names = self._numbered(self._backend)
+        return names[: bisect_left(names, number_of(revision), key=number_of)][::-1]
+
     def commits_between(self, old: str, new: str) -> int:
         return number_of(new) - number_of(old)
 
     def describe(self, revision: str) -> Revision:
-        names = self._numbered(self._backend)
-        earlier = names[: bisect_left(names, number_of(revision), key=number_of)]
         return Revision(
             revision,
-            tuple(earlier[-1:]),
+            tuple(self.earlier(revision)[:1]),
             subject=f"{self.publisher}'s build {revision}",
             link=f"{UPSTREAM}/releases/tag/{revision}",
             upstream=revision,

@@ -52,6 +52,13 @@ class Source(ABC):
     @abstractmethod
     def tree(self, revision: str) -> Tree: ...
 
+    def earlier(self, revision: str) -> list[str]:
+        """Along first parents, nearest first."""
+        line = [revision]
+        while parents := self.describe(line[-1]).parents:
+            line.append(parents[0])
+        return line[1:]
+
     def commits_between(self, old: str, new: str) -> int | None:
         """How many commits lead from a revision to the next, if one stands for several."""
         return None

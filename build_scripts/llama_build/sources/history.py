@@ -12,6 +12,7 @@ from llama_build.sources.names import Names, split_steps
 from llama_build.sources.objects import Fetcher, attach_store
 from llama_build.sources.remotes import Remotes
 from llama_build.sources.repository import GitRefused, Repository
+from llama_build.sources.spellings import Stated, stated_version, tell
 from llama_build.tree import File, Tree
 
 logger = logging.getLogger(__name__)
@@ -34,6 +35,8 @@ class GitSource(Source):
         try:
             return self._names.resolve(revision)
         except InputError:
+            if stated := stated_version(revision):
+                return tell(revision, self._resolve_stated(stated))
             name, _ = split_steps(revision)
             if not self._fetcher or not re.fullmatch(r"[0-9a-f]{40}", name):
                 raise
@@ -41,6 +44,23 @@ class GitSource(Source):
         with contextlib.suppress(GitRefused):
             self._fetcher.commit(name)
         return self._names.resolve(revision)
+
+    def _resolve_stated(self, stated: Stated) -> str:
+        """The hash comes first: a fork's or a patched build's number is not upstream's."""
+        if not stated.commit and not stated.build:
+            raise InputError("that version names no commit and no real build number: try its date")
+        try:
+            return self.resolve(stated.commit or stated.build)
+        except InputError as error:
+            if not stated.commit or not stated.build:
+                raise
+            raise InputError(
+                f"{error}: it may be a fork's commit; for upstream's build of that number, write"
+                f" {stated.build}"
+            ) from error
+
+    def earlier(self, revision: str) -> list[str]:
+        return self._repository.text("rev-list", "--first-parent", revision, "--").split()[1:]
 
     def describe(self, revision: str) -> Revision:
         [row] = self._repository.log(("%P", "%s", "%an", "%cs"), "-1", revision)

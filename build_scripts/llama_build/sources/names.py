@@ -45,6 +45,8 @@ class Names:
         hint = self._repository.shallow_hint()
         if re.fullmatch(r"0\.\d\.\d+", revision):
             hint = "; a version of llama-cpp-python needs --repo pypi"
+            if self._first_ref(f"tags/v{revision}"):
+                hint += f", and llama.cpp's own is v{revision}"
         return InputError(f"unknown revision {revision!r} in {self._source_name}{why}{hint}")
 
     def _find(self, name: str) -> str:

@@ -20,6 +20,7 @@ from llama_build.errors import HostError, InputError
 from llama_build.host import Host
 from llama_build.sources import UPSTREAM
 from llama_build.sources.base import History, Revision, Source, parse_date
+from llama_build.sources.spellings import stated_version
 from llama_build.tree import EXECUTABLE, LINK, REGULAR, File, Tree, blob_id, is_relevant
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _VENDORED = "vendor/llama.cpp/"
+_BUILD_OR_COMMIT = re.compile(r"b?[0-9]{3,6}|[0-9a-f]{7,40}")
 _UPSTREAM_HEAD = ".git/modules/vendor/llama.cpp/HEAD"
 
 
@@ -62,6 +64,11 @@ class Releases(Source):
         return dict(listing)
 
     def resolve(self, revision: str) -> str:
+        if stated_version(revision) or _BUILD_OR_COMMIT.fullmatch(revision):
+            raise InputError(
+                f"with --repo pypi a revision is a version of llama-cpp-python, not {revision!r}:"
+                " for llama.cpp's builds and commits, leave out --repo or name a clone"
+            )
         version, moment = revision.removeprefix("v"), parse_date(revision)
         dates = {
             v: datetime.fromisoformat(r["date"]) for v, r in self._listing.items() if r["date"]
@@ -73,6 +80,11 @@ class Releases(Source):
         if moment and (earlier := [v for v, date in dates.items() if date <= moment]):
             return earlier[-1]
         if version in self._listing:
+            if version != revision:
+                logger.warning(
+                    "%s is llama-cpp-python's; llama.cpp's own tag of that name needs a git source",
+                    revision,
+                )
             return version
         first, last = min(self._listing, key=Version), max(self._listing, key=Version)
         raise InputError(

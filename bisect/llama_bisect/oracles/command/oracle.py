@@ -147,6 +147,10 @@ class CommandOracle(Oracle):
             return seen.ok and not seen.status
         return seen.ok and seen.status not in users_shell().not_found
 
+    @property
+    def knows_what_is_right(self) -> bool:
+        return self._command.ignores_output
+
     def repeats(self, case: Case | None, sides: Sequence[Observation]) -> Repeats:
         return Repeats(ROUNDS_AGAINST_LUCK)
 
