@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from llama_bisect.inputs.cases import Case
 from llama_bisect.lab import Lab
+from llama_build.sources.urls import without_secrets
 from llama_build.system.shells import users_shell
 
 
@@ -11,7 +12,7 @@ def command_line(lab: Lab, task: Sequence[str], case: Case) -> str:
     settings = lab.resources.settings
     values = {
         "--repo": lab.source.name,
-        "--model": settings.model,
+        "--model": settings.model and without_secrets(str(settings.model)),
         "--convert": settings.convert,
         "--reference": settings.reference,
         "--backend": None if settings.backend == "cpu" else settings.backend,

@@ -20,6 +20,7 @@ from llama_build.convert.environment import Environment
 from llama_build.convert.folders import open_folder
 from llama_build.convert.weights import open_weights
 from llama_build.sources import names_published_builds
+from llama_build.sources.urls import without_secrets
 
 Cases = Iterable[Case | str | bytes] | Case | str | bytes
 
@@ -72,6 +73,11 @@ class Resources:
         """The file that every revision loads, or what converts one for each."""
         return self._model or self.reopen_model()
 
+    @property
+    def model_name(self) -> str:
+        """For reports."""
+        return without_secrets(str(self.settings.model or self.settings.convert or ""))
+
     def reopen_model(self) -> ModelFile | Converter:
         """Take up a model file that has changed. Within a command that would mix two models."""
         if not self._model or self._model.has_changed:
@@ -80,7 +86,7 @@ class Resources:
 
     def _open_model(self) -> ModelFile | Converter:
         if self.settings.model:
-            return open_model(self.host, self.settings.model)
+            return open_model(self.host, self.settings.model, self.wants_weights)
         if not self.settings.convert:
             raise InputError("name a model with --model or --convert")
         folder = self._folder(self.settings.convert)

@@ -90,7 +90,7 @@ probing = group(
         "--model",
         metavar="FILE",
         type=click.Path(readable=False),
-        help="A GGUF or pre-GGUF file, or vocab:NAME such as vocab:llama-bpe.",
+        help="A GGUF or pre-GGUF file, user/repo:QUANT, a URL, an Ollama name, or vocab:NAME.",
     ),
     click.option(
         "--convert",

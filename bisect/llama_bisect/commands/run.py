@@ -85,7 +85,7 @@ def run(
             return bisect(replace(question, metric=measured, repeat=repeat, most_runs=max_runs))
 
         result = search_in_two_stages(lab, good, bad, search) if prebuilt else search(good, bad)
-        result.model, result.converted = str(lab.model or lab.convert or ""), bool(lab.convert)
+        result.model, result.converted = lab.resources.model_name, bool(lab.convert)
         result.backend = backend
         words = ["run", "--good", good, "--bad", bad, *(["--prebuilt"] if prebuilt else [])]
         if metric:

@@ -1,8 +1,11 @@
 """Read a GGUF's metadata and nothing else. gguf's own reader takes 20 s for a large vocabulary."""
 
+import contextlib
 import mmap
 import re
 import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -44,14 +47,26 @@ _ITEM_TYPES = {
 _BIG_ENDIAN_VERSIONS = (1 << 24, 2 << 24, 3 << 24)
 
 
+@dataclass(frozen=True)
+class Entries:
+    """The metadata as the file has it."""
+
+    version: int
+    by_key: dict[str, bytes]
+
+
+class Truncated(InputError):
+    pass
+
+
 class _BigEndian(Exception):
     pass
 
 
 class _Reader:
-    def __init__(self, data: mmap.mmap) -> None:
+    def __init__(self, data: mmap.mmap | bytes) -> None:
         self._data, self.at = data, 4
-        version = self.number("I")
+        version = self.version = self.number("I")
         if version in _BIG_ENDIAN_VERSIONS:
             raise _BigEndian
         if version not in (1, 2, 3):
@@ -93,6 +108,10 @@ class _Reader:
             raise ValueError(f"it has a value of type {kind}")
         return self.numbers(_SCALARS[kind], count)
 
+    def entry(self) -> tuple[str, Any]:
+        key = self.strings(1)[0].decode(errors="backslashreplace")
+        return key, self.values(self.number("I"), 1)[0]
+
     def data_size(self, tensors: int) -> int:
         """The bytes of tensor data that the index of tensors promises."""
         from gguf import GGML_QUANT_SIZES
@@ -116,31 +135,61 @@ def _has_usual_type(key: str, value: Any) -> bool:
     )
 
 
+@contextlib.contextmanager
+def _reading(name: object) -> Iterator[None]:
+    try:
+        yield
+    except _BigEndian:
+        raise InputError(f"{name} is a big-endian GGUF: use a little-endian one") from None
+    except EOFError:
+        raise Truncated(f"{name} is a truncated GGUF: download or convert it again") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{name} is a damaged GGUF: {error}") from error
+
+
+@contextlib.contextmanager
+def _mapped(path: Path) -> Iterator[mmap.mmap]:
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        yield data
+
+
 def read_metadata(path: Path) -> Metadata:
     """Raise `InputError` if the file is damaged or cut short, in its tensors too."""
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        try:
-            reader = _Reader(data)
-            tensors, count = reader.numbers(reader.size_code, 2)
-            metadata = {}
-            for _ in range(count):
-                key = reader.strings(1)[0].decode(errors="backslashreplace")
-                value = reader.values(reader.number("I"), 1)[0]
-                metadata[key if _has_usual_type(key, value) else key + WRONG_TYPE] = value
-            if tensors and reader.data_size(tensors) + reader.at > len(data):
-                raise EOFError
-        except _BigEndian:
-            raise InputError(f"{path} is a big-endian GGUF: use a little-endian one") from None
-        except EOFError:
-            raise InputError(f"{path} is a truncated GGUF: download or convert it again") from None
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{path} is a damaged GGUF: {error}") from error
+    with _mapped(path) as data, _reading(path):
+        reader = _Reader(data)
+        tensors, count = reader.numbers(reader.size_code, 2)
+        metadata = {}
+        for _ in range(count):
+            key, value = reader.entry()
+            metadata[key if _has_usual_type(key, value) else key + WRONG_TYPE] = value
+        if tensors and reader.data_size(tensors) + reader.at > len(data):
+            raise EOFError
     return metadata
+
+
+def entries_of(data: mmap.mmap | bytes, name: object) -> Entries | None:
+    """None if the metadata goes on beyond these first bytes of a file."""
+    with _reading(name), contextlib.suppress(EOFError):
+        reader, by_key = _Reader(data), {}
+        _, count = reader.numbers(reader.size_code, 2)
+        for _ in range(count):
+            start = reader.at
+            key, _ = reader.entry()
+            by_key[key] = data[start : reader.at]
+        return Entries(reader.version, by_key)
+    return None
+
+
+def read_entries(path: Path) -> Entries:
+    with _mapped(path) as data:
+        if entries := entries_of(data, path):
+            return entries
+    raise Truncated(f"{path} is a truncated GGUF, cut within its metadata: download more of it")
 
 
 def count_tensors(path: Path) -> int:
     """Of a file that `read_metadata` accepts."""
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+    with _mapped(path) as data:
         reader = _Reader(data)
         return int(reader.number(reader.size_code))
 

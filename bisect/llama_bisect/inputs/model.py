@@ -1,22 +1,33 @@
 """The model file, checked before anything is built."""
 
 import hashlib
+import logging
 import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from llama_bisect.inputs.gguf_metadata import Metadata, architecture, read_metadata
+from llama_bisect.inputs.gguf_metadata import (
+    Metadata,
+    Truncated,
+    architecture,
+    read_entries,
+    read_metadata,
+)
+from llama_bisect.inputs.gguf_writing import write_without_tensors
+from llama_bisect.inputs.model_names import FIRST_SHARD, Remote, find_model, shard_names
 from llama_build import Host, HostError, InputError
 from llama_build.cache import digest
 from llama_build.convert.folders import LFS_POINTER
 
-VOCABULARY_RELEASE = "0.3.5"  # its files load in more eras than later ones do
+logger = logging.getLogger(__name__)
+
+# The first that has a vocabulary gives it: older files load in more eras.
+VOCABULARY_RELEASES = ("0.3.5", "0.3.38")
 _PRE_GGUF = (b"lmgg", b"fmgg", b"tjgg")
 _HASHED = 64 << 20  # more than any vocabulary takes; beyond it, size and time must do
 _CHUNK = 1 << 20
-_FIRST_SHARD = re.compile(r"(.*)-00001-of-(\d{5})\.gguf")
 
 Stamps = tuple[tuple[Path, tuple[int, ...] | None], ...]
 
@@ -69,11 +80,13 @@ class ModelFile:
 def _upstream_vocabulary(host: Host, name: str) -> Path:
     from llama_build.sources.releases import Releases
 
-    folder = Releases(host).vocabularies(VOCABULARY_RELEASE)
-    files = {path.stem.removeprefix("ggml-vocab-"): path for path in sorted(folder.glob("*.gguf"))}
-    if name not in files:
-        raise InputError(f"there is no vocab:{name}; choose from {', '.join(files)}")
-    return files[name]
+    files: dict[str, Path] = {}
+    for release in VOCABULARY_RELEASES:
+        for path in Releases(host).vocabularies(release).glob("*.gguf"):
+            files.setdefault(path.stem.removeprefix("ggml-vocab-"), path)
+        if name in files:
+            return files[name]
+    raise InputError(f"there is no vocab:{name}; choose from {', '.join(sorted(files))}")
 
 
 def _identify(path: Path) -> tuple[bytes, str]:
@@ -93,39 +106,56 @@ def _later_shards(path: Path, count: int) -> list[Path]:
     """llama.cpp finds them by name, and opens them all even for the vocabulary."""
     if count < 2:
         return []
-    name = _FIRST_SHARD.fullmatch(path.name)
+    name = FIRST_SHARD.fullmatch(path.name)
     if not name or int(name[2]) != count:
         raise InputError(
             f"{path} is the first of {count} shards, so its name must end in"
             f" -00001-of-{count:05}.gguf"
         )
-    shards = [path.with_name(f"{name[1]}-{n:05}-of-{name[2]}.gguf") for n in range(2, count + 1)]
+    shards = list(map(path.with_name, shard_names(path.name)[1:]))
     for shard in shards:
         if not shard.is_file() or not shard.stat().st_size:
-            raise InputError(f"{shard} is missing: the model has {count} shards")
+            raise Truncated(f"{shard} is missing: the model has {count} shards")
         read_metadata(shard)  # refuses one that is cut short
     return shards
 
 
-def _locate(host: Host, name: str) -> Path:
+def _locate(host: Host, name: str, with_weights: bool) -> Path:
     if name.startswith("vocab:"):
         return _upstream_vocabulary(host, name.removeprefix("vocab:"))
-    path = Path(name)
-    looks_like_an_id = re.fullmatch(r"[\w-]+/[\w.-]+(?<!\.gguf)(?<!\.bin)", name)
-    if path.is_dir() or (looks_like_an_id and not path.exists()):
+    if os.path.isdir(name):
         raise InputError(f"{name} is not a model file; a Hugging Face folder or id needs --convert")
-    return path.absolute()
+    found = None if os.path.lexists(name) else find_model(host, name)
+    if isinstance(found, Remote):
+        from llama_bisect.inputs.remote_models import fetch_model
+
+        return fetch_model(host, found, with_weights)
+    if found:
+        logger.info("Using %s", found)
+    return (found or Path(name)).absolute()
 
 
-def open_model(host: Host, model: str | Path) -> ModelFile:
+def _metadata_alone(host: Host, cut: ModelFile) -> ModelFile:
+    def write(folder: Path) -> str:
+        write_without_tensors(folder / "metadata.gguf", read_entries(cut.path))
+        cut.require_unchanged()
+        return architecture(read_metadata(folder / "metadata.gguf"))
+
+    key = digest(cut.key, "metadata alone")
+    entry = host.cache.ensure("models", key, write)
+    logger.warning("%s lacks weights that it lists, so only its metadata is used", cut.path)
+    return ModelFile(entry.path / "metadata.gguf", key, entry.facts, stamps=cut.stamps)
+
+
+def open_model(host: Host, model: str | Path, with_weights: bool = False) -> ModelFile:
     name = str(model)
-    path = _locate(host, name)
+    path = _locate(host, name, with_weights)
     stamps = _stamps([path])
     try:
         start, key = _identify(path)
     except OSError as error:
         hint = (
-            f"; for a test vocabulary, write vocab:{name}"
+            f"; write vocab:{name} for a test vocabulary, or ollama:{name}"
             if re.fullmatch(r"[a-z][a-z\d-]*", name)
             else ""
         )
@@ -148,6 +178,11 @@ def open_model(host: Host, model: str | Path) -> ModelFile:
         count = metadata.get("split.count")
         return architecture(metadata), count if isinstance(count, int) else 1
 
-    its_architecture, shards = host.cache.ensure("models", key, inspect).facts
-    stamps += _stamps(_later_shards(path, shards))
+    try:
+        its_architecture, shards = host.cache.ensure("models", key, inspect).facts
+        stamps += _stamps(_later_shards(path, shards))
+    except Truncated:
+        if with_weights:
+            raise
+        return _metadata_alone(host, opened)
     return replace(opened, architecture=its_architecture, stamps=stamps)

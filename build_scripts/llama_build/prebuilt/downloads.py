@@ -33,6 +33,8 @@ class Asset:
     url: str
     sha256: str = ""
     """Empty if none is published."""
+    version: str = ""
+    """Keeps a download from resuming on another upload's bytes, where there is no digest."""
 
     @property
     def name(self) -> str:
@@ -85,7 +87,7 @@ class Downloader:
     @contextlib.contextmanager
     def _place(self, asset: Asset) -> Iterator[Path]:
         """The asset's folder in the cache, which nobody else uses meanwhile."""
-        key = digest(asset.url, asset.sha256)
+        key = digest(asset.url, asset.sha256, asset.version)
         folder = self._host.cache.ensure("downloads", key, lambda _: None, growing=True).path
         with self._host.locked(folder / "lock"):
             yield folder
