@@ -1,12 +1,12 @@
 """The smallest faults that `--watch output` tells from rounding, with SmolLM2 on 0.3.38."""
 
-import difflib
 import os
 from bisect import bisect_left
 from pathlib import Path
 
 from llama_bisect import Lab, compare
 from support import faults, models
+from support.repos import patch_of
 
 PROMPT = "Once upon a time, in a land far away, there lived a young engineer who loved to"
 SIZES = [0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 200, 300, 500, 900]
@@ -25,17 +25,14 @@ FAULTS = {
 }
 
 
-def is_found(lab: Lab, edit: tuple[str, str, str], patch: Path) -> bool:
-    path, old, new = edit
-    text = dict(lab.tree(faults.NEW).read([path]))[path].decode()
-    sides = text.splitlines(keepends=True), text.replace(old, new, 1).splitlines(keepends=True)
-    patch.write_text("".join(difflib.unified_diff(*sides, f"a/{path}", f"b/{path}")))
+def is_found(lab: Lab, edit: tuple[str, str, str], work: Path) -> bool:
+    patch = patch_of(faults.NEW, edit, work)
     result = compare(lab, [faults.NEW, f"{faults.NEW}+{patch}"], PROMPT)
     return result.columns[1].probe.results[0].inference.agreement == "different"
 
 
-def smallest(lab: Lab, fault, patch: Path) -> float:
-    index = bisect_left(SIZES, True, key=lambda size: is_found(lab, fault(1 + size / 100), patch))
+def smallest(lab: Lab, fault, work: Path) -> float:
+    index = bisect_left(SIZES, True, key=lambda size: is_found(lab, fault(1 + size / 100), work))
     return SIZES[index] if index < len(SIZES) else float("inf")
 
 
@@ -48,5 +45,5 @@ def measure(work: Path) -> dict[str, float]:
             results[f"{kind}: rounding"] = own.inference.rounding
             for name, fault in FAULTS.items():
                 if kind == "Q8_0" or "Q8_0" not in name:
-                    results[f"{kind}: {name}, percent"] = smallest(lab, fault, work / "fault.diff")
+                    results[f"{kind}: {name}, percent"] = smallest(lab, fault, work)
     return results

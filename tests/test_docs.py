@@ -18,6 +18,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SLOW = re.compile(
     "compiling|converter|both sides|patch|real model|Hunt|upgrade|two versions|own comm"
     "|Wrong output|Slower|More memory|comes and goes|get faster|server's reply"
+    "|stops too early|tool call"
 )
 
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from llama_bisect import Case, InputError, parse_ids, read_cases, read_prompt, write_cases
 from llama_bisect.auditing.corpus import make_corpus
-from llama_bisect.inputs.chat import ChatTemplate, read_messages
+from llama_bisect.inputs.chat import ChatTemplate, messages_of, read_request
 from llama_bisect.inputs.gguf_metadata import read_metadata
 from llama_bisect.inputs.settings import parse_value
 from llama_bisect.oracles.tokens.vocabulary_diff import summarise
@@ -233,7 +233,7 @@ JSON = st.recursive(
 )
 def test_fuzzed_files_are_read_or_refused(scratch, data):
     (scratch / "fuzz").write_bytes(data)
-    for read in (read_cases, read_messages):
+    for read in (read_cases, read_request):
         with contextlib.suppress(InputError):
             assert read(scratch / "fuzz")
     with contextlib.suppress(InputError):
@@ -312,7 +312,7 @@ def test_a_folders_chat_settings_of_the_wrong_type_get_their_cause(tmp_path, con
 def test_no_part_of_a_requests_prompt_is_dropped(tmp_path, key):
     write_json(tmp_path, chat={"messages": HELLO, key: "something"})
     with pytest.raises(InputError, match=key):
-        read_messages(tmp_path / "chat.json")
+        messages_of(read_request(tmp_path / "chat.json"))
 
 
 def test_content_in_parts_is_never_rendered_as_a_python_list():

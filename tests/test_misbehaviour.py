@@ -13,7 +13,7 @@ MISCHIEF = r"""
     if (is("slow")) sleep(1);
     if (is("flood")) for (;;) fprintf(stderr, "%4000s\n", "noise");
     if (is("gorge")) for (;;) { char * volatile more = new char[1 << 28]; *more = 1; }
-    if (is("vary")) shift = getpid();
+    if (is("vary")) shift = 1 + getpid() % 3000;
 #ifndef __OPTIMIZE__
     if (is("lean only")) abort();
 #endif

@@ -1,10 +1,8 @@
 """`--watch output` on real trees, real builds and real models."""
 
-import difflib
 import platform
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -12,7 +10,7 @@ from llama_bisect import Lab, build, compare, run, to_json
 from support import faults
 from support.command import cli
 from support.models import MINILM, SMOLLM2
-from support.repos import Repo
+from support.repos import Repo, patch_of
 
 pytestmark = pytest.mark.slow
 
@@ -142,10 +140,7 @@ def test_a_fault_in_a_vulkan_shader(smollm2, llvmpipe, tmp_path):
     path = "ggml/src/ggml-vulkan/vulkan-shaders/silu.comp"
     settings = {"model": smollm2("f16"), "params": {"n_predict": 8}}
     with Lab(repo="pypi", watch="output", **settings) as lab:
-        old = dict(lab.tree("0.3.7").read([path]))[path].decode().splitlines(keepends=True)
-        new = [line.replace("exp(-xi)", "exp(-1.1f * xi)") for line in old]
-        patch = Path(tmp_path, "shader.diff")
-        patch.write_text("".join(difflib.unified_diff(old, new, f"a/{path}", f"b/{path}")))
+        patch = patch_of("0.3.7", (path, "exp(-xi)", "exp(-1.1f * xi)"), tmp_path)
         columns = compare(lab, ["0.3.7", "0.3.7@vulkan", f"0.3.7+{patch}@vulkan"], PROMPT).columns
     seen = [column.probe.results[0].inference for column in columns]
     print([(inference.divergences, inference.allowance) for inference in seen])

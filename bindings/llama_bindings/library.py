@@ -37,6 +37,8 @@ FUNCTIONS = {
     "score": ["llama_vocab_get_score", "llama_token_get_score"],
     "attributes": ["llama_vocab_get_attr", "llama_token_get_attr", "llama_token_get_type"],
     "wants_bos": ["llama_vocab_get_add_bos", "llama_add_bos_token"],
+    "wants_eos": ["llama_vocab_get_add_eos", "llama_add_eos_token"],
+    "is_stop": ["llama_vocab_is_eog", "llama_token_is_eog"],
     **{name: [f"llama_vocab_{name}", f"llama_token_{name}"] for name in SPECIAL_TOKENS},
     "decode": ["llama_decode"],
     "encode": ["llama_encode"],
@@ -66,6 +68,7 @@ class Library:
         self.path, self.header = path, header
         self.ffi = declarations.ffi
         self._parameters = declarations.parameters
+        self._result_names: dict[str, dict[int, str]] = {}
         try:
             exported = linking.load(path)
             self._lib = self.ffi.dlopen(str(path))
@@ -138,7 +141,10 @@ class Library:
 
     def result_names(self, job: str) -> dict[int, str]:
         """The members of the enum that a job returns, without their prefix, in lower case."""
-        return enum_names(self.ffi.typeof(getattr(self._lib, self._names[job])).result)
+        if job not in self._result_names:
+            result = self.ffi.typeof(getattr(self._lib, self._names[job])).result
+            self._result_names[job] = enum_names(result)
+        return self._result_names[job]
 
     def _log(self, level: int, text: Any, _user_data: Any) -> None:
         name = self._level_names.get(level, "")

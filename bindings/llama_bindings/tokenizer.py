@@ -53,6 +53,7 @@ class Tokenizer:
         free_once = weakref.finalize(self, free, lib, self._handles)
         free_once.atexit = False  # another thread may still be in a call then
         self._gate = Gate(free_once)
+        self._calls: dict[str, Callable[..., Any]] = {}
         try:
             if self.vocab_type == "none":  # llama.cpp would abort on the first call
                 raise LoadError(f"{model} has no vocabulary")
@@ -165,10 +166,27 @@ class Tokenizer:
         return self.vocab_type == "spm" if wanted < 0 else bool(wanted)
 
     @property
+    def adds_eos(self) -> bool:
+        return bool(self._ask("wants_eos") > 0)  # -1 once meant that the model does not say
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        """The tokens that end a generation. From April 2024 on."""
+        with self._gate:
+            return frozenset(filter(self._bind("is_stop", "token"), range(self.vocab_size)))
+
+    def special_id(self, name: str) -> int | None:
+        """One of `special_ids`, or None. Raises `UnsupportedError` if the library cannot say."""
+        if name not in SPECIAL_TOKENS:
+            raise ValueError(f"{name!r} is none of {', '.join(SPECIAL_TOKENS)}")
+        token = int(self._ask(name))
+        return token if 0 <= token < self.vocab_size else None
+
+    @property
     def special_ids(self) -> dict[str, int]:
         """Those of `bos`, `eos`, `eot`, `sep`, `nl`, `pad` and `mask` that the model has."""
-        ids = {name: self._ask(name) for name in SPECIAL_TOKENS if self._library.has(name)}
-        return {name: token for name, token in ids.items() if 0 <= token < self.vocab_size}
+        ids = {name: self.special_id(name) for name in SPECIAL_TOKENS if self._library.has(name)}
+        return {name: token for name, token in ids.items() if token is not None}
 
     def token_text(self, token: int) -> bytes:
         """The token as the vocabulary spells it, such as `▁the`."""
@@ -204,8 +222,9 @@ class Tokenizer:
 
     def _ask(self, job: str, *tokens: int) -> Any:
         with self._gate:
-            call = self._bind(job, "token") if tokens else self._bind(job)
-            return call(*map(self._checked, tokens))
+            if job not in self._calls:
+                self._calls[job] = self._bind(job, "token") if tokens else self._bind(job)
+            return self._calls[job](*map(self._checked, tokens))
 
     def _checked(self, token: int) -> int:
         if not 0 <= token < self.vocab_size:

@@ -9,7 +9,7 @@ from typing import Self
 
 from llama_bisect.engine.observer import Observer
 from llama_bisect.inputs.cases import Case
-from llama_bisect.inputs.chat import ChatTemplate, Messages
+from llama_bisect.inputs.chat import Messages, Request, as_request
 from llama_bisect.inputs.model import ModelFile
 from llama_bisect.jobs import Job
 from llama_bisect.observations import Observation, Probe
@@ -105,18 +105,13 @@ class Lab(Settings):
         self.oracle.prepare(ends)
         self.resources.provider.prepare(backends)
 
-    def chat(self, messages: Messages) -> Case:
-        """Render messages with the model's template, or failing that the reference's."""
-        model = self.resources.reopen_model()
-        if isinstance(model, Converter):
-            template = ChatTemplate.from_folder(model.folder)
-        else:
-            template = ChatTemplate.from_metadata(model.metadata())
-        if not template.source and (reference := self.resources.reference):
-            template = ChatTemplate.from_folder(reference.folder)
-        if not template.source:
-            raise InputError(f"{self.model or self.convert} has no chat template")
-        return template.render(messages)
+    def chat(self, messages: Messages | Request) -> Case:
+        """The case for a list of messages, or for a request that has one."""
+        return self.oracle.chat_case(as_request(messages))
+
+    def cases(self, given: Cases) -> list[Case]:
+        """The user's, settled, or else those that the oracle always watches."""
+        return self.resources.complete(given) or list(self.oracle.own_cases)
 
     # Short ways to the parts, for programs.
 

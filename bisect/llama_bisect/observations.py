@@ -4,6 +4,7 @@ import enum
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+from llama_bisect.facts import Facts
 from llama_bisect.inputs.model import ModelFile
 from llama_bisect.quoting import counted
 from llama_build import Level, Untestable
@@ -93,7 +94,7 @@ class Observation:
     ids: tuple[int, ...] = ()
     pieces: tuple[bytes, ...] = ()
     decoded: bytes | None = None
-    """What `llama_detokenize` made of the ids, where the era has it."""
+    """What `llama_detokenize` made of the ids, where the era has it. For a chat, the prompt."""
     detail: str = ""
     signal: str = ""
     """How a crash ended, such as `SIGSEGV` or `exit 1`."""
@@ -109,6 +110,10 @@ class Observation:
     """Under a metric. Such a run keeps no answer."""
     log: str = field(default="", compare=False)
     """The last words of a server that died."""
+    facts: Facts = field(default=(), repr=False)
+    """For the case that is the vocabulary."""
+    own_answer: "Observation | None" = None
+    """For a reference: what the model's own file gives, if that is something else."""
 
     @property
     def ok(self) -> bool:
@@ -128,6 +133,8 @@ class Observation:
     def summary(self) -> str:
         if not self.ok:
             return ": ".join(filter(None, [f"{self.outcome} {self.signal}".strip(), self.detail]))
+        if self.facts:
+            return f"{counted(len(self.facts), 'kind')} of fact"
         if self.readings:
             return ", ".join(f"{r.name} {r.value:.4g} {r.unit}".strip() for r in self.readings)
         if self.status is not None:

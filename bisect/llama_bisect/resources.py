@@ -1,10 +1,15 @@
 """What one set of settings opens: the source, the builds, the model and the reference."""
 
+import filecmp
+import shutil
+import uuid
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
+from pathlib import Path
 
 from llama_bisect.inputs.cases import Case
+from llama_bisect.inputs.chat import ChatTemplate, read_template
 from llama_bisect.inputs.gguf_metadata import architecture, read_metadata
 from llama_bisect.inputs.model import ModelFile, open_model
 from llama_bisect.jobs import Job
@@ -12,7 +17,7 @@ from llama_bisect.observations import ConversionFailed, Observation, Outcome, Pr
 from llama_bisect.providers import Provider
 from llama_bisect.providers.compiled import Compiled
 from llama_bisect.reference.client import Reference
-from llama_bisect.results import Column
+from llama_bisect.results import Column, short
 from llama_bisect.settings import Settings
 from llama_build import Host, InputError, Source, open_source
 from llama_build.convert.converter import Converter
@@ -23,6 +28,20 @@ from llama_build.sources import names_published_builds
 from llama_build.sources.urls import without_secrets
 
 Cases = Iterable[Case | str | bytes] | Case | str | bytes
+
+
+def _keep(model: Path, folder: Path, job: Job) -> None:
+    """A file that is there already may be the user's, and is never replaced."""
+    target = folder / f"{short(str(job.subject))}{'-patched' if job.patch else ''}.gguf"
+    folder.mkdir(parents=True, exist_ok=True)
+    if not target.exists():
+        part = target.with_suffix(f".{uuid.uuid4().hex}.part")
+        try:
+            shutil.copyfile(model, part).replace(target)
+        finally:
+            part.unlink(missing_ok=True)
+    elif not filecmp.cmp(model, target):
+        raise InputError(f"--keep would overwrite {target}: move it, or name another folder")
 
 
 class Resources:
@@ -64,8 +83,8 @@ class Resources:
     @property
     def reference(self) -> Reference | None:
         if self.settings.reference and not self._reference:
-            folder = self._folder(self.settings.reference)
-            self._reference = Reference(self.host, self.environment, folder)
+            folder = self._folder(self.settings.reference, may_be_a_file=True)
+            self._reference = Reference(self.host, self.environment, folder, self._users_template)
         return self._reference
 
     @property
@@ -93,7 +112,8 @@ class Resources:
         if not folder.read_json("config.json"):
             raise InputError(f"{folder.name} has no config.json, which the converter needs")
         weights = open_weights(self.host, folder) if self.wants_weights else None
-        return Converter(self.host, self.environment, folder, weights)
+        forced = self.settings.pre_tokenizer, self.settings.architecture
+        return Converter(self.host, self.environment, folder, weights, *forced)
 
     def model_for(self, job: Job) -> tuple[ModelFile, list[str]]:
         """The file that a job loads, with notes on its conversion. May raise `Untestable`."""
@@ -102,11 +122,39 @@ class Resources:
         converting = Job(job.converter_from) if job.converter_from else job
         conversion = self.model.convert(self.provider.tree(converting))
         if not conversion.path:
-            raise ConversionFailed(conversion.error, conversion.log.read_text(encoding="utf-8"))
+            log = conversion.log.read_text(encoding="utf-8")
+            raise ConversionFailed(conversion.error, f"{log}\nThe whole log: {conversion.log}")
+        if self.settings.keep and isinstance(converting.subject, str):
+            _keep(conversion.path, Path(self.settings.keep), converting)
         if conversion.key not in self._converted:
             name = architecture(read_metadata(conversion.path))
             self._converted[conversion.key] = ModelFile(conversion.path, conversion.key, name)
         return self._converted[conversion.key], [conversion.note] if conversion.note else []
+
+    @cached_property
+    def _users_template(self) -> str:
+        return read_template(self.settings.chat_template) if self.settings.chat_template else ""
+
+    def _own_template(self) -> ChatTemplate:
+        if isinstance(self.model, Converter):
+            return ChatTemplate.from_folder(self.model.folder)
+        return ChatTemplate.from_metadata(self.model.metadata())
+
+    def template(self) -> ChatTemplate:
+        """The model's, or failing that the reference's. The user's replaces either."""
+        template = self._own_template()
+        if not template.source and not self._users_template and self.reference:
+            template = ChatTemplate.from_folder(self.reference.folder)
+        template = replace(template, source=self._users_template or template.source)
+        if not template.source:
+            raise InputError(f"{self.model_name} has no chat template: give --chat-template")
+        return template
+
+    @cached_property
+    def stand_in_template(self) -> str:
+        """The template to put into the model. Empty if it has its own, which then holds."""
+        has_its_own = self._own_template().source
+        return "" if has_its_own and not self._users_template else self.template().source
 
     def complete(self, cases: Cases) -> list[Case]:
         """Turn texts into cases, and fill in the flags that a case leaves open."""

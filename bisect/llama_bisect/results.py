@@ -51,6 +51,8 @@ class Column:
 class Comparison(Result):
     cases: list[Case]
     columns: list[Column]
+    differing: list[int] = field(default_factory=list)
+    """For `compare`, the cases on which not all columns agree."""
 
 
 class Tokenization(Comparison):
@@ -185,14 +187,15 @@ class Bisection(Result):
 @dataclass(frozen=True)
 class Finding:
     kind: str
-    """`ids`, `decode`, or the outcome of a failure."""
+    """`ids`, `decode`, `vocabulary`, `stop`, `disputed`, or the outcome of a failure."""
     cause: str
-    """What the smallest inputs of this group have in common."""
+    """What the smallest inputs of this group have in common, or the name of its one case."""
     case: Case
     seen: Observation
     expected: Observation
     count: int
-    """The cases of the corpus that it accounts for."""
+    """The cases of the corpus that it accounts for. A case with several causes counts once."""
+    upstream_command: str = ""
 
 
 @dataclass(kw_only=True)
@@ -203,3 +206,9 @@ class Audit(Result):
     cases: int
     mismatches: int
     findings: list[Finding]
+    disputed: list[Finding] = field(default_factory=list)
+    """Where the model's own file sides with the revision, against transformers."""
+    unexplained: int = 0
+    """Mismatches that are in no finding."""
+    model: str = ""
+    commit: str = ""

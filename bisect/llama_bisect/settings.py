@@ -15,9 +15,13 @@ class Settings:
     repo: str | Path | Source | None = None
     model: str | Path | None = None
     convert: str | Path | None = None
+    pre_tokenizer: str | None = None
+    architecture: str | None = None
+    keep: str | Path | None = None
     reference: str | Path | None = None
     command: Command | None = None
     watch: str = "tokens"
+    chat_template: str | Path | None = None
     tolerance: float | None = None
     params: Mapping[str, Value] = field(default_factory=dict)
     add_special: bool = True
@@ -38,6 +42,8 @@ class Settings:
         """A copy that no later change reaches. Raises `InputError` for senseless settings."""
         if self.model and self.convert:
             raise InputError("give --model or --convert, not both")
+        if (self.pre_tokenizer or self.architecture or self.keep) and not self.convert:
+            raise InputError("--pre-tokenizer, --architecture and --keep go with --convert")
         seconds = self.timeout or 0
         if not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:
             raise InputError(f"--timeout takes a number of seconds, not {seconds!r}")

@@ -48,6 +48,9 @@ class Difference:
                 if tag != "equal"
             ]
 
+    def removes(self, hunk: Hunk) -> bool:
+        return hunk.path not in self._new.files
+
     def apply(self, hunks: Iterable[Hunk]) -> Tree:
         """The old tree with only these hunks."""
         changes: dict[str, File | None] = {}

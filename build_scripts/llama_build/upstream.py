@@ -18,7 +18,13 @@ CONVERTER = re.compile(r"convert[\w-]*\.py$|conversion/|gguf-py/gguf/")
 LIBRARY = re.compile(
     r"(src|include)/[^/]*$|ggml/(include|src)/(ggml|gguf)\.|(llama|ggml)[\w-]*\.(h|c|cpp)$"
 )
+TEMPLATES = re.compile(r"common/(chat|jinja/|minja|json-partial)|vendor/minja/|src/llama-chat\.")
+SERVER = re.compile(r"(examples|tools)/server/[^/]*\.(cpp|h|hpp)$|common/")
 COMPILED = re.compile(r".*(\.(c|cc|cpp|cu|cuh|h|hpp|cmake|in)|CMakeLists\.txt)$")
+CMAKE = re.compile(r".*(\.(cmake|in)|CMakeLists\.txt)$")
+_NEVER_BUILT = re.compile(
+    r"(tests|ci|grammars|prompts|\.\w+)/|.*\.(md|py|nix|swift|zig)$|Makefile$"
+)
 PUBLIC_HEADER = re.compile(r"((ggml/)?include/[\w-]+|llama|ggml(-alloc|-backend)?)\.h$")
 BACKEND_HEADER = re.compile(r"ggml-(cuda|opencl|metal|sycl|vulkan|kompute)\.h")
 """An old `llama.h` includes these, but only under a macro that the bindings never define."""
@@ -91,6 +97,17 @@ _PROGRAM = re.compile(
 def backend_files(backend: str) -> re.Pattern[str]:
     name = "(cuda|hip)" if backend == "hip" else backend
     return re.compile(rf"(ggml/src/)?(ggml-{name}|{name}-shaders)")
+
+
+def may_be_built(path: str, backend: str, with_programs: bool) -> bool:
+    """By its name alone."""
+    others = {"cuda", "hip", "musa", "vulkan", "metal", "sycl", "kompute", "opencl", "cann", "rpc"}
+    others -= {backend, "cuda"} if backend == "hip" else {backend}
+    if any(re.match(rf"(ggml/src/)?(ggml-{name}|{name}-shaders)", path) for name in others):
+        return False
+    if _NEVER_BUILT.match(path):
+        return False
+    return with_programs or not re.match(r"(examples|tools|common|app|pocs)/", path)
 
 
 def architecture_file(architecture: str) -> re.Pattern[str]:

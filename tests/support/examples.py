@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from llama_bisect import Lab
+from llama_bisect.oracles.template.conversations import CONVERSATIONS
 from llama_build.sources.releases import Releases
 from support import faults, llamas, models
 from support.repos import BREAK, SPACE_FAULT, Repo, undo
@@ -82,12 +83,21 @@ def pasted_patch(lab):
     return "\r\n".join(["special.diff", "", *diff[:-1]]).encode()
 
 
+def write_qwens_template(folder):
+    path = "models/templates/Qwen-Qwen2.5-7B-Instruct.jinja"
+    with Lab(repo="pypi") as lab:
+        (folder / "qwen.jinja").write_bytes(dict(lab.tree("0.3.38").read([path]))[path])
+    return folder / "qwen.jinja"
+
+
 def write_all(folder):
     merged_fault(folder / "clone")
     converter_fault(folder / "planted")
     plamo3 = models.plamo3_folder(folder / "plamo3")
     llamas.write_llama(folder / "tiny.gguf")
     (folder / "chat.json").write_text(json.dumps(MESSAGES))
+    write_qwens_template(folder)
+    (folder / "call.json").write_text(json.dumps(CONVERSATIONS["a tool call and its result"]))
     (folder / "request.json").write_text(json.dumps(REQUEST))
     (folder / "specials.txt").write_text("<|reserved_special_token_100|>hello\n" * 600)
     (folder / "prompt.txt").write_text(PROMPT)

@@ -1,5 +1,6 @@
 """Git histories on real llama.cpp trees."""
 
+import difflib
 import hashlib
 import shutil
 import subprocess
@@ -29,6 +30,18 @@ def before_tokenizing(code):
     """An edit that runs `code` whenever `raw_text` is about to be tokenized."""
     line = "    if (raw_text.empty()) {\n"
     return "llama.cpp", line, f"    {code}\n{line}"
+
+
+def patch_of(version, edit, folder):
+    """A file that makes one edit to a release's tree."""
+    path, old, new = edit
+    with Lab(repo="pypi") as lab:
+        text = dict(lab.tree(version).read([path]))[path].decode()
+    assert old in text
+    sides = text.splitlines(keepends=True), text.replace(old, new, 1).splitlines(keepends=True)
+    patch = folder / "edit.diff"
+    patch.write_text("".join(difflib.unified_diff(*sides, f"a/{path}", f"b/{path}")))
+    return patch
 
 
 def write_release(version, folder):

@@ -4,20 +4,30 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
-from llama_bisect.inputs.cases import Case
+from llama_bisect.facts import differences
+from llama_bisect.inputs.cases import Case, Kind
 from llama_bisect.observations import Observation, Outcome
 from llama_bisect.oracles.tokens.aspects import behaviour
 
 _LONG = 32  # characters from which the length itself is part of the cause
+DISPUTED = "disputed"
+# Of the kinds of character in a smallest input, the first of these names it.
 _CLASSES = {
-    "L": "letters",
+    "Cs": "invalid UTF-8",
+    "Cc": "control characters",
+    "Cf": "invisible format characters",
+    "Co": "private-use characters",
+    "Cn": "unassigned characters",
     "M": "combining marks",
+    "decomposable": "characters that can be decomposed",
+    "Z": "unusual spaces",
+    "S": "symbols",
     "N": "digits",
     "P": "punctuation",
-    "S": "symbols",
-    "Z": "spaces",
+    "foreign": "letters beyond ASCII",
+    "white": "white space",
+    "L": "plain letters",
 }
-_CONTROLS = {"Cc": "control characters", "Cf": "format characters", "Co": "private-use characters"}
 
 
 def disagreement(case: Case, seen: Observation, expected: Observation) -> str | None:
@@ -28,8 +38,14 @@ def disagreement(case: Case, seen: Observation, expected: Observation) -> str | 
         return None if behaviour(seen) == behaviour(expected) else str(seen.outcome)
     if not expected.ok:
         return None
+    if differences(expected.facts, seen.facts):
+        return "vocabulary"
+    if own := expected.own_answer:
+        return DISPUTED if seen.ids == own.ids else "ids"
     if seen.ids != expected.ids:
         return "ids"
+    if case.kind != Kind.TEXT:
+        return None
     # Decoders differ by design where a tokenizer loses text, so only a lost round trip counts.
     lost = expected.decoded == case.text and seen.decoded not in (None, case.text)
     return "decode" if lost or (seen.decode_failure and not expected.decode_failure) else None
@@ -37,16 +53,13 @@ def disagreement(case: Case, seen: Observation, expected: Observation) -> str | 
 
 def _class_of(character: str) -> str:
     category = unicodedata.category(character)
-    if category == "Cs":
-        return "invalid UTF-8"
     if character in " \t\r\n":
-        return "white space"
-    name = _CLASSES.get(category[0]) or _CONTROLS.get(category, "unassigned characters")
-    if category[0] in "CM" or character.isascii():
-        return name
-    return (
-        f"{'non-ASCII' if unicodedata.is_normalized('NFKD', character) else 'decomposable'} {name}"
-    )
+        return "white"
+    if category[0] in "CMZ":
+        return category if category in _CLASSES else category[0]
+    if not unicodedata.is_normalized("NFKD", character):
+        return "decomposable"
+    return "foreign" if category[0] == "L" and not character.isascii() else category[0]
 
 
 def decoding_fault(case: Case, seen: Observation) -> str:
@@ -82,5 +95,7 @@ def name_causes(found: Sequence[tuple[str, Case, Observation, Observation]]) -> 
         elif swap and swap in shared:
             names.append(swap)
         else:
-            names.append(" with ".join(sorted(set(map(_class_of, text)))))
+            names.append(
+                f"text with {_CLASSES[min(map(_class_of, text), key=list(_CLASSES).index)]}"
+            )
     return names

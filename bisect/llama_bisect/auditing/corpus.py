@@ -1,9 +1,10 @@
 """The audit's corpus: seeded texts of our own, each weighted by how common its kind is."""
 
+import contextlib
 import random
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from llama_bisect.auditing import samples
@@ -127,12 +128,12 @@ def make_corpus(metadata: Metadata, seed: int) -> dict[bytes, float]:
     return corpus
 
 
-def corpus_for(resources: Resources, job: Job, seed: int) -> list[tuple[Case, float]]:
-    """The corpus for the model, as the job's revision converts it."""
-    try:
-        metadata = resources.model_for(job)[0].metadata()
-    except Untestable:  # observing the revision will say why
-        metadata = {}
+def corpus_for(resources: Resources, jobs: Sequence[Job], seed: int) -> list[tuple[Case, float]]:
+    """The corpus for the model, as the first job's revision that can do so converts it."""
+    metadata: Metadata = {}
+    for job in jobs:
+        with contextlib.suppress(Untestable):  # observing the revision will say why
+            metadata = metadata or resources.model_for(job)[0].metadata()
     corpus = make_corpus(metadata, seed)
     # Only two cases get BOS and EOS: if those are wrong, that must not drown all else.
     framed = [(case, EVERYDAY) for case in resources.complete([b"", b"Hello"])]

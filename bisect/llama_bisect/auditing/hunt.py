@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from llama_bisect.auditing.causes import decoding_fault, disagreement, name_causes
-from llama_bisect.inputs.cases import Case, is_pair, write_cases
+from llama_bisect.auditing.causes import DISPUTED, decoding_fault, disagreement, name_causes
+from llama_bisect.inputs.cases import Case, Kind, is_pair, write_cases
 from llama_bisect.observations import Observation, Outcome, Probe
 from llama_bisect.results import Finding
 from llama_bisect.search.shrink import shrink_texts
@@ -22,7 +22,18 @@ _WAVES = (24, 96, 384)
 class Mismatch:
     case: Case
     weight: float
+    """0 for what is left of a case that has been counted under another cause."""
     kind: str
+
+
+@dataclass
+class Catch:
+    own: list[Finding]
+    """Of the user's cases."""
+    findings: list[Finding]
+    """Those first, and then the corpus's."""
+    disputed: list[Finding]
+    unexplained: int
 
 
 class Hunt:
@@ -33,11 +44,32 @@ class Hunt:
         self._smallest: dict[tuple[str, Case], list[float]] = defaultdict(list)
         """The weights of the corpus cases that each smallest input accounts for."""
 
-    def mismatches(self, weighted: Sequence[tuple[Case, float]]) -> list[Mismatch]:
+    def run(self, own: Sequence[Case], corpus: Sequence[tuple[Case, float]]) -> Catch:
+        """A case that has a name is reported under it, and as it is."""
+        self._kinds([*own, *(case for case, _ in corpus)])
+        users = self._as_they_are(own)
+        named = self._as_they_are([case for case, _ in corpus if case.name])
+        left = self._account_for(self._mismatches([item for item in corpus if not item[0].name]))
+        found = [*users, *named, *self._findings()]
+        return Catch(
+            [finding for finding in users if finding.kind != DISPUTED],
+            [finding for finding in found if finding.kind != DISPUTED],
+            [finding for finding in found if finding.kind == DISPUTED],
+            sum(bool(mismatch.weight) and mismatch.kind != DISPUTED for mismatch in left),
+        )
+
+    def seen(self, case: Case) -> Observation:
+        return self._seen[case][0]
+
+    def _as_they_are(self, cases: Sequence[Case]) -> list[Finding]:
+        pairs = zip(cases, self._kinds(cases), strict=True)
+        return [self._finding(kind, case.name, {case: [1]}) for case, kind in pairs if kind]
+
+    def _mismatches(self, weighted: Sequence[tuple[Case, float]]) -> list[Mismatch]:
         kinds = self._kinds([case for case, _ in weighted])
         return [Mismatch(*item, kind) for item, kind in zip(weighted, kinds, strict=True) if kind]
 
-    def account_for(self, pending: list[Mismatch]) -> list[Mismatch]:
+    def _account_for(self, pending: list[Mismatch]) -> list[Mismatch]:
         """Shrink mismatches, the commonest first. Return those that remain unexplained."""
         for size in _WAVES:
             if pending:
@@ -47,7 +79,7 @@ class Hunt:
                 pending = self._unexplained(pending[size:])
         return pending
 
-    def findings(self) -> list[Finding]:
+    def _findings(self) -> list[Finding]:
         """Wrong ids, which harm the model, come before wrong decoding; then the commonest."""
         groups: dict[tuple[str, str], dict[Case, list[float]]] = defaultdict(dict)
         causes = name_causes([(kind, case, *self._seen[case]) for kind, case in self._smallest])
@@ -61,15 +93,15 @@ class Hunt:
         return [self._finding(*group, groups[group]) for group in sorted(groups, key=rank)]
 
     def save(self, findings: list[Finding], path: Path) -> None:
-        """Write the findings' inputs, with the other side's ids."""
-        cases = [finding.case for finding in findings]
+        """Write the findings' texts, with the other side's ids unless its judges disagree."""
+        cases = [finding.case for finding in findings if finding.case.kind == Kind.TEXT]
         if is_pair(path):  # upstream's test neither adds nor parses special tokens
             cases = [replace(case, add_special=False, parse_special=False) for case in cases]
             self._kinds(cases)
         saved = []
         for case in cases:
             _, right = self._seen[case]
-            if right.ok:
+            if right.ok and not right.own_answer:
                 saved.append(replace(case, ids=right.ids))
             elif not is_pair(path):
                 saved.append(case)
@@ -77,7 +109,11 @@ class Hunt:
 
     def _finding(self, kind: str, cause: str, members: dict[Case, list[float]]) -> Finding:
         example = max(members, key=lambda case: (sum(members[case]), -len(case.text)))
-        return Finding(kind, cause, example, *self._seen[example], sum(map(len, members.values())))
+        seen, expected = self._seen[example]
+        if expected.own_answer and seen.ids == expected.ids:  # transformers has the same fault
+            expected = expected.own_answer
+        count = sum(bool(weight) for weights in members.values() for weight in weights)
+        return Finding(kind, cause, example, seen, expected, count)
 
     def _kinds(self, cases: Sequence[Case]) -> list[str | None]:
         if new := [case for case in dict.fromkeys(cases) if case not in self._seen]:
@@ -120,7 +156,7 @@ class Hunt:
             self._smallest[mismatch.kind, causes[0]].append(mismatch.weight)
             if text:
                 rest.append((replace(mismatch.case, text=text), 0))
-        return self.mismatches(rest)
+        return self._mismatches(rest)
 
     def _without_known_causes(self, mismatch: Mismatch) -> tuple[bytes, list[Case]]:
         """A mismatch's text less the smallest inputs that are in it, and those inputs."""

@@ -167,16 +167,21 @@ def tokenize(revision: str, **options: Any) -> int:
 
 @cli.command()
 @click.argument("revisions", nargs=-1, required=True, metavar="REV REV...")
+@click.option("--fail-if-different", is_flag=True, help="Exit 1 if any case differs, as for a CI.")
 @shared.watching
 @shared.expect
 @shared.probing
-def compare(revisions: tuple[str, ...], **options: Any) -> int:
+def compare(revisions: tuple[str, ...], fail_if_different: bool, **options: Any) -> int:
     """Show revisions side by side, aligned on the text.
 
     REV+FILE.diff is a patched revision, and REV@cuda one on CUDA. Exits 1 if one cannot be built.
     """
     with _invoke(options) as call:
         result = call.result = api.compare(call.lab, revisions, call.cases)
+    if fail_if_different and (
+        result.differing or not result.columns[-1].probe.results[0].was_tried
+    ):
+        return 1
     return int(any(column.probe.results[0].outcome == "untestable" for column in result.columns))
 
 
@@ -209,6 +214,7 @@ def timeline(first: str, last: str, exhaustive: bool, seed: int, **options: Any)
     callback=shared.case_file,
     help="Write the findings as FILE.jsonl, or as a FILE.inp and FILE.out pair.",
 )
+@shared.watching
 @shared.seed
 @shared.probing
 def audit(revision: str, against: str | None, save: Path | None, seed: int, **options: Any) -> int:

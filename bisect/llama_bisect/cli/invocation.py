@@ -13,7 +13,7 @@ from rich.text import Text
 
 from llama_bisect.cli.outputs import Terminal, deliver, refuse_overwriting
 from llama_bisect.inputs.cases import Case, process_escapes, read_cases, read_prompt
-from llama_bisect.inputs.chat import read_messages
+from llama_bisect.inputs.chat import read_request
 from llama_bisect.inputs.ids import read_ids
 from llama_bisect.inputs.settings import parse_pairs, parse_value
 from llama_bisect.lab import Lab
@@ -91,7 +91,7 @@ def invoke(options: dict[str, Any]) -> Iterator[Invocation]:
     as_json, quiet = options.pop("as_json"), options.pop("quiet")
     reports = options.pop("reports", ())
     cases = _read_cases(options)
-    chats = [(path, read_messages(path)) for path in options.pop("chats", ())]
+    chats = [(path, read_request(path)) for path in options.pop("chats", ())]
     expected = list(map(read_ids, options.pop("expectations", ())))
     if expected and len(expected) != len(cases) + len(chats):
         raise InputError(

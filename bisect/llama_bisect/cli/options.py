@@ -97,6 +97,14 @@ probing = group(
         metavar="MODEL",
         help="A Hugging Face folder or id, converted by each revision's own converter.",
     ),
+    click.option("--pre-tokenizer", metavar="NAME", help="With --convert: force this one."),
+    click.option("--architecture", metavar="CLASS", help="With --convert: convert it as this."),
+    click.option(
+        "--keep",
+        type=click.Path(file_okay=False),
+        metavar="FOLDER",
+        help="With --convert: save each revision's file there.",
+    ),
     click.option("--text", "texts", multiple=True, help="A prompt. All inputs can be repeated."),
     click.option(
         "--file",
@@ -122,12 +130,13 @@ probing = group(
         "chats",
         multiple=True,
         type=FILE,
-        help="A JSON list of messages, rendered with the model's template.",
+        help="A JSON list of messages, or a request, rendered with the model's template.",
     ),
+    click.option("--chat-template", type=FILE, help="A Jinja file to replace that template."),
     click.option(
         "--reference",
         metavar="MODEL",
-        help="A Hugging Face tokenizer (folder or id) that says what is right.",
+        help="A Hugging Face tokenizer (folder, id or file) that says what is right.",
     ),
     click.option(
         "--add-special/--no-add-special",
@@ -175,9 +184,10 @@ probing = group(
 watching = group(
     click.option(
         "--watch",
-        type=click.Choice(["tokens", "output"]),
+        type=click.Choice(["tokens", "vocab", "template", "output"]),
         default="tokens",
-        help="tokens: ids and pieces (default). output: what a model with weights computes.",
+        help="tokens: ids and pieces (default). vocab: stop tokens and special ids. template: the"
+        " prompt that the server makes of --chat. output: what a model with weights computes.",
     ),
     click.option(
         "--tolerance",

@@ -20,7 +20,7 @@ from llama_bisect.results import Result
 from llama_bisect.subjects import split_subject
 from llama_build import Build, InputError
 
-_FILES = ("files", "chats", "patches", "expectations", "model")
+_FILES = ("files", "chats", "patches", "expectations", "model", "chat_template", "reference")
 _REVISIONS = ("revision", "revisions", "against")
 _MODEL_FOLDERS = ("convert", "reference")
 

@@ -6,12 +6,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from llama_bisect.auditing.corpus import EVERYDAY, corpus_for
 from llama_bisect.auditing.hunt import Hunt
+from llama_bisect.auditing.stops import check_stop_tokens
 from llama_bisect.costs import Costs
-from llama_bisect.inputs.cases import Case
+from llama_bisect.inputs.cases import VOCABULARY, Case, Kind
 from llama_bisect.lab import Lab
 from llama_bisect.observations import Probe
+from llama_bisect.quoting import counted
 from llama_bisect.resources import Cases
 from llama_bisect.results import Audit
 from llama_bisect.subjects import Subject
@@ -47,6 +48,18 @@ class _Sides:
         return self._observer.observe(subject.job(cases))
 
 
+def _named(cases: Sequence[Case]) -> list[Case]:
+    """The user's cases, by their own names or else by their place in their file."""
+    named = []
+    for origin in dict.fromkeys(case.origin for case in cases):
+        group = [case for case in cases if case.origin == origin]
+        source = origin[1] if len(origin) > 1 else "your text"
+        for number, case in enumerate(group, 1):
+            place = f"{source}, case {number}" if len(group) > 1 else source
+            named.append(replace(case, ids=None, origin=(), name=case.name or place))
+    return named
+
+
 def audit(
     lab: Lab,
     revision: str,
@@ -56,41 +69,50 @@ def audit(
     seed: int = 0,
     save: str | Path | None = None,
 ) -> Audit:
-    """Run the corpus and `cases`, judged by the lab's reference or by the revision `against`.
+    """Run `cases` and the corpus, judged by the lab's reference or by the revision `against`.
 
     Raises `Untestable` if a revision does not build or cannot load the model.
     """
     costs = Costs(lab)
-    if not lab.oracle.cases_are_cheap:
-        raise InputError(f"an audit runs thousands of cases, too many to watch their {lab.watch}")
+    if not lab.oracle.can_be_audited:
+        raise InputError(f"an audit runs too many cases to watch their {lab.oracle.name}")
     if bool(against) == bool(lab.reference):
         raise InputError("an audit needs either --reference or --against")
     subjects = [Subject.parse(lab, name) for name in (revision, against) if name]
     lab.prepare(subject.backend for subject in subjects)
-    own = [replace(case, ids=None, origin=()) for case in lab.resources.complete(cases)]
-    corpus = [(case, EVERYDAY) for case in own] + corpus_for(lab.resources, subjects[0].job(), seed)
+    own = _named(lab.resources.complete(cases))
+    corpus = lab.oracle.corpus([subject.job() for subject in subjects], seed)
+    everything = [*own, *(case for case, _ in corpus)]
+    if save and not any(case.kind == Kind.TEXT for case in everything):
+        raise InputError(f"--save writes texts, and --watch {lab.watch} has none")
 
-    logger.info("Running %d cases", len(corpus))
+    logger.info("Running %s", counted(len(everything), "case"))
     sides = _Sides(lab, subjects)
     hunt = Hunt(sides.observe)
-    mismatches = hunt.mismatches(corpus)
-    unexplained = hunt.account_for(mismatches)
+    outcome = hunt.run(own, corpus)
+    described = lab.source.describe(subjects[0].revision)
     result = Audit(
         subject=revision,
         against=against or str(lab.reference),
         level=sides.first_probes[0].level,
-        cases=len(corpus),
-        mismatches=len(mismatches),
-        findings=hunt.findings(),
+        cases=len(everything),
+        mismatches=sum(finding.count for finding in outcome.findings) + outcome.unexplained,
+        findings=outcome.findings,
+        disputed=outcome.disputed,
+        unexplained=outcome.unexplained,
+        model=lab.resources.model_name,
+        commit=described.upstream or described.id,
     )
+    if (reference := lab.resources.reference) and VOCABULARY in everything:
+        check_stop_tokens(result, hunt.seen(VOCABULARY), reference.stop_ids, len(outcome.own))
+    result.findings = [
+        replace(finding, upstream_command=lab.oracle.upstream_command(finding.case))
+        for finding in result.findings
+    ]
     if save:
-        hunt.save(result.findings, Path(save))
+        hunt.save([*result.findings, *result.disputed], Path(save))
     if not result.findings:
-        result.notes.append(lab.oracle.scope(len(corpus), closely=False))
-    if unexplained:
-        result.notes.append(
-            f"{len(unexplained)} rarer mismatches were not shrunk, and may have other causes"
-        )
+        result.notes.append(lab.oracle.scope(len(everything), closely=bool(against)))
     if result.level in SHORTCUTS and any(finding.seen.broke for finding in result.findings):
         result.notes.append(
             "crashes and time-outs were seen on a lean build: confirm them with --full"

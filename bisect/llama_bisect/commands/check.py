@@ -44,7 +44,7 @@ def _right_answers(lab: Lab, cases: list[Case], good: Subject | None) -> Column:
 def check(lab: Lab, cases: Cases, *, good: str | None = None) -> Check:
     """Compare with the cases' own ids, the reference, or the revision `good`."""
     costs = Costs(lab)
-    given = require_cases(lab.resources.complete(cases))
+    given = require_cases(lab.cases(cases))
     has_expectation = bool(lab.reference) or any(case.ids is not None for case in given)
     if bool(good) == has_expectation:
         raise InputError(
@@ -58,7 +58,7 @@ def check(lab: Lab, cases: Cases, *, good: str | None = None) -> Check:
     probe = _trusted_probe(lab, Job(None, given))
 
     pairs = list(zip(probe.results, right.probe.results, strict=True))
-    key = lab.oracle.aspect.key
+    key = lab.oracle.aspect_among([*probe.results, *right.probe.results]).key
     wrong = [index for index, (seen, answer) in enumerate(pairs) if key(seen) != key(answer)]
     notes = []
     if not wrong:

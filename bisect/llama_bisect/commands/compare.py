@@ -13,7 +13,7 @@ from llama_bisect.subjects import Subject
 def compare(lab: Lab, revisions: Sequence[str], cases: Cases) -> Comparison:
     """One column for each revision, after one for the reference if there is one."""
     costs = Costs(lab)
-    given = require_cases(lab.resources.complete(cases))
+    given = require_cases(lab.cases(cases))
     names = [revisions] if isinstance(revisions, str) else revisions
     subjects = [Subject.parse(lab, name) for name in names]
     lab.prepare(subject.backend for subject in subjects)
@@ -24,4 +24,5 @@ def compare(lab: Lab, revisions: Sequence[str], cases: Cases) -> Comparison:
     ]
     if right := lab.resources.expected_column(given):
         columns.insert(0, right)
-    return costs.add_to(Comparison(cases=given, columns=columns), probes)
+    differing = lab.oracle.differing([column.probe for column in columns])
+    return costs.add_to(Comparison(cases=given, columns=columns, differing=differing), probes)

@@ -58,7 +58,7 @@ def run(
     named_good, bad, backend = split_range(lab, bad if good is None else good, bad)
     with lab.changed(backend=backend):
         costs = Costs(lab)
-        given = lab.resources.complete(cases)
+        given = lab.cases(cases)
         lab.oracle.check_cases(given)
         if measured:
             lab.oracle.check_metric(measured)

@@ -33,7 +33,7 @@ def _survey(
         raise InputError("a timeline needs two revisions of which one descends from the other")
     new = last if old == first else first
     lab.prepare(ends=[old, new])
-    given = lab.resources.complete(cases) or lab.oracle.default_cases(Job(new), seed)
+    given = lab.cases(cases) or lab.oracle.default_cases(Job(new), seed)
     result = answer(
         Survey(lab.observer, (old, new), old, given, lab.resources.expected, exhaustive)
     )

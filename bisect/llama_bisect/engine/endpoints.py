@@ -61,8 +61,11 @@ class Endpoints:
     def _roles(self) -> list[tuple[str, str]]:
         return list(zip(("good", "bad"), self.revisions, strict=True))
 
+    def _aspect(self, index: int) -> Aspect:
+        return self.oracle.aspect_among([self.good.results[index], self.bad.results[index]])
+
     def _differ(self, index: int) -> bool:
-        key = self.oracle.aspect.key
+        key = self._aspect(index).key
         return key(self.good.results[index]) != key(self.bad.results[index])
 
     def _kind(self, index: int) -> _Kind:
@@ -85,7 +88,7 @@ class Endpoints:
         no_answer: NoAnswer | None = None,
     ) -> Start:
         ends = [self.good.only([index]), self.bad.only([index])]
-        criterion = Criterion.for_one_change(aspect or self.oracle.aspect, ends)
+        criterion = Criterion.for_one_change(aspect or self._aspect(index), ends)
         notes, total = [], len(self.good.results)
         if total > 1 and not no_answer:
             notes.append(f"followed case {index + 1} of {total}; {others} more differ")

@@ -4,12 +4,12 @@ import logging
 from dataclasses import replace
 
 from llama_bisect.engine.search import Search
-from llama_bisect.inputs.cases import Case
+from llama_bisect.inputs.cases import Case, Kind
 from llama_bisect.jobs import Job
 from llama_bisect.observations import Observation, Outcome
 from llama_bisect.results import Change, Explanation
 from llama_bisect.search.shrink import shrink_set, shrink_texts
-from llama_build import Level
+from llama_build import Level, upstream
 from llama_build.hunks import Difference, Hunk
 
 logger = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ def smallest_input(search: Search, change: Change) -> tuple[Case, Observation, O
     """A short text on which the two sides still differ in the same way, and what each does."""
     outcomes = (change.before.outcome, change.after.outcome)
     is_dear = Outcome.TIMEOUT in outcomes or not search.observer.oracle.cases_are_cheap
-    if not search.cases or is_dear:
+    if not search.cases or is_dear or change.case.kind != Kind.TEXT:
         return change.case, change.before, change.after
     key, full = search.criterion.aspect.key, change.level == Level.FULL
     seen = {change.case.text: (change.before, change.after)}
@@ -49,17 +49,48 @@ def explain(search: Search, change: Change, budget: int) -> Explanation:
     if not observer.provider.has_sources:
         return Explanation(case, before, after, [], 0, complete=True, departure=departure)
     difference = Difference(*(observer.provider.tree(Job(side)) for side in _sides(change)))
+    suspects, rest = _by_relevance(search, change, difference)
     trials = 0
+
+    def has_the_change(hunks: list[Hunk]) -> bool:
+        job = Job(difference.apply([*rest, *hunks]), search.cases, change.level == Level.FULL)
+        return key(observer.observe(job).results[0]) == key(change.after)
 
     def shows(hunks: list[Hunk]) -> bool:
         nonlocal trials
         trials += 1
         if trials > budget:
             return False
-        logger.info("Trying %d of %d hunks", len(hunks), len(difference.hunks))
-        job = Job(difference.apply(hunks), search.cases, change.level == Level.FULL)
-        return key(observer.observe(job).results[0]) == key(change.after)
+        logger.info("Trying %d of %d hunks", len(hunks), len(suspects))
+        return has_the_change(hunks)
 
-    hunks = shrink_set(difference.hunks, shows)
+    if not suspects or (rest and has_the_change([])):  # a script reads what no compiler does
+        suspects, rest = difference.hunks, []
+    hunks = shrink_set(suspects, shows)
     complete = trials <= budget
     return Explanation(case, before, after, hunks, len(difference.hunks), complete, departure)
+
+
+def _by_relevance(
+    search: Search, change: Change, difference: Difference
+) -> tuple[list[Hunk], list[Hunk]]:
+    """The hunks that can be the cause, and those that every trial gets: CMake may list them."""
+    observer = search.observer
+    jobs = [Job(side, search.cases, change.level == Level.FULL) for side in _sides(change)]
+    levels = [level for side in _sides(change) if (level := search.probes[side].level)]
+    if len(levels) < len(jobs):  # one side does not convert, and so was never built
+        return difference.hunks, []
+    needs = list(map(observer.oracle.needs, jobs))
+    sources = [build.sources for build in map(observer.provider.build, jobs, needs, levels)]
+    settings = observer.oracle.settings
+
+    def matters(path: str) -> bool:
+        if settings.convert and upstream.CONVERTER.match(path):
+            return True
+        if None in sources or upstream.CMAKE.match(path):
+            return upstream.may_be_built(path, settings.backend, bool(needs[0].programs))
+        return any(path in each for each in sources if each)
+
+    suspects = [hunk for hunk in difference.hunks if matters(hunk.path)]
+    rest = [hunk for hunk in difference.hunks if not matters(hunk.path)]
+    return suspects, [hunk for hunk in rest if not difference.removes(hunk)]

@@ -1,6 +1,7 @@
 """Answer the question of `run` by the exact search, or where observations vary by the other."""
 
 from dataclasses import replace
+from functools import partial
 
 from llama_bisect.engine import noisy
 from llama_bisect.engine.confirm import unstable
@@ -8,7 +9,9 @@ from llama_bisect.engine.errors import Interrupted
 from llama_bisect.engine.gauges import fails
 from llama_bisect.engine.pipeline import answer, without_answer
 from llama_bisect.engine.regression import Regression
+from llama_bisect.inputs.cases import Case
 from llama_bisect.jobs import Job
+from llama_bisect.observations import Observation
 from llama_bisect.quoting import counted
 from llama_bisect.results import Bisection, Status
 from llama_build import Level
@@ -27,11 +30,18 @@ def bisect(question: Regression) -> Bisection:
             result = _look_again(question, result)
         if result.status == Status.UNSTABLE:
             return noisy.follow_a_rate(question, result)
+        if result.status == Status.NO_CHANGE:
+            result.notes[:0] = question.observer.oracle.second_opinion(partial(_at_ends, question))
     except Interrupted:
         raise
     except KeyboardInterrupt:
         raise Interrupted([question.ends]) from None
     return result
+
+
+def _at_ends(question: Regression, case: Case) -> list[Observation]:
+    probes = question.observer.observe_all(Job(end, [case]) for end in question.ends)
+    return [probe.results[0] for probe in probes]
 
 
 def _look_again(question: Regression, result: Bisection) -> Bisection:

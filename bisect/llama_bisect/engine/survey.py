@@ -9,7 +9,7 @@ from llama_bisect.engine.guide import touching
 from llama_bisect.engine.pipeline import Question, Side, Start, cannot_be_tested
 from llama_bisect.engine.search import Search
 from llama_bisect.engine.verdicts import Criterion, is_right
-from llama_bisect.inputs.cases import Case
+from llama_bisect.inputs.cases import VOCABULARY, Case
 from llama_bisect.observations import SETUP_FAILURES, Observation, Probe
 from llama_bisect.quoting import counted
 from llama_bisect.results import Bisection, Column, Status, short
@@ -39,7 +39,8 @@ class Survey(Question):
         if not reason and all(probe.results[0].outcome in SETUP_FAILURES for probe in ends):
             message = f"The model works at neither end ({ends[1].results[0].summary})."
             reason = NoAnswer(Status.UNTESTABLE, message)
-        criterion = Criterion.for_all_changes(self.observer.oracle.aspect, ends)
+        aspect = self.observer.oracle.aspect_among(seen for end in ends for seen in end.results)
+        criterion = Criterion.for_all_changes(aspect, ends)
         return Start(criterion, range(len(ends[0].results)), no_answer=reason)
 
     def tips(self, search: Search) -> list[str]:
@@ -79,7 +80,7 @@ class Survey(Question):
             if oracle.rounding(search.probes[old], search.probes[new]):
                 result.status = Status.ROUNDING
                 result.message = "No revision was found to change more than the rounding."
-            result.notes.append(oracle.scope(len(result.cases), closely=False))
+            result.notes.append(oracle.scope(len(result.cases), closely=VOCABULARY in result.cases))
         if known:
             right = _count_right(search.probes[new], known)
             result.notes.append(

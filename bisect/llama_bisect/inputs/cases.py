@@ -1,12 +1,13 @@
 """Cases, and the files that hold them."""
 
 import codecs
+import enum
 import hashlib
 import json
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,14 @@ _ESCAPES = {b"n": b"\n", b"r": b"\r", b"t": b"\t", b"'": b"'", b'"': b'"', b"\\"
 _KEYS = {"text", "text_hex", "ids", *_FLAGS}
 
 
+class Kind(enum.StrEnum):
+    TEXT = "text"
+    CHAT = "chat"
+    """The text is a request in JSON, which each revision renders."""
+    VOCABULARY = "vocabulary"
+    """There is no text: the vocabulary itself is looked at."""
+
+
 @dataclass(frozen=True, slots=True)
 class Case:
     text: bytes
@@ -38,6 +47,9 @@ class Case:
     """None leaves a flag to the `Lab`."""
     origin: tuple[str, ...] = ()
     """The option that gave this case, such as `("--file", "prompt.txt")`."""
+    kind: Kind = Kind.TEXT
+    name: str = field(default="", compare=False)
+    """What an audit calls it."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.text, bytes):
@@ -46,6 +58,9 @@ class Case:
             raise InputError(f"a case is larger than the limit of {CASE_LIMIT >> 20} MiB")
         if self.ids is not None:
             object.__setattr__(self, "ids", tuple(self.ids))
+
+
+VOCABULARY = Case(b"", None, True, True, kind=Kind.VOCABULARY, name="the vocabulary")
 
 
 def require_cases(cases: Sequence[Case]) -> list[Case]:
@@ -58,7 +73,7 @@ def cases_key(cases: Sequence[Case]) -> str:
     total = hashlib.sha256()
     for case in cases:
         total.update(b"%d %r %r " % (len(case.text), case.add_special, case.parse_special))
-        total.update(case.text)
+        total.update(case.kind.encode() + b" " + case.text)
     return total.hexdigest()
 
 
@@ -98,7 +113,10 @@ def _from_record(record: Any, origin: tuple[str, ...]) -> Case:
     if not all(isinstance(record.get(flag), bool | None) for flag in _FLAGS):
         raise ValueError('"add_special" and "parse_special" must be true or false')
     ids = None if ids is None else tuple(ids)
-    return Case(text, ids, record.get("add_special"), record.get("parse_special"), origin)
+    name = record["name"] if isinstance(record.get("name"), str) else ""
+    return Case(
+        text, ids, record.get("add_special"), record.get("parse_special"), origin, name=name
+    )
 
 
 def _read_json_lines(path: StrPath, origin: tuple[str, ...]) -> list[Case]:
@@ -167,6 +185,8 @@ def text_fields(text: bytes) -> dict[str, str]:
 def write_cases(path: StrPath, cases: Sequence[Case]) -> None:
     """Write what `read_cases` reads. A pair needs ids, with no special tokens added or parsed."""
     path = Path(path)
+    if any(case.kind != Kind.TEXT for case in cases):
+        raise InputError(f"only texts can be saved in {path}")
     if not is_pair(path):
         fields = ("ids", *_FLAGS)
         records = (

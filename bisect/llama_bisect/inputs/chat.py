@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from datetime import date
 from typing import Any, NoReturn
 
-from llama_bisect.inputs.cases import CASE_LIMIT, Case
+from llama_bisect.inputs.cases import CASE_LIMIT, Case, Kind
 from llama_bisect.inputs.files import StrPath, parse_json, read_text
 from llama_bisect.inputs.gguf_metadata import WRONG_TYPE, Metadata
 from llama_build import InputError
 from llama_build.convert.folders import ModelFolder
 
 Messages = Sequence[Mapping[str, Any]]
+Request = Mapping[str, Any]
+"""As sent to llama-server's chat endpoint."""
 _TEMPLATE_KEY = "tokenizer.chat_template"
 _TEXTS_KEY = "tokenizer.ggml.tokens"
 _ID_KEYS = {
@@ -23,30 +25,61 @@ _ID_KEYS = {
     "pad_token": "tokenizer.ggml.padding_token_id",
 }
 # What else a request can hold that would change its prompt.
-_NOT_RENDERED = ("tools", "system", "chat_template_kwargs")
+_NOT_RENDERED = ("tools", "chat_template_kwargs")
 
 
 def _is_message(value: Any) -> bool:
-    if not isinstance(value, dict) or not isinstance(value.get("role"), str):
+    if not isinstance(value, Mapping) or not isinstance(value.get("role"), str):
         return False
     return isinstance(value.get("content"), str | list) or "tool_calls" in value
 
 
-def read_messages(path: StrPath) -> Messages:
+def read_request(path: StrPath) -> Request:
     """Read a JSON list of messages, or a request that has one under `messages`."""
     values = [value for _, value in parse_json(read_text(path, CASE_LIMIT), path)]
-    messages = values[0] if len(values) == 1 else values
-    if isinstance(messages, dict):
-        for key in _NOT_RENDERED:
-            if messages.get(key):
-                raise InputError(f"{path} has {key}, which --chat does not render: use --file")
-        messages = messages.get("messages", [messages])
-    if not isinstance(messages, list) or not messages:
-        raise InputError(f"{path} must hold a list of messages")
-    for number, message in enumerate(messages, 1):
+    return as_request(values[0] if len(values) == 1 else values, path)
+
+
+def as_request(given: Any, name: object = "the chat") -> Request:
+    if isinstance(given, Mapping):
+        request = dict(given) if "messages" in given else {"messages": [given]}
+    else:
+        request = {"messages": given}
+    if not isinstance(request["messages"], list | tuple) or not request["messages"]:
+        raise InputError(f"{name} must hold a list of messages")
+    for number, message in enumerate(request["messages"], 1):
         if not _is_message(message):
-            raise InputError(f'{path}: message {number} needs a "role" and a "content", as text')
-    return messages
+            raise InputError(f'{name}: message {number} needs a "role" and a "content", as text')
+    if request.get("system"):  # Anthropic's form, which llama.cpp's /apply-template would drop
+        raise InputError(f'{name} has a system key: make it a message of the role "system"')
+    return request
+
+
+def messages_of(request: Request) -> Messages:
+    """For rendering here, which would lose all else."""
+    for key in _NOT_RENDERED:
+        if request.get(key):
+            raise InputError(f"the chat has {key}, which only --watch template renders")
+    return list(request["messages"])
+
+
+def as_case(request: Request, name: str = "") -> Case:
+    try:
+        text = json.dumps(request, ensure_ascii=False, allow_nan=False).encode()
+    except (ValueError, TypeError) as error:
+        raise InputError(f"the chat cannot be sent as JSON: {error}") from error
+    return Case(text, kind=Kind.CHAT, name=name)
+
+
+def read_template(path: StrPath) -> str:
+    """With its line ends as Jinja reads them."""
+    if not (source := read_text(path, CASE_LIMIT).replace("\r\n", "\n")).strip():
+        raise InputError(f"{path} is empty")
+    if not re.search(r"\{[{%]", source):
+        raise InputError(f"{path} is not a Jinja template")
+    if re.match(r'\s*\{\s*"', source):
+        raise InputError(f"{path} is JSON: --chat-template takes the Jinja template itself")
+    return source
 
 
 def _refuse(message: str) -> NoReturn:

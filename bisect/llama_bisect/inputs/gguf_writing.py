@@ -10,6 +10,7 @@ from llama_bisect.inputs.gguf_metadata import Entries
 _ALIGNMENT = 32
 _UINT32, _FLOAT32, _STRING = 4, 6, 8
 _WIDTH = 32
+_TEMPLATE = "tokenizer.chat_template"
 _LAYOUT_KEYS = ("split.", "general.alignment")
 
 
@@ -43,8 +44,11 @@ def write_without_tensors(path: Path, entries: Entries) -> None:
     _write(path, entries.version, kept, {})
 
 
-def write_with_tiny_weights(path: Path, entries: Entries, tokens: int) -> None:
-    """A Llama of one layer around the vocabulary, for a program that will not start without one."""
+def write_with_tiny_weights(path: Path, entries: Entries, tokens: int, template: str) -> None:
+    """A Llama of one layer around the vocabulary, for a program that will not start without one.
+
+    A `template` replaces the model's own.
+    """
     settings: dict[str, str | int | float] = {
         "general.architecture": "llama",
         "llama.context_length": 4096,
@@ -54,11 +58,12 @@ def write_with_tiny_weights(path: Path, entries: Entries, tokens: int) -> None:
         "llama.attention.head_count": 1,
         "llama.attention.layer_norm_rms_epsilon": 1e-5,
     }
-    kept = [
-        data
-        for key, data in entries.by_key.items()
-        if key.startswith("tokenizer.") or key == "general.name"  # which can change a tokenizer
-    ]
+    # The name can change how a tokenizer behaves.
+    keys = [key for key in entries.by_key if key.startswith("tokenizer.") or key == "general.name"]
+    if template:
+        settings[_TEMPLATE] = template
+        keys = [key for key in keys if not key.startswith(_TEMPLATE)]
+    kept = [entries.by_key[key] for key in keys]
     shapes: dict[str, tuple[int, ...]] = {"token_embd.weight": (_WIDTH, tokens)}
     for name in ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"):
         shapes[f"{name}.weight"] = (_WIDTH,)

@@ -3,7 +3,9 @@
 from llama_bisect.oracles.base import Oracle
 from llama_bisect.oracles.command.oracle import CommandOracle
 from llama_bisect.oracles.output.oracle import OutputOracle
+from llama_bisect.oracles.template.oracle import TemplateOracle
 from llama_bisect.oracles.tokens.oracle import TokenOracle
+from llama_bisect.oracles.vocabulary import VocabularyOracle
 from llama_bisect.resources import Resources
 from llama_bisect.settings import Settings
 from llama_build import InputError
@@ -13,7 +15,9 @@ __all__ = ["ORACLES", "Oracle", "oracle_for"]
 ORACLES: dict[str, type[Oracle]] = {
     CommandOracle.name: CommandOracle,
     OutputOracle.name: OutputOracle,
+    TemplateOracle.name: TemplateOracle,
     TokenOracle.name: TokenOracle,
+    VocabularyOracle.name: VocabularyOracle,
 }
 
 
@@ -24,8 +28,8 @@ def oracle_for(resources: Resources) -> Oracle:
         if kind.is_asked_for(settings):
             _refuse_unused(settings, kind)
             return kind(resources)
-    choices = " or ".join(name for name in ORACLES if name != CommandOracle.name)
-    raise InputError(f"cannot watch {settings.watch!r}: choose {choices}")
+    choices = ", ".join(name for name in ORACLES if name != CommandOracle.name)
+    raise InputError(f"cannot watch {settings.watch!r}: choose from {choices}")
 
 
 def _refuse_unused(settings: Settings, kind: type[Oracle]) -> None:

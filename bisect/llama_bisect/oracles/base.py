@@ -2,11 +2,12 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 from llama_bisect.inputs.cases import Case
+from llama_bisect.inputs.chat import Request, messages_of
 from llama_bisect.inputs.metric import Metric
 from llama_bisect.jobs import Job, Needs
 from llama_bisect.observations import Observation, Probe
@@ -19,6 +20,8 @@ from llama_build.sources import History
 
 Sides = Sequence[tuple[str, Observation]]
 """One case as several named sides saw it."""
+Observe = Callable[[Case], Sequence[Observation]]
+"""Has the good and the bad endpoint run a case."""
 
 # If a boundary's two sides are really alike, and give either answer by chance, one more
 # observation of each confirms it with a chance of p * (1 - p) at most, which is 1 in 4 whatever
@@ -61,6 +64,8 @@ class Oracle(ABC):
 
     name: ClassVar[str]
     aspect: ClassVar[Aspect]
+    own_cases: ClassVar[Sequence[Case]] = ()
+    """What it watches if it takes no input."""
     runs_alone: ClassVar[bool] = False
     """No two observations may overlap."""
     endpoint_rounds: ClassVar[int] = 0
@@ -68,7 +73,8 @@ class Oracle(ABC):
     second_look: ClassVar[tuple[int, float]] = (5, 2)
     """How many runs to rest "no change" on, and for how many seconds to go on with them."""
     cases_are_cheap: ClassVar[bool] = True
-    """Thousands can be tried, to shrink an input or to audit."""
+    """Thousands can be tried, to shrink an input."""
+    can_be_audited: ClassVar[bool] = False
     if_unstable: ClassVar[str] = ""
     """Advice for a revision that answers differently twice."""
 
@@ -90,9 +96,18 @@ class Oracle(ABC):
         if metric.reads_output:
             raise InputError("this --metric reads what a command prints, so it goes with --exec")
 
-    def default_cases(self, job: Job, seed: int) -> list[Case]:
-        """What to watch if the user gives no input."""
+    def chat_case(self, request: Request) -> Case:
+        """Rendered once, here."""
+        self.resources.reopen_model()
+        return self.resources.template().render(messages_of(request))
+
+    def corpus(self, jobs: Sequence[Job], seed: int) -> list[tuple[Case, float]]:
+        """For an audit of these revisions: cases, each with how common its kind is."""
         return []
+
+    def default_cases(self, job: Job, seed: int) -> list[Case]:
+        """What a timeline watches if the user gives no input."""
+        return [case for case, _ in self.corpus([job], seed)]
 
     # Observing
 
@@ -117,6 +132,17 @@ class Oracle(ABC):
         return set()
 
     # Judging
+
+    @classmethod
+    def aspect_among(cls, sides: Iterable[Observation]) -> Aspect:
+        """`aspect`, less what not all of these revisions can tell."""
+        return cls.aspect
+
+    @classmethod
+    def differing(cls, probes: Sequence[Probe]) -> list[int]:
+        """The cases on which not all agree."""
+        cases = enumerate(zip(*(probe.results for probe in probes), strict=True))
+        return [at for at, sides in cases if len(set(map(cls.aspect_among(sides).key, sides))) > 1]
 
     def finer_aspect(self, good: Probe, bad: Probe, index: int) -> Aspect | None:
         """For a case on which the endpoints agree: a closer look that tells them apart."""
@@ -153,6 +179,10 @@ class Oracle(ABC):
 
     def advice(self, good: Probe) -> list[str]:
         """What to try when the endpoints agree."""
+        return []
+
+    def second_opinion(self, observe: Observe) -> list[str]:
+        """For endpoints that agree: notes on something close by in which they do not."""
         return []
 
     def remark_on_agreement(self, good: Probe) -> str | None:

@@ -1,17 +1,21 @@
 """A Hugging Face tokenizer as the judge of what is right."""
 
 import contextlib
+import json
 import pickle
 import re
 import subprocess
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from llama_bisect.inputs.cases import Case
+from llama_bisect.inputs.cases import Case, Kind
+from llama_bisect.inputs.dates import without_dates
 from llama_bisect.inputs.gguf_metadata import Metadata
 from llama_bisect.observations import Observation, Outcome, Probe
+from llama_bisect.quoting import counted
 from llama_build import Host, HostError, InputError
 from llama_build.convert import launcher
 from llama_build.convert.converter import launch
@@ -27,15 +31,29 @@ def _bare(token: str) -> str:
 def _observation(answer: Any) -> Observation:
     if isinstance(answer, str):
         return Observation(Outcome.UNSUPPORTED, detail=answer)
-    ids, pieces, decoded, doubt = answer
-    return Observation(Outcome.OK, tuple(ids), tuple(pieces), decoded, doubt)
+    ids, pieces, decoded, others = answer
+    doubts = [
+        f"{name} gives {counted(len(its), 'token')}: {str(its)[:200]}"
+        for name, its, _ in others
+        if its != ids
+    ]
+    own = None
+    if others and others[0][1] != ids:
+        name, its, its_pieces = others[0]
+        detail = f"by {name}; transformers gives {str(ids)[:200]}"
+        own = Observation(Outcome.OK, tuple(its), tuple(its_pieces), detail=detail)
+    detail = f"but {', and '.join(doubts)}" if doubts else ""
+    return Observation(Outcome.OK, tuple(ids), tuple(pieces), decoded, detail, own_answer=own)
 
 
 class Reference:
     """Runs in one child process, which is replaced if a call to it is cut short."""
 
-    def __init__(self, host: Host, environment: Environment, folder: ModelFolder) -> None:
-        self._host, self.folder = host, folder
+    def __init__(
+        self, host: Host, environment: Environment, folder: ModelFolder, template: str = ""
+    ) -> None:
+        """`template` replaces the folder's chat template."""
+        self._host, self.folder, self._template = host, folder, template
         auto_map = folder.read_json("tokenizer_config.json").get("auto_map") or ()
         if not folder.trusted and (isinstance(auto_map, list) or "AutoTokenizer" in auto_map):
             raise folder.refusal()
@@ -90,13 +108,42 @@ class Reference:
         raise failure(f"the tokenizer of {self.folder.name} failed: {cause}")
 
     def probe(self, cases: Sequence[Case]) -> Probe:
-        texts = {}
+        questions = {}
         for index, case in enumerate(cases):
-            with contextlib.suppress(UnicodeDecodeError):
-                texts[index] = (case.text.decode(), case.add_special, case.parse_special)
-        replies = dict(zip(texts, self._ask(list(texts.values())), strict=True))
-        answers = (replies.get(index, "the text is not UTF-8") for index in range(len(cases)))
-        return Probe(tuple(map(_observation, answers)))
+            if case.kind == Kind.TEXT:
+                with contextlib.suppress(UnicodeDecodeError):
+                    questions[index] = (
+                        "observe",
+                        (case.text.decode(), case.add_special, case.parse_special),
+                    )
+        replies = dict(zip(questions, self._ask(list(questions.values())), strict=True))
+        return Probe(
+            tuple(
+                self._render(case)
+                if case.kind == Kind.CHAT
+                else _observation(replies.get(index, "the text is not UTF-8"))
+                for index, case in enumerate(cases)
+            )
+        )
+
+    def _render(self, case: Case) -> Observation:
+        """transformers adds no special token to what a template writes."""
+        [reply] = self._ask([("render", (json.loads(case.text), self._template or None))])
+        if isinstance(reply, str):
+            return _observation(reply)
+        prompt = without_dates(reply[0], case.text.decode())
+        [answer] = self._ask([("observe", (prompt, False, True))])
+        return replace(_observation(answer), decoded=prompt.encode())
+
+    @property
+    def stop_ids(self) -> set[int]:
+        """Those with which transformers ends a generation."""
+        config = self.folder.read_json("generation_config.json")
+        if not config and self.folder.architecture.endswith(("ForCausalLM", "LMHeadModel")):
+            config = self.folder.read_json("config.json")
+        given = config.get("eos_token_id")
+        ids = given if isinstance(given, list) else [given]
+        return {token for token in ids if type(token) is int and token >= 0}
 
     def mismatch(self, metadata: Metadata) -> str | None:
         """A warning if the model plainly has another vocabulary. Padding and renames pass."""

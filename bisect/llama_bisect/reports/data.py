@@ -5,8 +5,10 @@ from dataclasses import asdict
 from typing import Any
 
 from llama_bisect.effects import Effect
-from llama_bisect.inputs.cases import Case, text_fields
+from llama_bisect.facts import PER_TOKEN, differences
+from llama_bisect.inputs.cases import Case, Kind, text_fields
 from llama_bisect.observations import Inference, Observation
+from llama_bisect.quoting import code_points
 from llama_bisect.results import (
     Audit,
     Bisection,
@@ -36,6 +38,7 @@ def _case(case: Case) -> Data:
         **text_fields(case.text),
         "add_special": case.add_special,
         "parse_special": case.parse_special,
+        "form": case.kind,
     }
 
 
@@ -73,6 +76,10 @@ def _observation(seen: Observation) -> Data:
         "signal": seen.signal,
         "decode_failure": seen.decode_failure,
     }
+    if seen.facts:
+        data["vocabulary"] = {name: value for name, value in seen.facts if name not in PER_TOKEN}
+    if seen.own_answer:
+        data["own_file_ids"] = list(seen.own_answer.ids)
     if seen.log:
         data["log"] = seen.log
     if seen.readings:
@@ -136,6 +143,7 @@ def _change(change: Change) -> Data:
         "after": _observation(change.after),
         "changed_cases": len(change.changed_cases),
         "vocabulary_changes": change.vocabulary_changes,
+        "fact_changes": differences(change.before.facts, change.after.facts),
         "trend": change.trend,
         "explanation": change.explanation and _explanation(change.explanation),
         "confidence": change.confidence,
@@ -152,6 +160,9 @@ def _finding(finding: Finding) -> Data:
         "kind": finding.kind,
         "cause": finding.cause,
         "count": finding.count,
+        "code_points": code_points(finding.case.text) if finding.case.kind == Kind.TEXT else "",
+        "fact_changes": differences(finding.expected.facts, finding.seen.facts),
+        "upstream_command": finding.upstream_command,
         "seen": _observation(finding.seen),
         "reference": _observation(finding.expected),
     }
@@ -186,15 +197,27 @@ def _body(result: Result) -> Data:
             "upstream_command": result.upstream_command,
         }
     if isinstance(result, Audit):
-        counts = {"build": result.level, "cases": result.cases, "mismatches": result.mismatches}
-        return {"findings": list(map(_finding, result.findings)), **counts}
+        return {
+            "findings": list(map(_finding, result.findings)),
+            "disputed": list(map(_finding, result.disputed)),
+            "build": result.level,
+            "cases": result.cases,
+            "mismatches": result.mismatches,
+            "unexplained": result.unexplained,
+            "model": result.model,
+            "commit": result.commit,
+        }
     assert isinstance(result, Comparison)
     cases = list(map(_case, result.cases))
     if isinstance(result, Tokenization):
         reference = {"reference": _column(result.columns[0])} if len(result.columns) > 1 else {}
         return {**_column(result.columns[-1]), "cases": cases, **reference}
-    verdict = {"verdict": result.verdict} if isinstance(result, Check) else {}
-    return {**verdict, "columns": list(map(_column, result.columns)), "cases": cases}
+    own = (
+        {"verdict": result.verdict}
+        if isinstance(result, Check)
+        else {"differing": result.differing}
+    )
+    return {**own, "columns": list(map(_column, result.columns)), "cases": cases}
 
 
 def to_json(result: Result | Build) -> Data:

@@ -7,12 +7,13 @@ from llama_bisect.inputs.cases import Case
 from llama_bisect.oracles import ORACLES, Oracle
 from llama_bisect.quoting import counted, quoted
 from llama_bisect.reports import variation
+from llama_bisect.reports.audits import audit_blocks
 from llama_bisect.reports.changes import explanation, location
 from llama_bisect.reports.document import Block, Code, Facts, Grid, Heading, Paragraph, Table
 from llama_bisect.results import Audit, Bisection, Change, Check, Column, Comparison, Result, short
 from llama_build.system.shells import users_shell
 
-_MOST_CASES, _MOST_FINDINGS, _CASES_PER_PATTERN, _LOG_LINES = 20, 8, 6, 15
+_MOST_CASES, _CASES_PER_PATTERN, _LOG_LINES = 20, 6, 15
 _VERDICTS = {
     "good": "Good: every case is right.",
     "bad": "Bad.",
@@ -23,21 +24,20 @@ _VERDICTS = {
 def _side_by_side(
     oracle: type[Oracle], cases: Sequence[Case], columns: Sequence[Column]
 ) -> Iterator[Block]:
-    def agrees(index: int) -> bool:
-        return len({oracle.aspect.key(column.probe.results[index]) for column in columns}) == 1
-
-    indexes = range(len(cases))
-    shown = sorted(indexes, key=agrees)[:_MOST_CASES]
+    """If any cases differ, only those are shown."""
+    differing = oracle.differing([column.probe for column in columns])
     if len(cases) > 1 and len(columns) > 1:
-        differing = sum(not agrees(index) for index in indexes)
-        yield Paragraph(f"{differing} of {len(cases)} cases differ.", strong=True)
-    for index in sorted(shown):
+        yield Paragraph(f"{len(differing)} of {len(cases)} cases differ.", strong=True)
+    shown = (differing or range(len(cases)))[:_MOST_CASES]
+    for index in shown:
         if len(cases) > 1:
-            yield Heading(f"Case {index + 1}")
+            name = cases[index].name
+            yield Heading(f"Case {index + 1}: {name}" if name else f"Case {index + 1}")
         sides = [(column.name, column.probe.results[index]) for column in columns]
         yield from oracle.show(cases[index], sides)
     if len(shown) < len(cases):
-        yield Paragraph(f"{len(cases) - len(shown)} more cases are not shown; --json has them all.")
+        rest = counted(len(cases) - len(shown), "case")
+        yield Paragraph(f"Not shown: {rest}. --json has them all.")
     for column in columns:
         if column.probe.log:
             lines = column.probe.log.splitlines()[-_LOG_LINES:]
@@ -49,12 +49,14 @@ def _grid(oracle: type[Oracle], result: Bisection) -> Grid:
     """A few cases for each pattern of change."""
     patterns = defaultdict(list)
     for index in sorted({i for change in result.changes for i in change.changed_cases}):
-        keys = [oracle.aspect.key(column.probe.results[index]) for column in result.grid]
+        sides = [column.probe.results[index] for column in result.grid]
+        keys = list(map(oracle.aspect_among(sides).key, sides))
         distinct = list(dict.fromkeys(keys))
         patterns[tuple(map(distinct.index, keys))].append(index)
     rows = []
     for pattern, members in patterns.items():
-        labels = [quoted(result.cases[i].text, 60) for i in members[:_CASES_PER_PATTERN]]
+        shown = [result.cases[index] for index in members[:_CASES_PER_PATTERN]]
+        labels = [case.name or quoted(case.text, 60) for case in shown]
         if len(members) > len(labels):
             labels.append(f"and {len(members) - len(labels)} more")
         rows += [(label, list(pattern)) for label in labels]
@@ -117,25 +119,6 @@ def _bisection(oracle: type[Oracle], result: Bisection, whole: bool) -> Iterator
         yield Code(result.upstream_command, users_shell().language)
 
 
-def _audit(oracle: type[Oracle], result: Audit, whole: bool) -> Iterator[Block]:
-    subject = f"{result.subject} ({result.level} build)"
-    if not result.findings:
-        verdict = f"{subject} agrees with {result.against} on all {result.cases} cases."
-        yield Paragraph(verdict, strong=True)
-        return
-    counts = f"{result.mismatches} of {result.cases} cases"
-    yield Paragraph(f"{subject} disagrees with {result.against} on {counts}.", strong=True)
-    shown = result.findings if whole else result.findings[:_MOST_FINDINGS]
-    for number, finding in enumerate(shown, 1):
-        count = counted(finding.count, "case")
-        yield Heading(f"{number}. {finding.kind}: {finding.cause} ({count})")
-        sides = [(result.against, finding.expected), (result.subject, finding.seen)]
-        yield from oracle.show(finding.case, sides)
-    if rest := result.findings[len(shown) :]:
-        rows = [[finding.kind, finding.cause, quoted(finding.case.text, 40)] for finding in rest]
-        yield from (Heading("Rarer findings"), Table(["Kind", "Cause", "Input"], rows, literal=2))
-
-
 def _comparison(oracle: type[Oracle], result: Comparison) -> Iterator[Block]:
     if isinstance(result, Check):
         yield Paragraph(_VERDICTS[result.verdict], strong=True)
@@ -151,7 +134,7 @@ def page(result: Result, whole: bool) -> list[Block]:
     if isinstance(result, Bisection):
         blocks += _bisection(oracle, result, whole)
     elif isinstance(result, Audit):
-        blocks += _audit(oracle, result, whole)
+        blocks += audit_blocks(oracle, result, whole)
     elif isinstance(result, Comparison):
         blocks += _comparison(oracle, result)
     blocks += [Paragraph(f"Note: {note}.") for note in result.notes]

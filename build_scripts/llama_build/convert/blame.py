@@ -25,6 +25,18 @@ def cause_of(done: Finished) -> str:
     return str(exceptions[-1]) if exceptions else _last_line(done)
 
 
+def way_on(done: Finished) -> str:
+    """What to add to the cause, where the converter has only refused to guess."""
+    if "not recognized" in cause_of(done) and (line := re.search(r"chkhsh: +(\w+)", done.log)):
+        return (
+            f"; chkhsh: {line[1]}; --pre-tokenizer NAME, such as default or llama-bpe, converts it"
+            " anyway"
+        )
+    if re.search(r"(Model|Architecture) \S+ (is )?not supported", cause_of(done)):
+        return "; --architecture CLASS converts it as another, such as LlamaForCausalLM"
+    return ""
+
+
 def blame_us(done: Finished, copies: Copies, own_python: bool) -> None:
     """Raise `HostError` unless the converter would have ended like this when run by hand."""
     blame_host("the converter", done.status, done.log)

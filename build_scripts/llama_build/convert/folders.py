@@ -133,9 +133,27 @@ def _checksums(origin: Path, trusted: bool) -> dict[str, str]:
     return checksums
 
 
-def open_folder(host: Host, model: str | Path, trusted: bool = False) -> ModelFolder:
+def _one_file(host: Host, path: Path) -> ModelFolder:
+    data = path.read_bytes()
+    if data.startswith(LFS_POINTER):
+        raise InputError(f"{path} is a Git LFS pointer: run git lfs pull")
+    inner = f"tokenizer{path.suffix}"
+
+    def copy(folder: Path) -> None:
+        (folder / "model").mkdir()
+        (folder / "model" / inner).write_bytes(data)
+
+    entry = host.cache.ensure("models", digest({inner: hashlib.sha256(data).hexdigest()}), copy)
+    return ModelFolder(str(path), entry.path / "model", trusted=False)
+
+
+def open_folder(
+    host: Host, model: str | Path, trusted: bool = False, may_be_a_file: bool = False
+) -> ModelFolder:
     """Copy what a tokenizer needs from a folder or a hub id into the cache."""
     name = str(model)
+    if may_be_a_file and name.endswith((".model", "tokenizer.json")) and os.path.isfile(name):
+        return _one_file(host, Path(name))
     origin, place = _locate(name)
     checksums = _checksums(origin, trusted)
     if checksums.keys() <= {_MODEL_CARD}:

@@ -32,11 +32,10 @@ class Script:
         return f"converted with {' '.join((self.name, *self.arguments))}"
 
 
-def choose_script(tree: Tree, folder: ModelFolder) -> Script | None:
+def choose_script(tree: Tree, folder: ModelFolder, architecture: str) -> Script | None:
     """The script that the tree has for this model, else the one whose refusal says most."""
     general = next((name for name in _GENERAL_SCRIPTS if name in tree.files), None)
-    architecture = folder.architecture
-    if general and _takes(_source(tree, general), folder):
+    if general and _takes(_source(tree, general), folder, architecture):
         return Script(general)
     for name in sorted(filter(_ONE_ARCHITECTURE_SCRIPT.fullmatch, tree.files)):
         if architecture in _names_in(_source(tree, name)):
@@ -57,12 +56,12 @@ def _names_in(source: str) -> list[str]:
     return re.findall(r"[\"'](\w+)[\"']", source)
 
 
-def _takes(general_source: str, folder: ModelFolder) -> bool:
+def _takes(general_source: str, folder: ModelFolder, architecture: str) -> bool:
     """The general script learnt Llama's SentencePiece vocabularies before its BPE ones."""
-    if folder.architecture not in _names_in(general_source):
+    if architecture not in _names_in(general_source):
         return False
     llama_class = _LLAMA_CLASS.search(general_source)
-    if llama_class and _LLAMA_FAMILY.match(folder.architecture):
+    if llama_class and _LLAMA_FAMILY.match(architecture):
         return "_set_vocab_gpt2" in llama_class[0] or _vocabulary_type(folder) != "bpe"
     return True
 

@@ -1,5 +1,6 @@
 """Lean and wide builds: cached objects, most of them at -O0, linked into one library."""
 
+import json
 import logging
 from concurrent.futures import FIRST_EXCEPTION, wait
 from pathlib import Path
@@ -10,7 +11,7 @@ from llama_build.native.cmake import CMake
 from llama_build.native.headers import public_headers, write_headers
 from llama_build.native.link import link
 from llama_build.native.objects import Compiler, quick_flags
-from llama_build.native.options import Build, Level, Use
+from llama_build.native.options import SOURCES, Build, Level, Use
 from llama_build.native.plan import GENERATED_AT, Plan, Unit
 from llama_build.native.prelude import make_prelude
 from llama_build.native.selection import reached
@@ -85,8 +86,12 @@ def build_lean(
         write_headers(compiler.tree, folder / "include")
         commands = (" ".join([unit.path, *quick_flags(unit, use)]) for unit in units)
         (folder / "build.log").write_text("\n".join(commands) + "\n")
+        read = {path for entry in found.values() for path in entry.facts["inputs"]["files"]}
+        (folder / SOURCES).write_text(json.dumps(sorted(read)))
         host.counts["builds"] += 1
 
     # llama.h and the headers that it includes are inputs of the objects, so the key covers them.
-    key = digest(level, [found[unit].path.name for unit in units], public_headers(compiler.tree))
+    key = digest(
+        level, SOURCES, [found[unit].path.name for unit in units], public_headers(compiler.tree)
+    )
     return Build(host.cache.ensure("builds", key, make).path, level)

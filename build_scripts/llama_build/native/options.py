@@ -1,6 +1,7 @@
 """What to build, and what was built."""
 
 import enum
+import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -24,6 +25,9 @@ class Level(enum.StrEnum):
 
 SHORTCUTS = (Level.LEAN, Level.WIDE)
 """The levels that may behave otherwise than a user's own build."""
+
+
+SOURCES = "sources.json"
 
 
 class Use(enum.Enum):
@@ -96,6 +100,12 @@ class Build:
         if self.level == Level.DOWNLOADED and self.backend == "cpu":
             variables |= CPU_ONLY
         return {**variables, "GGML_NO_BACKTRACE": "1"}
+
+    @property
+    def sources(self) -> set[str] | None:
+        """The files of its tree that the compiler read, where that is known."""
+        path = self.prefix / SOURCES
+        return set(json.loads(path.read_bytes())) if path.is_file() else None
 
     @property
     def log(self) -> Path:

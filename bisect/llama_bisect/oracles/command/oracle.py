@@ -46,10 +46,11 @@ def _failure(seen: Observation) -> Hashable | None:
     return seen.status if seen.status and not is_a_verdict else None
 
 
-def _output_diff(sides: Sides) -> Iterator[Block]:
-    (old_name, old_seen), (new_name, new_seen) = sides
-    old = [visible(line) for line in (old_seen.output or b"").splitlines()]
-    new = [visible(line) for line in (new_seen.output or b"").splitlines()]
+def text_diff(before: tuple[str, bytes], after: tuple[str, bytes]) -> Iterator[Block]:
+    """Of two named texts."""
+    (old_name, old_text), (new_name, new_text) = before, after
+    old = [visible(line) for line in old_text.split(b"\n")]
+    new = [visible(line) for line in new_text.split(b"\n")]
     same = 0
     while same < min(len(old), len(new)) and old[same] == new[same]:
         same += 1
@@ -194,7 +195,7 @@ class CommandOracle(Oracle):
             ]
         )
         if len(sides) == 2 and all(seen.ok for _, seen in sides):
-            yield from _output_diff(sides)
+            yield from text_diff(*((name, seen.output or b"") for name, seen in sides))
         for name, seen in sides:
             if seen.log:
                 yield Paragraph(f"The end of the server's log, {name}:")

@@ -48,10 +48,10 @@ def run_command(
 
     with serving(host, command.serve, env) as server:
         if not server.becomes_healthy(timeout):
-            return _death(server) if server.has_ended() else _never_healthy(server)
+            return server_failure(server)
         done = _run(host, command.line, env | server.variables, timeout)
         if server.has_died():
-            return _death(server)
+            return server_failure(server)
         if metric:
             done = replace(done, peak_bytes=server.peak_bytes())
         return _judge(command, build, done, metric, server.log)
@@ -69,6 +69,10 @@ def _run(host: Host, line: str, env: Mapping[str, str], timeout: float) -> Finis
 
 def _last_lines(log: str) -> list[str]:
     return [line[:300] for line in log.strip().splitlines()[-_LOG_LINES:]]
+
+
+def server_failure(server: "Server") -> Observation:
+    return _death(server) if server.has_ended() else _never_healthy(server)
 
 
 def _never_healthy(server: "Server") -> Observation:

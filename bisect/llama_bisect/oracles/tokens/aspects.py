@@ -5,7 +5,7 @@ where the endpoints' ids agree, and only through calls that both have.
 """
 
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 from llama_bisect.observations import SETUP_FAILURES, Observation, Probe
 from llama_bisect.oracles.base import Aspect
@@ -38,7 +38,22 @@ def _by_pieces(ignored: frozenset[int]) -> Aspect:
     return Aspect(key, _failure_to_decode)
 
 
-BY_IDS = Aspect(behaviour, _failure)
+BY_IDS = Aspect(lambda seen: (behaviour(seen), seen.facts), _failure)
+
+
+def by_ids_and_facts(names: Sequence[str]) -> Aspect:
+    """Of a vocabulary, only these facts count. A revision that lacks one cannot be judged."""
+
+    def key(seen: Observation) -> Hashable:
+        return behaviour(seen), tuple(value for name, value in seen.facts if name in names)
+
+    def failure(seen: Observation) -> Hashable | None:
+        lacks_some = seen.facts and not dict(seen.facts).keys() >= set(names)
+        return "it states fewer facts" if lacks_some else _failure(seen)
+
+    return Aspect(key, failure)
+
+
 _BY_DECODED_TEXT = Aspect(
     lambda seen: (behaviour(seen), seen.decode_failure, seen.decoded), _failure_to_decode
 )

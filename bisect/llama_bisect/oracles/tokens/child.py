@@ -4,6 +4,7 @@ Usage: python child.py REQUEST RECORDS. The model is loaded once. The cases run 
 worker; when that dies, the death is recorded and a new worker takes the next case. Where there
 is no fork they run here, and our parent does that.
 Records are pickled `(kind, case index, *values)`; the index is None for the load.
+A case without a text asks for the vocabulary's facts.
 """
 
 import mmap
@@ -25,6 +26,7 @@ from llama_bindings import (
     Tokenizer,
     UnsupportedError,
 )
+from llama_bisect.oracles.tokens.stating import state_facts
 from llama_build.system.limits import confine, end_after, peak_bytes
 from llama_build.system.signals import OUR_FAULT
 
@@ -50,6 +52,9 @@ def _work(tokenizer: Tokenizer, request: Any, records: BinaryIO, position: memor
         text, add_special, parse_special, timeout = request["cases"][index]
         try:
             end_after(timeout)
+            if text is None:
+                _emit(records, "facts", index, state_facts(tokenizer))
+                continue
             parse = None if parse_special else False
             encode = partial(tokenizer.encode, text, add_special=add_special, parse_special=parse)
             ids = encode()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from llama_bisect.inputs.cases import Case, cases_key
+from llama_bisect.inputs.cases import Case, Kind, cases_key
 from llama_bisect.inputs.metric import Metric
 from llama_bisect.inputs.model import ModelFile
 from llama_bisect.inputs.settings import Value
@@ -66,6 +66,8 @@ def _interpret(
             results[index] = Observation(Outcome.OK, tuple(values[0]))
         elif kind == "costs" and metric:
             results[index] = Observation(Outcome.OK, readings=metric.read(*values))
+        elif kind == "facts":
+            results[index] = Observation(Outcome.OK, facts=values[0])
         elif kind == "text":
             pieces, decoded = values
             results[index] = Observation(Outcome.OK, results[index].ids, tuple(pieces), decoded)
@@ -116,11 +118,14 @@ class LibraryProber:
         def seconds(case: Case) -> float:
             return self.timeout or _SECONDS + _SECONDS_PER_MB * len(case.text) / 1e6
 
+        def text(case: Case) -> bytes | None:
+            return None if case.kind == Kind.VOCABULARY else case.text
+
         request = {
             "library": str(build.library),
             "model": str(model.path),
             "overrides": self.overrides,
-            "cases": [(c.text, c.add_special, c.parse_special, seconds(c)) for c in cases],
+            "cases": [(text(c), c.add_special, c.parse_special, seconds(c)) for c in cases],
             "measure": bool(self.metric),
             "first": first,
             "fork": CAN_FORK,

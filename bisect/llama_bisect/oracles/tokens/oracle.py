@@ -1,23 +1,34 @@
 """The ids, the pieces and the decoded text that a revision makes of each case."""
 
+import os
+import re
 import sys
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from llama_bisect.auditing.corpus import corpus_for
-from llama_bisect.inputs.cases import Case, require_cases
+from llama_bisect.auditing.corpus import EVERYDAY, corpus_for
+from llama_bisect.facts import differences, stated_by_all
+from llama_bisect.inputs.cases import VOCABULARY, Case, Kind, require_cases
 from llama_bisect.jobs import Job, Needs
 from llama_bisect.observations import Observation, Probe
 from llama_bisect.oracles import converting
-from llama_bisect.oracles.base import ROUNDS_AGAINST_LUCK, Aspect, Oracle, Paths, Repeats, Sides
+from llama_bisect.oracles.base import (
+    ROUNDS_AGAINST_LUCK,
+    Aspect,
+    Observe,
+    Oracle,
+    Paths,
+    Repeats,
+    Sides,
+)
 from llama_bisect.oracles.tokens import aspects, view
 from llama_bisect.oracles.tokens.library import LibraryProber
 from llama_bisect.quoting import counted
 from llama_bisect.reports.document import Block
 from llama_bisect.results import Change
 from llama_bisect.settings import Settings
-from llama_build import Build, upstream
+from llama_build import Build, InputError, upstream
 from llama_build.convert.converter import CONVERTER_FILES
 from llama_build.native.options import SHORTCUTS
 from llama_build.sources import History
@@ -51,16 +62,18 @@ def case_options(case: Case) -> list[str]:
 class TokenOracle(Oracle):
     name = "tokens"
     aspect = aspects.BY_IDS
+    can_be_audited = True
 
     @staticmethod
     def is_asked_for(settings: Settings) -> bool:
         return settings.watch == TokenOracle.name
 
     def check_cases(self, cases: Sequence[Case]) -> None:
-        require_cases(cases)
+        if any(case.kind == Kind.CHAT for case in require_cases(cases)):
+            raise InputError("that case was made for --watch template")
 
-    def default_cases(self, job: Job, seed: int) -> list[Case]:
-        return [case for case, _ in corpus_for(self.resources, job, seed)]
+    def corpus(self, jobs: Sequence[Job], seed: int) -> list[tuple[Case, float]]:
+        return [*corpus_for(self.resources, jobs, seed), (VOCABULARY, EVERYDAY)]
 
     def prepare(self, ends: Sequence[str] = ()) -> None:
         self.resources.reopen_model()
@@ -102,20 +115,27 @@ class TokenOracle(Oracle):
         # The file has had the table since it was made, and lost it once.
         return set(edits[: bisect_left(edits, True, key=lacks_the_table)])
 
+    @classmethod
+    def aspect_among(cls, sides: Iterable[Observation]) -> Aspect:
+        names = stated_by_all(seen.facts for seen in sides)
+        return aspects.by_ids_and_facts(names) if names else cls.aspect
+
     def finer_aspect(self, good: Probe, bad: Probe, index: int) -> Aspect | None:
         return aspects.by_text(good, bad, index)
 
     def repeats(self, case: Case | None, sides: Sequence[Observation]) -> Repeats:
         if any(seen.broke for seen in sides):  # which can hang on memory layout, or on the load
             return Repeats(ROUNDS_AGAINST_LUCK)
-        return Repeats(_ROUNDS, _COPIES if case and len(case.text) <= _SHORT else 1)
+        return Repeats(_ROUNDS, _COPIES if case and 0 < len(case.text) <= _SHORT else 1)
 
     def scope(self, cases: int, closely: bool) -> str:
-        watched = "ids, pieces and decoded text" if closely else "ids"
-        return (
-            f"watched: the {watched} of {counted(cases, 'input')}; not watched: other inputs, stop"
-            " tokens, chat templates, generated text and speed"
-        )
+        inputs, unwatched = counted(cases, "input"), "chat templates, generated text and speed"
+        if closely:
+            return (
+                f"watched: the tokens of {inputs}, and the vocabulary as far as both eras state it;"
+                f" not watched: other inputs, {unwatched}"
+            )
+        return f"watched: the ids of {inputs}; not watched: other inputs, stop tokens, {unwatched}"
 
     def advice(self, good: Probe) -> list[str]:
         ideas = []
@@ -128,6 +148,31 @@ class TokenOracle(Oracle):
         ideas.append("try --watch output, for a fault in what the model generates")
         return [*ideas, "try the timeline command, for a change that was undone"]
 
+    def second_opinion(self, observe: Observe) -> list[str]:
+        good, bad = observe(VOCABULARY)
+        if not (lines := differences(good.facts, bad.facts)):
+            return []
+        return [
+            f"they do differ in the vocabulary, which --watch vocab bisects: {'; '.join(lines)}"
+        ]
+
+    def upstream_command(self, case: Case) -> str:
+        if case.kind != Kind.TEXT or len(case.text) > _INLINE or self.settings.overrides:
+            return ""
+        model = self.resources.model_name
+        if model.startswith("vocab:"):
+            model = f"models/ggml-vocab-{model.removeprefix('vocab:')}.gguf"
+        elif not os.path.isfile(model):
+            model = "MODEL.gguf"
+        words = ["llama-tokenize", "-m", model, "--ids", "--log-disable"]
+        if not case.add_special:
+            words.append("--no-bos")
+        if not case.parse_special:
+            words.append("--no-parse-special")
+        # Its own escapes keep every byte, through any shell, editor and web page.
+        text = re.sub(rb"[^ -~]|\\", lambda byte: b"\\x%02x" % byte[0][0], case.text)
+        return users_shell().command([*words, "-p", text.decode()])
+
     def add_details(
         self, change: Change, before: Probe, after: Probe, is_new: Callable[[str, str], bool]
     ) -> None:
@@ -138,8 +183,12 @@ class TokenOracle(Oracle):
 
     @staticmethod
     def show(case: Case, sides: Sides) -> Iterator[Block]:
+        if case.kind == Kind.VOCABULARY:
+            return view.vocabularies(sides)
         return view.aligned(case, sides)
 
     @classmethod
     def show_in_issue(cls, change: Change, place: str) -> Iterator[Block]:
+        if change.case.kind == Kind.VOCABULARY:
+            return super().show_in_issue(change, place)
         return view.as_tables(change, place)

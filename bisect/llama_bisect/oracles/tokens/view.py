@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from llama_bisect.facts import PER_TOKEN, STOP_TOKENS, differences, stated_by_all, tokens_of, worded
 from llama_bisect.inputs.cases import Case
 from llama_bisect.observations import Observation
 from llama_bisect.oracles.base import Sides
@@ -41,6 +42,24 @@ def aligned(case: Case, sides: Sides) -> Iterator[Block]:
     if any(seen.pieces for _, seen in sides):
         names = [name for name, seen in sides if seen.ok]
         yield Tokens(names, Alignment(case.text, [seen for _, seen in sides if seen.ok]))
+
+
+def vocabularies(sides: Sides) -> Iterator[Block]:
+    """Each side against the first that has loaded."""
+    lines = [(name, seen.summary) for name, seen in sides if not seen.facts]
+    loaded = [(name, seen.facts) for name, seen in sides if seen.facts]
+    for name, facts in loaded[1:]:
+        found = differences(loaded[0][1], facts) or [f"as {loaded[0][0]}"]
+        lines += [(name, line) for line in found]
+    for name, value in loaded[0][1] if len(loaded) == 1 else ():
+        if name not in PER_TOKEN:
+            is_a_set = name == STOP_TOKENS
+            lines.append((name, tokens_of(value, loaded[0][1]) if is_a_set else worded(value)))
+    stated = dict.fromkeys(name for _, facts in loaded for name, _ in facts)
+    shared = stated_by_all(facts for _, facts in loaded)
+    if unshared := [name for name in stated if name not in shared]:
+        lines.append(("not stated by all", ", ".join(unshared)))
+    yield Facts(lines)
 
 
 def _table(title: str, seen: Observation, start: int) -> Iterator[Block]:

@@ -9,7 +9,7 @@
 
 extern int base;
 
-int32_t llama_vocab_n_tokens(const llama_vocab *) { return 1 << 20; }
+int32_t llama_vocab_n_tokens(const llama_vocab *) { return 1 << 12; }
 
 int32_t llama_tokenize(const llama_vocab *, const char * text, int32_t text_len, llama_token * tokens, int32_t, bool, bool) {
     int shift = SHIFT;

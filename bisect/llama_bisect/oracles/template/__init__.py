@@ -1,0 +1,1 @@
+"""Watching the prompt that a revision's server makes of a conversation."""

@@ -1,0 +1,86 @@
+"""Have one build's server render and tokenize requests."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import httpx2
+
+from llama_bisect.inputs.cases import Case
+from llama_bisect.inputs.dates import without_dates
+from llama_bisect.observations import Observation, Outcome
+from llama_bisect.oracles.command.running import server_failure
+from llama_bisect.oracles.command.server import Server, serving
+from llama_build import Build, Host
+from llama_build.system.shells import users_shell
+
+_SETTINGS = ("--jinja", "--ctx-size", "256", "--parallel", "1", "--threads", "1", "-ngl", "0")
+_NO_SUCH_PAGE = Observation(
+    Outcome.UNSUPPORTED, detail="its server has no /apply-template, which came in January 2025"
+)
+
+
+class _Refused(Exception):
+    def __init__(self, seen: Observation) -> None:
+        self.seen = seen
+
+
+def _post(server: Server, page: str, timeout: float, **body: Any) -> Any:
+    answer = server.host.runner.abandonable(
+        lambda: server.client.post(server.url + page, timeout=timeout, **body)
+    )
+    if answer.status_code == 404:
+        raise _Refused(_NO_SUCH_PAGE)
+    if not answer.is_success:
+        try:
+            detail = str(answer.json()["error"]["message"])
+        except (ValueError, LookupError, TypeError):
+            detail = answer.text
+        raise _Refused(Observation(Outcome.ERROR, detail=" ".join(detail.split())[:300]))
+    return answer.json()
+
+
+def _render(server: Server, case: Case, timeout: float) -> Observation:
+    prompt = _post(server, "/apply-template", timeout, content=case.text)["prompt"]
+    prompt = without_dates(prompt, case.text.decode())
+    asked = {"content": prompt, "add_special": case.add_special, "with_pieces": True}
+    tokens = _post(server, "/tokenize", timeout, json=asked)["tokens"]
+    pieces = [token["piece"] for token in tokens]  # a list of bytes where it is not UTF-8
+    return Observation(
+        Outcome.OK,
+        tuple(token["id"] for token in tokens),
+        tuple(piece.encode() if isinstance(piece, str) else bytes(piece) for piece in pieces),
+        prompt.encode(),
+    )
+
+
+def _until_it_fails(server: Server, cases: Sequence[Case], timeout: float) -> list[Observation]:
+    results = []
+    for case in cases:
+        try:
+            results.append(_render(server, case, timeout))
+        except _Refused as refusal:
+            results.append(refusal.seen)
+        except httpx2.TimeoutException:
+            return [*results, Observation(Outcome.TIMEOUT)]
+        except httpx2.TransportError:
+            if server.has_died():
+                return [*results, server_failure(server)]
+            return [*results, Observation(Outcome.ERROR, detail="the server dropped the request")]
+    return results
+
+
+def render_all(
+    host: Host, build: Build, model: Path, cases: Sequence[Case], timeout: float
+) -> list[Observation]:
+    """A server that dies or hangs is replaced for the remaining cases."""
+    host.counts["probes"] += 1
+    line = users_shell().command(["llama-server", "--model", os.fspath(model), *_SETTINGS])
+    results: list[Observation] = []
+    while remaining := cases[len(results) :]:
+        with serving(host, line, build.environment()) as server:
+            if not server.becomes_healthy(timeout):
+                return results + [server_failure(server)] * len(remaining)
+            results += _until_it_fails(server, remaining, timeout)
+    return results

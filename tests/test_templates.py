@@ -1,0 +1,118 @@
+"""`--watch template`, on conda-forge's servers and on a compiled tree."""
+
+import json
+
+import pytest
+
+from llama_bisect import InputError, Lab, compare, run, timeline
+from llama_bisect.inputs.chat import read_template
+from llama_bisect.inputs.dates import without_dates
+from llama_bisect.oracles.template.conversations import CONVERSATIONS
+from support import examples
+from support.command import cli
+from support.models import SMOLLM2
+from support.repos import Repo
+
+CALL = CONVERSATIONS["a tool call and its result"]
+HELLO = [{"role": "user", "content": "hi"}]
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    "date",
+    [
+        *("26 Jul 2024", "2026-12-26", "December 26, 2026", "Saturday, Dec 6 2026", "26/12/2026"),
+        *("2026-12-26 09:15:00", "2026-12-26T09:15", "09:15", "2026年12月26日"),
+    ],
+)
+def test_a_date_is_taken_out_unless_the_request_has_it(date):
+    prompt = f"Today Date: {date}\nCutting Knowledge Date: December 2023"
+    assert without_dates(prompt, "") == prompt.replace(date, "[date]")
+    assert without_dates(prompt, f"It is {date}.") == prompt
+
+
+@pytest.mark.quick
+def test_a_template_as_people_save_it(tmp_path):
+    path = tmp_path / "chat.jinja"
+    path.write_bytes(b"\xef\xbb\xbf{{ a }}\r\nb\r\n")
+    assert read_template(path) == "{{ a }}\nb\n"
+    for data, said in [
+        (b"", "empty"),
+        (b"chatml", "not a Jinja"),
+        (b'{"t": "{{ a }}"}', "is JSON"),
+    ]:
+        path.write_bytes(data)
+        with pytest.raises(InputError, match=said):
+            read_template(path)
+
+
+def test_a_server_renders_all_parts_of_a_request_but_for_the_date(tiny_llama, tmp_path):
+    template = tmp_path / "chat.jinja"
+    template.write_text(
+        "{{ strftime_now('%d %b %Y, %H:%M:%S') }} {{ mood }} {{ tools | length if tools }}"
+        "{% for m in messages %} {{ m.content }}{% endfor %}"
+        "{% if messages[0].content == 'no' %}{{ raise_exception('refused') }}{% endif %}"
+    )
+    parts = [{"role": "user", "content": [{"type": "text", "text": "hi"}]}]
+    requests = [
+        {"messages": parts, "chat_template_kwargs": {"mood": "glad"}, "tools": CALL["tools"]},
+        [{"role": "user", "content": "no"}],
+    ]
+    with Lab(repo="conda-forge", watch="template", model=tiny_llama, chat_template=template) as lab:
+        [column] = compare(lab, "b9222", list(map(lab.chat, requests))).columns
+        with pytest.raises(InputError, match="from --chat"):
+            compare(lab, "b9222", "a text")
+        lab.chat_template = None
+        with pytest.raises(InputError, match="give --chat-template"):
+            compare(lab, "b9222", lab.chat(HELLO))
+    rendered, refused = column.probe.results
+    assert rendered.decoded == b"[date] glad 1 hi"
+    assert b"".join(rendered.pieces).endswith(rendered.decoded)
+    assert (refused.outcome, "refused" in refused.detail) == ("error", True)
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    template = examples.write_qwens_template(tmp_path_factory.mktemp("qwen"))
+    return {"watch": "template", "model": "vocab:qwen2", "chat_template": template}
+
+
+@pytest.mark.slow
+def test_quoted_arguments_come_in_b7880_and_go_in_b8606(qwen):
+    with Lab(repo="conda-forge", **qwen) as lab:
+        changes = timeline(lab, "b7423", "b9222", lab.chat(CALL)).changes
+        assert [change.revision.id for change in changes] == ["b7880", "b8606"]
+        assert b'"arguments": "{' in changes[0].after.decoded
+        fix = run(lab, "b9222", "b7880", lab.chat(CALL))
+        assert (fix.is_fix, fix.culprit.revision.id) == (True, "b8606")
+
+
+@pytest.mark.slow
+def test_transformers_says_what_is_right(qwen, tmp_path):
+    given = ("--repo", "conda-forge", "--watch", "template", "--json")
+    given += ("--chat-template", qwen["chat_template"], "--reference", SMOLLM2)
+    with Lab(repo="pypi", convert=SMOLLM2, keep=tmp_path) as lab:
+        compare(lab, "0.3.38", "a")
+    given += ("--model", tmp_path / "0.3.38.gguf")
+    (tmp_path / "call.json").write_text(json.dumps(CALL))
+    assert cli("run", "--bad", "b8224", "--chat", tmp_path / "call.json", *given).named == ["b7880"]
+    wrong, right = (
+        [finding["cause"] for finding in cli("audit", build, *given).json["findings"]]
+        for build in ("b7880", "b9222")
+    )
+    print(wrong, right)
+    assert "a tool call and its result" in set(wrong) - set(right)
+    assert "one question" not in wrong
+
+
+@pytest.mark.slow
+def test_a_planted_fault_on_a_compiled_tree(qwen, tmp_path):
+    repo = Repo(tmp_path / "llama.cpp", "0.3.8")
+    repo.notes(2)
+    role = '{"role", msg.role},'
+    fault = repo.commit("Tidy", ("common/chat.cpp", role, role.replace("msg.role", '"user"')))
+    repo.notes(2)
+    with Lab(repo=repo.path, **qwen) as lab:
+        result = run(lab, repo.base, "master", lab.chat(CONVERSATIONS["several turns"]))
+    assert result.culprit.revision.id == fault
+    assert b"<|im_start|>user\nHi." in result.culprit.after.decoded

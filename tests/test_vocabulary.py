@@ -1,0 +1,100 @@
+"""`--watch vocab`, and the vocabulary within other commands."""
+
+import pytest
+
+from llama_bisect import Observation, Outcome, Probe
+from llama_bisect.engine.regression import Regression
+from llama_bisect.engine.routes import bisect
+from llama_bisect.facts import differences
+from llama_bisect.inputs.cases import VOCABULARY
+from support.command import cli
+from support.repos import patch_of
+from support.standins import VOCAB
+from support.worlds import Tokens, line, told
+
+IS_EOG = "bool llama_vocab_is_eog(const struct llama_vocab * vocab, llama_token token)"
+STOPS = [
+    ("include/llama.h", "int32_t llama_tokenize(", f"{IS_EOG};\nint32_t llama_tokenize("),
+    (VOCAB, None, f"{IS_EOG} {{ return token == 2; }}\n"),
+]
+NEVER_STOPS = (VOCAB, "return token == 2;", "return false;")
+
+
+class Vocabularies(Tokens):
+    """A word's letters are the facts that a revision states, and their case is their value."""
+
+    def observe(self, build, job, needs):
+        facts = tuple((letter.lower(), letter.isupper()) for letter in build.key)
+        return Probe((Observation(Outcome.OK, facts=facts),), build.level)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("words", "answer"),
+    [
+        ("a*3 ab*3", "no-change"),
+        ("a*3 ab*3 aB*3 AB*3", "found 9"),
+        ("ab*3 a*3 aB*3", "range 3 .. 6"),
+    ],
+)
+def test_only_facts_that_both_eras_state_count(words, answer):
+    world = line(words)
+    ends = "0", list(world.graph)[-1]
+    assert (
+        told(bisect(Regression(world.observer(Vocabularies()), ends, "0", [VOCABULARY]))) == answer
+    )
+
+
+@pytest.mark.quick
+def test_differences_are_summarised_by_kind():
+    spellings = "spellings", (b"a", b"b", b"<c>")
+    old = ("stop tokens", (0,)), ("the newline's id", 128), ("attributes", ("normal",) * 3)
+    new = (
+        ("stop tokens", (2,)),
+        ("the newline's id", None),
+        ("attributes", ("normal", "byte", "byte")),
+    )
+    assert differences((*old, spellings), (*new, spellings, ("new", 1))) == [
+        'the stop tokens gained 2 "<c>"',
+        'the stop tokens lost 0 "a"',
+        "the newline's id went from 128 to none",
+        'the attributes of 2 tokens changed, such as 1 "b" from normal to byte',
+    ]
+
+
+def test_a_lost_stop_token_shows_in_every_command(standin):
+    good = standin.commit("Stop", *STOPS)
+    fault = standin.commit("Never stop", NEVER_STOPS)
+    given, lost = ("--repo", standin, "--model", standin.model, "--json"), "the stop tokens lost 2"
+    found = cli("run", "--good", good, "--bad", "master", *given, "--watch", "vocab", "--explain")
+    assert (found.named, found.json["changes"][0]["fact_changes"]) == ([fault], [lost])
+    assert "--watch vocab" in found.json["command"]
+
+    by_tokens = standin.bisect(good=good).json
+    assert (by_tokens["status"], lost in by_tokens["notes"][0]) == ("no-change", True)
+    assert cli("timeline", good, "master", *given).named == [fault]
+    assert cli("check", "--good", good, *given, "--watch", "vocab").status == 1
+    assert cli("check", "--good", standin.base, *given, "--watch", "vocab").status == 0
+    [finding] = cli("audit", "master", "--against", good, *given).json["findings"]
+    assert (finding["kind"], finding["fact_changes"]) == ("vocabulary", [lost])
+    assert cli("compare", good, *given, "--watch", "vocab", "--text", "a").refused(2, "no input")
+
+
+@pytest.mark.slow
+def test_the_newline_id_of_0_3_8():
+    given = ("--repo", "pypi", "--model", "vocab:llama-bpe", "--watch", "vocab", "--json")
+    [change] = cli("run", "--good", "0.3.6", "--bad", "0.3.9", *given).json["changes"]
+    assert change["revision"] == "0.3.8"
+    assert "the newline's id went from 128 to 198" in change["fact_changes"]
+
+
+@pytest.mark.slow
+def test_a_patch_that_breaks_is_eog_is_a_finding_against_a_revision_and_a_reference(tmp_path):
+    edit = "src/llama-vocab.cpp", "return vocab->is_eog(token);", "return false;"
+    broken = f"0.3.38+{patch_of('0.3.38', edit, tmp_path)}"
+    given = ("--repo", "pypi", "--model", "vocab:gpt-2", "--json")
+    [finding] = cli("audit", broken, "--against", "0.3.38", *given).json["findings"]
+    assert finding["fact_changes"] == ['the stop tokens lost 50256 "<|endoftext|>"']
+    reference = ("--reference", "openai-community/gpt2")
+    assert cli("audit", broken, *reference, *given).json["findings"][0]["kind"] == "stop"
+    assert cli("audit", "0.3.38", *reference, *given).json["findings"] == []
