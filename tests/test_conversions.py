@@ -62,6 +62,7 @@ def tree_of(**scripts):
     return Tree({f"{name}.py": File.of(code.encode()) for name, code in scripts.items()})
 
 
+@pytest.mark.slow
 def test_a_phi3_finetune_strips_the_spaces_after_its_special_tokens(llama2):
     config = json.loads((llama2 / "config.json").read_text())
     write_json(llama2, config=config | {"vocab_size": 32001}, added_tokens={"<|endoftext|>": 32000})

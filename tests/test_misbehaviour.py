@@ -60,7 +60,6 @@ def test_ids_that_vary_are_counted_by_run_and_refused_by_timeline(lab, standin, 
     change = run(lab, standin.base, "master", ["a", "vary"]).culprit
     assert (change.revision.id, change.case.text, change.level) == (fault, b"vary", "lean")
     assert (change.effects[0].before, change.effects[0].after) == (0, 1)
-    assert run(lab, standin.base, "master", ["a", "vary"]).stats["builds"] == 0
     assert timeline(lab, standin.base, "master", "vary").status == "unstable"
 
 

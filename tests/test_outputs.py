@@ -32,6 +32,7 @@ def published(tiny_llama):
 
 
 @pytest.mark.git
+@pytest.mark.slow
 def test_a_fault_is_found_behind_rounding_and_check_agrees(tmp_path, tiny_llama):
     repo = Repo(tmp_path / "llama.cpp", "0.2.11")
     rounds = repo.commit("Round", ROUNDS)
@@ -118,7 +119,7 @@ def test_senseless_options_are_refused(words, cause):
 
 @pytest.mark.quick
 def test_python_is_refused_what_the_command_does_not_offer():
-    with pytest.raises(InputError, match="choose output or tokens"):
+    with pytest.raises(InputError, match="choose from output"):
         Lab(watch="outputs")
     with Lab(watch="output") as lab, pytest.raises(InputError, match="thousands of cases"):
         audit(lab, "a", against="b")

@@ -21,6 +21,7 @@ needs_cuda = pytest.mark.skipif(
 HAS_DRIVER = bool(ctypes.util.find_library("cuda"))
 
 
+@pytest.mark.slow
 def test_an_install_works_from_anywhere_under_todays_names(tmp_path, spm):
     done = cli(
         "build",

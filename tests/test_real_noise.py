@@ -1,7 +1,6 @@
 """Numbers and rare crashes on real trees, while another process loads the machine on and off."""
 
 import json
-import os
 import subprocess
 import sys
 
@@ -14,13 +13,19 @@ from support import examples, faults
 pytestmark = pytest.mark.slow
 
 LOAD = """
-import random, time
+import hashlib, os, random, threading, time
+data = bytes(50_000_000)
 while True:
     end = time.monotonic() + random.uniform(1, 6)
-    while time.monotonic() < end:
-        bytes(50_000_000).count(1)
-    time.sleep(random.uniform(1, 6))
+    def work():
+        while time.monotonic() < end:
+            hashlib.sha256(data)
+    threads = [threading.Thread(target=work) for _ in range(os.cpu_count())]
+    for thread in threads:
+        thread.start()
+    time.sleep(end - time.monotonic() + random.uniform(1, 6))
 """
+"""It keeps every core busy for some seconds, then rests for some."""
 
 
 @pytest.fixture(scope="module")
@@ -30,12 +35,9 @@ def planted(tmp_path_factory):
 
 @pytest.fixture
 def load():
-    """As many as there are cores, each on its own schedule."""
-    busy = [subprocess.Popen([sys.executable, "-c", LOAD]) for _ in range(os.cpu_count())]
-    yield
-    for process in busy:
+    with subprocess.Popen([sys.executable, "-c", LOAD]) as process:
+        yield
         process.kill()
-        process.wait()
 
 
 def find(repo, fault, command, **how):

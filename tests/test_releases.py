@@ -28,6 +28,7 @@ def test_the_readme_regression_and_its_repeat():
     assert [again.json["stats"][work] for work in ("builds", "probes", "downloads")] == [0, 0, 0]
 
 
+@pytest.mark.slow
 def test_a_newer_good_revision_finds_the_fix():
     done = cli("run", "--repo", "pypi", "--good", "0.2.20", "--bad", "0.2.12", *FOX, "--json")
     assert (done.named, done.json["is_fix"]) == (["0.2.19"], True)

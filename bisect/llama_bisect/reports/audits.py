@@ -75,8 +75,5 @@ def audit_blocks(oracle: type[Oracle], result: Audit, whole: bool) -> Iterator[B
         yield from _finding(oracle, result, finding, whole)
     if rest := result.findings[len(shown) :]:
         yield from (Heading("Rarer findings"), _briefly(rest))
-    if result.unexplained:
-        rarest = counted(result.unexplained, "case")
-        yield Paragraph(f"Not shrunk, and so in no finding: {rarest} of the rarest kinds.")
     if result.disputed:
         yield from _disputed(result)
