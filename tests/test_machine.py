@@ -75,13 +75,14 @@ def test_a_model_that_changes_during_a_run_leaves_nothing_wrong_behind(standin, 
     assert during.refused(3, "was changed or moved during the run")
 
 
-def test_a_split_model_needs_its_shards_before_anything_is_built(standin, tmp_path):
+def test_a_split_model_needs_its_shards_only_for_weights(standin, tmp_path):
     def shard(number):
         path = tmp_path / f"split-{number:05}-of-00002.gguf"
         return write_model(path, numbers={"split.no": number - 1, "split.count": 2})
 
     ask = ("tokenize", "master", "--repo", standin, "--model", shard(1), "--text", TEXT, "--json")
-    refused = cli(*ask)
+    assert cli(*ask).ids == IDS
+    refused = cli("compare", *ask[1:], "--watch", "output")
     assert refused.refused(2, "00002-of-00002.gguf is missing")
     assert "Compiling" not in refused.err
     shard(2)
