@@ -34,7 +34,7 @@ def test_a_date_is_taken_out_unless_the_request_has_it(date):
 @pytest.mark.quick
 def test_a_template_as_people_save_it(tmp_path):
     path = tmp_path / "chat.jinja"
-    path.write_bytes(b"\xef\xbb\xbf{{ a }}\r\nb\r\n")
+    path.write_bytes(b"\xef\xbb\xbf{{ a }}\r\nb\r")
     assert read_template(path) == "{{ a }}\nb\n"
     for data, said in [
         (b"", "empty"),

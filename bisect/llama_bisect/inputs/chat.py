@@ -73,7 +73,7 @@ def as_case(request: Request, name: str = "") -> Case:
 
 def read_template(path: StrPath) -> str:
     """With its line ends as Jinja reads them."""
-    if not (source := read_text(path, CASE_LIMIT).replace("\r\n", "\n")).strip():
+    if not (source := re.sub("\r\n?", "\n", read_text(path, CASE_LIMIT))).strip():
         raise InputError(f"{path} is empty")
     if not re.search(r"\{[{%]", source):
         raise InputError(f"{path} is not a Jinja template")
