@@ -1,6 +1,7 @@
 """Failures that come and go, and numbers, each searched by the real engine."""
 
 import random
+import statistics
 from collections import Counter
 
 import pytest
@@ -169,10 +170,15 @@ def test_an_interrupt_tells_a_range_that_holds_the_change():
 
 @pytest.mark.parametrize("seed", range(5))
 def test_a_loss_in_steps_is_told_as_those_steps(seed):
-    result = timed(line("1*30 1.3*30 1.95*30 2.3*30"), seed)
+    world = line("1*30 1.3*30 1.95*30 2.3*30")
+    result = timed(world, seed)
     assert [change.revision.id for change in result.changes] == ["30", "60", "90"]
     assert [change.share for change in result.changes] == pytest.approx([0.31, 0.49, 0.2], abs=0.07)
     assert told(result) == "found 60"
+    for step in result.path:
+        if len(step.samples) > 10:
+            relative = statistics.median(step.samples) / statistics.median(result.path[0].samples)
+            assert relative == pytest.approx(float(world.does[step.revision]), rel=0.06)
 
 
 def test_a_loss_that_creeps_in_blames_nobody():
@@ -233,7 +239,7 @@ def test_a_number_is_never_taken_from_a_first_run_and_always_beside_the_fixed_bu
 
     result = measure(world, run, "0", "17")
     assert told(result) == "found 9"
-    assert {value for step in result.path for value in step.samples} == {1, 2}
+    assert {round(value, 9) for step in result.path for value in step.samples} == {1, 2}
     assert all(job.full for job in world.jobs)
     assert seen["0"] > seen["17"]
 

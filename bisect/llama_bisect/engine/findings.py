@@ -1,11 +1,12 @@
 """Make a result of what a search under noise has found."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from threading import Lock
 
 from llama_bisect.effects import as_confidence, figure
 from llama_bisect.engine.contrast import Contrast
-from llama_bisect.engine.gauges import Gauge
+from llama_bisect.engine.drift import without_drift
+from llama_bisect.engine.gauges import Gauge, Number
 from llama_bisect.engine.regression import Regression, verdict
 from llama_bisect.engine.sampler import Sampler
 from llama_bisect.engine.steps import Found, Steps
@@ -87,9 +88,13 @@ def record_path(
 ) -> None:
     """Revisions of one stage have the same steps behind them."""
     behaviours: dict[int, int] = {}
+    values: Mapping[str, Sequence[float | None]]
+    if isinstance(gauge, Number):
+        values = without_drift(sampler, gauge, next(iter(sampler.first)))
+    else:
+        values = {name: list(map(gauge.value, runs)) for name, runs in sampler.runs.items()}
     for revision, probe in sampler.first.items():
-        values = [gauge.value(seen) for seen in sampler.runs[revision]]
-        samples = tuple(value for value in values if value is not None)
+        samples = tuple(value for value in values.get(revision, ()) if value is not None)
         behaviour, summary = None, probe.results[0].summary
         if samples and result.effects and revision not in sampler.skipped:
             behaviour = behaviours.setdefault(stages[revision], len(behaviours))

@@ -120,6 +120,9 @@ class Number(Gauge):
         least = math.sqrt(sys.float_info.min)
         return math.log(max(after, least)) - math.log(max(before, least))
 
+    def moved(self, value: float, difference: float) -> float:
+        return value * math.exp(difference) if self.is_positive else value + difference
+
     def middle(self, values: Sequence[float]) -> float:
         return statistics.median(values)
 
@@ -128,10 +131,9 @@ class Number(Gauge):
     ) -> Effect:
         """The second figure is derived, since two medians may each catch another load."""
         before = self.middle([first for first, _ in pairs])
+        scale, after = Scale.DIFFERENCE, self.moved(before, size)
         if self.is_positive:
             scale, size = Scale.RATIO, math.exp(size)
-            after, interval = before * size, (math.exp(interval[0]), math.exp(interval[1]))
-        else:
-            scale, after = Scale.DIFFERENCE, before + size
+            interval = math.exp(interval[0]), math.exp(interval[1])
         name, unit, about = self.example.name, self.example.unit, self.example.about
         return Effect(name, scale, before, after, len(pairs), size, interval, unit, about)

@@ -26,6 +26,7 @@ class Sampler:
         self.first: dict[str, Probe] = {}
         """Each revision's run that came with its build, and warmed it up. It never counts."""
         self.runs: defaultdict[str, list[Observation]] = defaultdict(list)
+        self.pairs: defaultdict[tuple[str, str], list[Pair]] = defaultdict(list)
         self.skipped: set[str] = set()
         self.count = 0
         self._jobs: dict[str, Job] = {}
@@ -67,6 +68,7 @@ class Sampler:
         """In a random order, so that nothing on the machine can keep in step with us."""
         order = (one, other) if self._random.random() < 0.5 else (other, one)
         seen = {name: self.run(name) for name in order}
+        self.pairs[one, other].append((seen[one], seen[other]))
         return seen[one], seen[other]
 
     def _observe(self, name: str) -> tuple[Probe, float]:
