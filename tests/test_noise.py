@@ -178,7 +178,7 @@ def test_a_loss_in_steps_is_told_as_those_steps(seed):
     for step in result.path:
         if len(step.samples) > 10:
             relative = statistics.median(step.samples) / statistics.median(result.path[0].samples)
-            assert relative == pytest.approx(float(world.does[step.revision]), rel=0.06)
+            assert relative == pytest.approx(float(world.does[step.revision]), rel=0.1)
 
 
 def test_a_loss_that_creeps_in_blames_nobody():

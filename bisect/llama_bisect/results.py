@@ -153,7 +153,7 @@ class Step:
     seen: Observation | None = None
     """Of the first case."""
     samples: tuple[float, ...] = ()
-    """Where observations vary, each run's number less the machine's drift, or 1 and 0 for events."""
+    """Where observations vary, each run's number less the drift, or 1 and 0 for events."""
 
 
 @dataclass(kw_only=True)
