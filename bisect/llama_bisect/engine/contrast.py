@@ -15,6 +15,7 @@ logger = logging.getLogger(__name__)
 
 _INTERVAL_DOUBT = 0.05
 _PATIENCE = 300  # seconds
+_SECONDS_FOR_PRECISION = 60  # until then, a difference that is sure is measured more closely
 # While the pairs lean towards a difference, they go on for up to so many times the usual number.
 _OVERTIME = 10
 _SECONDS_BETWEEN_NEWS = 15
@@ -66,6 +67,11 @@ class Reckoning:
         return self.doubt <= self.allowed_doubt and abs(self.size) > self.gauge.least_change
 
     @property
+    def error(self) -> float:
+        """About one standard error of the size: these intervals reach over three to each side."""
+        return 0 if self.gauge.is_rate else (self.interval[1] - self.interval[0]) / 6.6
+
+    @property
     def is_precise(self) -> bool:
         return self.gauge.is_rate or self.interval[1] - self.interval[0] <= abs(self.size)
 
@@ -108,7 +114,7 @@ def _ranked(reckonings: Sequence[Reckoning]) -> list[Reckoning]:
 
 def _is_over(reckonings: Sequence[Reckoning], effort: Effort, seconds: float) -> bool:
     leader, count = _ranked(reckonings)[0], len(reckonings[0].pairs)
-    if leader.is_established and leader.is_precise:
+    if leader.is_established and (leader.is_precise or seconds > _SECONDS_FOR_PRECISION):
         return True
     if all(each.is_within(effort.negligible) for each in reckonings):
         return True

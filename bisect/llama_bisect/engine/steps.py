@@ -1,9 +1,10 @@
 """Divide a difference under noise into the steps that make it, and confirm each on new runs."""
 
 import logging
+import math
 from dataclasses import dataclass, replace
 
-from llama_bisect.engine.contrast import Contrast, Effort, contrast
+from llama_bisect.engine.contrast import Contrast, Effort, Reckoning, contrast
 from llama_bisect.engine.locator import ALLOWED_DOUBT, Locator, all_between
 from llama_bisect.engine.sampler import Sampler
 from llama_bisect.results import short
@@ -12,6 +13,7 @@ from llama_bisect.search.boundaries import Boundary
 logger = logging.getLogger(__name__)
 
 _LEAST_SHARE = 0.15  # a smaller part of the whole is neither sought nor blamed
+_ERRORS_OF_A_REST = 2  # noise alone leaves a larger one in about one search of twenty
 _UNDOES = 2 / 3  # a later step the other way, of so much of its size, undoes a step
 # The search is sure already if runs behave as it assumes. This guards against their not doing so.
 _CONFIRMING_DOUBT = 0.01
@@ -77,11 +79,16 @@ class Steps:
         steps = []
         if across := self._confirm(boundary, total):
             steps.append(Found(boundary, confidence, across))
-            rest = total.followed.size - across.followed.size
-            if abs(rest) <= self._gauge.slack * abs(self._whole.followed.size):
+            if not self._leaves_a_rest(across.followed, total.followed):
                 return steps
         earlier = self._remainder(total.old, boundary.before[0], total)
         return [*earlier, *steps, *self._remainder(boundary.after, total.new, total)]
+
+    def _leaves_a_rest(self, step: Reckoning, total: Reckoning) -> bool:
+        """Looking for one that is only noise would take longer than all else."""
+        rest = abs(total.size - step.size)
+        is_large = rest > self._gauge.slack * abs(self._whole.followed.size)
+        return is_large and rest > _ERRORS_OF_A_REST * math.hypot(step.error, total.error)
 
     def _confirm(self, boundary: Boundary, total: Contrast) -> Contrast | None:
         if (*boundary.before, boundary.after) == (total.old, total.new):
@@ -106,8 +113,8 @@ class Steps:
         return seen.followed.is_established and abs(seen.followed.size) >= self._least
 
     def _contrast(self, old: str, new: str, like: Contrast, allowed_doubt: float) -> Contrast:
-        pairs = 3 * len(like.followed.pairs)  # a part is harder to see than the whole
-        effort = Effort(pairs, pairs, allowed_doubt, negligible=self._least)
+        pairs = len(like.followed.pairs)  # a part is harder to see than the whole, so up to thrice
+        effort = Effort(pairs, 3 * pairs, allowed_doubt, negligible=self._least)
         seen = contrast(self._sampler, old, new, [self._gauge], effort)
         others = [replace(each, pairs=seen.followed.pairs) for each in self._whole.others]
         return replace(seen, others=others)
