@@ -4,7 +4,8 @@ import psutil
 import pytest
 
 from llama_bisect import Command
-from support.command import wrapper
+from llama_bisect.oracles.command.oracle import text_diff
+from support.command import cli, wrapper
 from support.standins import FAULT, SHIFTED
 
 LINE = "llama-tokenize ab"
@@ -36,6 +37,23 @@ def fault(standin):
 )
 def test_the_programs_of_a_command_are_its_bare_words(line, programs):
     assert Command(line).programs == programs
+
+
+@pytest.mark.quick
+def test_a_diff_says_where_it_is_cut_and_keeps_backslashes():
+    def diff(old, new):
+        [block] = text_diff(("before", old), ("after", new))
+        return block.text.split("\n")[2:]
+
+    assert diff(b'{"a"}', rb'"{\"a\"}"') == ['-{"a"}', r'+"{\"a\"}"']
+    same = b"".join(b"%d\n" % number for number in range(5000))
+    for old, new in ((b"a\n" * 200, b"b\n" * 200), (b"a\n" + same + b"c", b"b\n" + same + b"d")):
+        assert diff(old, new)[-1].startswith("… and more")
+
+
+def test_a_command_knows_its_revision_and_an_output_that_both_share_is_shown(standin, fault):
+    assert standin.bisect_command(f"[ $LLAMA_BISECT_REVISION != {fault} ]").named == [fault]
+    assert "File Not Found" in cli("run", *standin.ends(), "--exec", "echo File Not Found").out
 
 
 def test_output_that_varies_is_refused_until_it_is_narrowed(standin, fault):

@@ -134,7 +134,7 @@ class Observation:
         if not self.ok:
             return ": ".join(filter(None, [f"{self.outcome} {self.signal}".strip(), self.detail]))
         if self.facts:
-            return f"{counted(len(self.facts), 'kind')} of fact"
+            return "the vocabulary was read"
         if self.readings:
             return ", ".join(f"{r.name} {r.value:.4g} {r.unit}".strip() for r in self.readings)
         if self.status is not None:

@@ -115,7 +115,8 @@ class Endpoints:
                 f"The model is too new for the {name} ({good.detail}). Choose a later good"
                 " revision, a file of that time, or --convert.",
             )
-        message = f"The {name} fails ({good.summary})."
+        cause = f"{good.summary}: {good.detail}" if good.status and good.detail else good.summary
+        message = f"The {name} fails ({cause})."
         if bad.ok and not bad.status:
             message += " The bad one does not: to find where that changed, swap them."
         return NoAnswer(Status.GOOD_FAILS, message)

@@ -145,9 +145,12 @@ def _require_a_difference(ends: Reckoning) -> None:
             raise NoAnswer(Status.GOOD_FAILS, message)
     elif not ends.is_established:
         message = f"The endpoints were not seen to differ. {seen} {_what_would_show(ends)}"
+        if ends.doubt <= ends.allowed_doubt and ends.gauge.least_change:
+            least = f"{ends.gauge.least_change:.0%}"
+            message = f"The endpoints differ by under {least}, which counts as none. {seen}"
         scope = (
             "watched: the median of that number; not watched: what the runs answer, rare slow or"
-            " failing runs, and other inputs; --repeat N makes N pairs of runs"
+            " failing runs, and other inputs; a larger --repeat N makes more pairs of runs"
         )
         raise NoAnswer(Status.NO_CHANGE, message, notes=[scope])
 
@@ -160,6 +163,8 @@ def _what_would_show(ends: Reckoning) -> str:
     if not size:
         return "Any change would have been seen."
     is_ratio = isinstance(ends.gauge, Number) and ends.gauge.is_positive
+    if is_ratio and size > math.log(2):
+        return "The runs vary too much to tell: make them longer, or make more."
     amount = f"{math.expm1(size):.1%}" if is_ratio else f"{size:.3g}"
     return f"A change of more than {amount} would have been seen."
 

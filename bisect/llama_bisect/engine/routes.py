@@ -68,7 +68,7 @@ def _look_again(question: Regression, result: Bisection) -> Bisection:
                     Bisection(status=reason.status, message="", cases=cases, endpoints=[]), reason
                 )
         runs += 1
-    if result.status in (Status.NO_CHANGE, Status.ROUNDING):
+    if result.status in (Status.NO_CHANGE, Status.ROUNDING) and wanted > 1:
         rate = 1 - _CHANCE_TO_MISS ** (1 / runs)
         result.notes.append(
             f"this rests on {counted(runs, 'run')} of the {('good', 'bad')[side]} revision, which"

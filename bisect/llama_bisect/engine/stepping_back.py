@@ -87,6 +87,7 @@ def step_back(
     elif not wrong:
         status = Status.NO_CHANGE
         message = f"{name} is right in {counted(repeat, 'run')}, so there is nothing to find."
+        message += " For a fault that comes and goes, give --repeat N."
     elif hint := forgotten_specials(seen, right):
         status, message = Status.NEVER_RIGHT, f"{name} is not right, but {hint}."
     else:

@@ -11,7 +11,7 @@ from llama_bisect.jobs import Job, Needs
 from llama_bisect.observations import Observation, Probe
 from llama_bisect.oracles.base import ROUNDS_AGAINST_LUCK, Aspect, Oracle, Paths, Repeats, Sides
 from llama_bisect.oracles.command.running import ReadWatch, run_command
-from llama_bisect.quoting import visible
+from llama_bisect.quoting import printable
 from llama_bisect.reports.document import Block, Code, Facts, Paragraph
 from llama_bisect.resources import Resources
 from llama_bisect.settings import Settings
@@ -22,10 +22,10 @@ from llama_build.system.shells import users_shell
 logger = logging.getLogger(__name__)
 
 _TIMEOUT = 600
-_MOST_LINES = 40
+_MOST_LINES, _LINES_OF_A_SAMPLE, _LONGEST = 120, 12, 400
 _UNUSED = (
-    "the command uses nothing of the build: name a program such as llama-cli without a path, or"
-    " add --target PROGRAM, or use $LLAMA_BISECT_PREFIX"
+    "the command uses nothing of the build's programs and libraries: name a program such as"
+    " llama-cli without a path, or add --target PROGRAM, or look under $LLAMA_BISECT_PREFIX"
 )
 _CHAT = (
     "llama-cli became an interactive chat within this range, so llama-completion, which is what it"
@@ -49,15 +49,27 @@ def _failure(seen: Observation) -> Hashable | None:
 def text_diff(before: tuple[str, bytes], after: tuple[str, bytes]) -> Iterator[Block]:
     """Of two named texts."""
     (old_name, old_text), (new_name, new_text) = before, after
-    old = [visible(line) for line in old_text.split(b"\n")]
-    new = [visible(line) for line in new_text.split(b"\n")]
+    old, new = _lines(old_text), _lines(new_text)
     same = 0
     while same < min(len(old), len(new)) and old[same] == new[same]:
         same += 1
     window = slice(max(0, same - 2), same + 10 * _MOST_LINES)  # difflib is quadratic
     diff = difflib.unified_diff(old[window], new[window], old_name, new_name, n=2, lineterm="")
-    if lines := [line[:400] for line in diff if not line.startswith("@@")]:
-        yield Code("\n".join(lines[:_MOST_LINES]), "diff")
+    lines = ["…" if line.startswith("@@") else line for line in diff]
+    del lines[2:3]  # only a gap between two hunks is marked
+    if lines:
+        yield _excerpt(lines, _MOST_LINES, "diff", old[window.stop :] != new[window.stop :])
+
+
+def _lines(text: bytes) -> list[str]:
+    return [printable(line) for line in text.decode(errors="surrogateescape").split("\n")]
+
+
+def _excerpt(lines: list[str], most: int, language: str = "", goes_on: bool = False) -> Code:
+    shown = [line if len(line) <= _LONGEST else line[:_LONGEST] + "…" for line in lines[:most]]
+    if goes_on or len(lines) > most:
+        shown.append("… and more; --json has it all")
+    return Code("\n".join(shown), language)
 
 
 class CommandOracle(Oracle):
@@ -83,7 +95,7 @@ class CommandOracle(Oracle):
         assert settings.command
         self._command = settings.command
         self._cli_means_completion = False
-        self._warned = False
+        self._warned = self._uses_the_build = False
 
     @staticmethod
     def is_asked_for(settings: Settings) -> bool:
@@ -100,7 +112,7 @@ class CommandOracle(Oracle):
             )
 
     def prepare(self, ends: Sequence[str] = ()) -> None:
-        self._warned = self._cli_means_completion = False
+        self._warned = self._uses_the_build = self._cli_means_completion = False
         if "llama-cli" in self._command.programs:  # or the rename would be the culprit
             meanings = set(map(self.resources.provider.cli_is_a_chat, ends))
             self._cli_means_completion = len(meanings) > 1
@@ -117,10 +129,15 @@ class CommandOracle(Oracle):
         with host.cache.temporary() as aliases:
             self._write_aliases(build, aliases)
             timeout = self.settings.timeout or _TIMEOUT
-            seen = run_command(host, self._command, build, timeout, [aliases], job.metric)
+            env = build.environment([aliases]) | {
+                "LLAMA_BISECT_PREFIX": str(build.prefix),
+                "LLAMA_BISECT_REVISION": job.subject if isinstance(job.subject, str) else "",
+            }
+            seen = run_command(host, self._command, build, timeout, env, job.metric)
         if self._cli_means_completion:
             notes.append(_CHAT)
-        if not (watch.saw_a_read if watch.works else self._names_the_build):
+        self._uses_the_build |= watch.saw_a_read if watch.works else self._names_the_build
+        if not self._uses_the_build:
             notes.append(_UNUSED)
             if not self._warned:
                 logger.warning("Warning: %s", _UNUSED)
@@ -195,7 +212,11 @@ class CommandOracle(Oracle):
             ]
         )
         if len(sides) == 2 and all(seen.ok for _, seen in sides):
-            yield from text_diff(*((name, seen.output or b"") for name, seen in sides))
+            old, new = ((name, seen.output or b"") for name, seen in sides)
+            yield from text_diff(old, new)
+            if old[1] and old[1] == new[1]:  # it may show a mistake in the command
+                yield Paragraph("Both print:")
+                yield _excerpt(_lines(old[1].rstrip()), _LINES_OF_A_SAMPLE)
         for name, seen in sides:
             if seen.log:
                 yield Paragraph(f"The end of the server's log, {name}:")

@@ -3,9 +3,8 @@
 import contextlib
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from llama_bisect.inputs.command import Command
@@ -36,10 +35,9 @@ def run_command(
     command: Command,
     build: Build,
     timeout: float,
-    first_on_path: Sequence[Path] = (),
+    env: dict[str, str],
     metric: Metric | None = None,
 ) -> Observation:
-    env = {**build.environment(first_on_path), "LLAMA_BISECT_PREFIX": str(build.prefix)}
     host.counts["probes"] += 1
     if not command.serve:
         return _judge(command, build, _run(host, command.line, env, timeout), metric)

@@ -206,9 +206,7 @@ class OutputOracle(Oracle):
             " n_predict=256), for a fault that needs them"
         ]
         if self.settings.tolerance is None:
-            ideas.append(
-                "try an f16 model, in which rounding hides far less than in a quantised one"
-            )
+            ideas.append("if the model is quantised, try its f16, in which rounding hides far less")
             ideas.append("try --tolerance 0, to find the commit that changes any bit")
         if good.level in SHORTCUTS:
             ideas.append("try --full, for a fault that needs the optimiser outside the backend")
