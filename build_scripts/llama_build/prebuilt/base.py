@@ -86,7 +86,7 @@ class Published(Source):
             if not stated.build:
                 raise InputError(
                     f"{revision!r} has no real build number, and its commit needs a git source:"
-                    " leave out --repo, or name a clone; for a conda package, conda list has the number"
+                    " leave out --repo, or name a clone; for conda, `conda list` has the number"
                 )
             return tell(revision, self.resolve(stated.build))
         if backend := re.fullmatch(r"b?[0-9]+@(.+)", revision):
