@@ -137,8 +137,10 @@ def test_a_finding_can_be_reproduced_with_upstreams_program(vocabularies, tmp_pa
     assert (done.json["commit"], done.json["model"]) == ("b9222", str(model))
     assert len(done.json["findings"]) > 3
     for finding in done.json["findings"]:
-        printed = subprocess.check_output(finding["upstream_command"], shell=True, env=variables)
-        assert json.loads(printed) == finding["ids"]
+        command = finding["upstream_command"]
+        shown = subprocess.run(command, shell=True, env=variables, capture_output=True)
+        assert bool(shown.returncode) == (finding["kind"] == "crash")
+        assert shown.returncode or json.loads(shown.stdout) == finding["ids"]
 
 
 TRAIN = """
