@@ -10,7 +10,8 @@ import hypothesis
 import pytest
 from hypothesis import strategies
 
-from llama_bisect import Case, Lab, build, read_cases, write_cases
+from llama_bisect import Case, Lab, Observation, Outcome, build, read_cases, write_cases
+from llama_bisect.auditing.causes import disagreement
 from llama_bisect.auditing.corpus import make_corpus
 from llama_bisect.inputs.gguf_metadata import read_metadata
 from llama_bisect.quoting import visible
@@ -97,6 +98,21 @@ def test_what_would_change_if_typed_again_is_escaped(text, shown):
 )
 def test_what_is_shown_survives_normalisation(text):
     assert unicodedata.is_normalized("NFC", visible(text.encode()))
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("ours", "transformers", "own_file", "kind"),
+    [
+        ((1, 2), (1, 2), (3,), "ids"),
+        ((3,), (1, 2), (3,), "disputed"),
+        ((4,), (1, 2), (3,), "ids"),
+        ((1, 2), (1, 2), (2, 1), None),
+    ],
+)
+def test_the_models_own_file_has_the_last_word(ours, transformers, own_file, kind):
+    expected = Observation(Outcome.OK, transformers, own_answer=Observation(Outcome.OK, own_file))
+    assert disagreement(Case(b"a"), Observation(Outcome.OK, ours), expected) == kind
 
 
 def test_the_users_cases_come_first_under_their_names(standin, tmp_path):

@@ -40,7 +40,9 @@ def disagreement(case: Case, seen: Observation, expected: Observation) -> str | 
         return None
     if differences(expected.facts, seen.facts):
         return "vocabulary"
-    if own := expected.own_answer:
+    own = expected.own_answer
+    # The same tokens in another order score the same, and rounding picks one.
+    if own and not (seen.ids == expected.ids and sorted(seen.ids) == sorted(own.ids)):
         return DISPUTED if seen.ids == own.ids else "ids"
     if seen.ids != expected.ids:
         return "ids"

@@ -22,6 +22,8 @@ def check_stop_tokens(result: Audit, seen: Observation, wanted: set[int], place:
         expected = Observation(Outcome.OK, facts=right)
         result.findings.insert(place, Finding("stop", cause, VOCABULARY, seen, expected, 1))
         result.mismatches += 1
+    else:
+        result.notes.append("it stops at every token that the generation config lists")
     if extra := stops - wanted:
         result.notes.append(
             f"it also stops at {tokens_of(extra, seen.facts)}, which the generation config does not"

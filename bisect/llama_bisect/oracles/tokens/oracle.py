@@ -135,7 +135,10 @@ class TokenOracle(Oracle):
                 f"watched: the tokens of {inputs}, and the vocabulary as far as both eras state it;"
                 f" not watched: other inputs, {unwatched}"
             )
-        return f"watched: the ids of {inputs}; not watched: other inputs, stop tokens, {unwatched}"
+        return (
+            f"watched: the ids of {inputs}; not watched: other inputs, what --watch vocab compares,"
+            f" {unwatched}"
+        )
 
     def advice(self, good: Probe) -> list[str]:
         ideas = []
