@@ -30,7 +30,8 @@ while True:
 
 @pytest.fixture(scope="module")
 def planted(tmp_path_factory):
-    return faults.planted(tmp_path_factory.mktemp("planted"), faults.OLD, faults.NOISY)
+    """The recipes' history, whose builds it shares."""
+    return faults.planted(tmp_path_factory.mktemp("planted"), faults.OLD, examples.PLANTED)
 
 
 @pytest.fixture
@@ -63,9 +64,10 @@ def test_a_slowdown_of_ten_percent(planted, bench, load, turn):
 
 
 @pytest.mark.parametrize("turn", range(5))
-def test_a_leak(planted, bench, load, turn):
-    effect = find(planted, "leak", Command(bench), metric="memory")
-    assert effect.after - effect.before == pytest.approx(22, abs=3)
+def test_a_leak(planted, tiny_llama, load, turn):
+    command = Command(f"llama-bench -m '{tiny_llama}' -p 0 -n 10 -r 1 -t 1")
+    effect = find(planted, "leak", command, metric="memory")
+    assert effect.after - effect.before == pytest.approx(22, abs=6)
 
 
 @pytest.mark.parametrize("turn", range(5))

@@ -23,6 +23,7 @@ PROMPT = (
     "<|start_header_id|>assistant<|end_header_id|>\n\n"
 )
 REQUEST = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 4, "temperature": 0}
+PLANTED = ["one_layer", *faults.NOISY]
 SPLIT_AT_MARKS = """\
     for (size_t at = 0; at < text.size();) {
         const size_t open = text.find("<s>", at), mark = std::min(open, text.find("</s>", at));
@@ -116,7 +117,7 @@ def write_all(folder):
 def write_with_weights(folder, torch_python):
     models.quantised(models.converted(models.SMOLLM2, torch_python), "Q8_0", folder)
     if not (folder / "faults").exists():
-        faults.planted(folder / "faults", faults.OLD, ["one_layer", *faults.NOISY])
+        faults.planted(folder / "faults", faults.OLD, PLANTED)
 
 
 if __name__ == "__main__":
