@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from llama_bisect import Command, Lab, run
-from support import examples, faults
+from support import examples, faults, llamas
 
 pytestmark = pytest.mark.slow
 
@@ -48,6 +48,12 @@ def find(repo, fault, command, **how):
     assert [change.revision for change in result.changes] == [result.culprit.revision]
     assert result.culprit.revision.id == repo.git("rev-parse", f"{fault}-fault")
     return result.culprit.effects[0]
+
+
+@pytest.fixture
+def tiny_llama(tmp_path):
+    """That era's llama-bench cuts a path at its first space."""
+    return llamas.write_llama(tmp_path / "tiny.gguf")
 
 
 @pytest.fixture
