@@ -28,6 +28,11 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(folder))
 
 
+def pytest_xdist_auto_num_workers(config):
+    """Tests also wait, for downloads and time-outs, and one worker more fills those gaps."""
+    return os.cpu_count() + 1
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("git") and os.name != "posix":
         pytest.skip("it needs git on POSIX")

@@ -35,6 +35,7 @@ def test_the_corpus_is_seeded():
     assert list(make_corpus({}, 1)) == list(make_corpus({}, 1)) != list(make_corpus({}, 2))
 
 
+@pytest.mark.slow
 def test_the_long_word_is_found_unprompted():
     done = cli("audit", "0.3.38", *BERT, "--json")
     [long_word] = [f for f in done.json["findings"] if f["cause"] == "a long run"]

@@ -121,7 +121,7 @@ def test_senseless_options_are_refused(words, cause):
 def test_python_is_refused_what_the_command_does_not_offer():
     with pytest.raises(InputError, match="choose from output"):
         Lab(watch="outputs")
-    with Lab(watch="output") as lab, pytest.raises(InputError, match="thousands of cases"):
+    with Lab(watch="output") as lab, pytest.raises(InputError, match="too many cases"):
         audit(lab, "a", against="b")
 
 

@@ -34,6 +34,9 @@ class Catch:
     """Those first, and then the corpus's."""
     disputed: list[Finding]
     unexplained: int
+    """Cases that are in no finding."""
+    unshrunk: int
+    """Those, and counted ones that are still wrong without their known causes."""
 
 
 class Hunt:
@@ -56,6 +59,7 @@ class Hunt:
             [finding for finding in found if finding.kind != DISPUTED],
             [finding for finding in found if finding.kind == DISPUTED],
             sum(bool(mismatch.weight) and mismatch.kind != DISPUTED for mismatch in left),
+            len(left),
         )
 
     def seen(self, case: Case) -> Observation:

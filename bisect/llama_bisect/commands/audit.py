@@ -113,9 +113,10 @@ def audit(
         hunt.save([*result.findings, *result.disputed], Path(save))
     if not result.findings:
         result.notes.append(lab.oracle.scope(len(everything), closely=bool(against)))
-    if result.unexplained:
+    if outcome.unshrunk:
         result.notes.append(
-            f"{result.unexplained} rarer mismatches were not shrunk, and so are in no finding"
+            f"{outcome.unshrunk} rarer mismatches were not shrunk, and may have other causes;"
+            f" {outcome.unexplained} of them are in no finding"
         )
     if result.level in SHORTCUTS and any(finding.seen.broke for finding in result.findings):
         result.notes.append(
