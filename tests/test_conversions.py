@@ -192,11 +192,18 @@ def failing_tree(code):
 
 
 @pytest.mark.parametrize(("code", "words"), OUR_FAILURES)
-def test_a_failure_of_our_making_is_no_verdict(conversions, tmp_path, code, words):
-    cached = set(conversions.host.cache.keys("conversions"))
+def test_a_failure_of_our_making_is_no_verdict(conversions, tmp_path, monkeypatch, code, words):
+    cache, kept = conversions.host.cache, []  # its listing would show other workers' entries too
+    put = cache.put
+
+    def recording(kind, *arguments, **options):
+        kept.append(kind)
+        return put(kind, *arguments, **options)
+
+    monkeypatch.setattr(cache, "put", recording)
     with pytest.raises(HostError, match=words):
         conversions.of_tree(failing_tree(code), write_json(tmp_path, config={}))
-    assert set(conversions.host.cache.keys("conversions")) == cached
+    assert "conversions" not in kept
 
 
 @pytest.mark.parametrize(("code", "words"), ITS_FAILURES)

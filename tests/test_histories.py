@@ -38,6 +38,7 @@ def test_git_bisect_run_names_the_same_commit(history, tmp_path):
     assert bisect(tmp_path / "clone", good="b100").named == [history.fault]
 
 
+@pytest.mark.slow
 def test_a_fault_outside_the_tokenizer_and_a_second_change_are_both_reported(repo):
     repo.notes(3)
     first = repo.commit("Read numbers", BOS_FAULT)

@@ -79,6 +79,7 @@ def test_nan_is_a_behaviour(published, tmp_path):
     assert done.json["columns"][0]["results"][0]["outcome"] == "nan"
 
 
+@pytest.mark.slow
 def test_what_does_not_suit_the_model_is_refused(published):
     assert published("compare", "b9222", "--param", "n_cxt=9").refused(2, "is it n_ctx?")
     assert published("compare", "b9222", "--param", "n_predict=300").refused(2, "context of 256")

@@ -153,6 +153,7 @@ def test_prebuilt_does_not_miss_a_change_before_the_first_build(standin, mirror)
     assert done.named[done.json["culprit"]] == first
 
 
+@pytest.mark.slow
 def test_prebuilt_gives_the_range_if_only_upstreams_builds_change(standin, mirror):
     theirs = {"defines": {"CMAKE_CXX_FLAGS": "-DUPSTREAM"}}
     mirror.publish(1, built(standin, **theirs), commit=standin.base)
