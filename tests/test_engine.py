@@ -6,7 +6,7 @@ import random
 import pytest
 
 from llama_bisect import Interrupted
-from support.worlds import LEFT_OUT, World, graph, line, told
+from support.worlds import LEFT_OUT, graph, line, told
 
 pytestmark = pytest.mark.quick
 
@@ -178,13 +178,7 @@ def test_an_interrupt_at_any_step_tells_a_range_that_holds_the_change():
     whole.run("0", "40")
     for step in range(len(whole.jobs)):
         world = line("A*21 B*20")
-
-        def build(*arguments, world=world, step=step):
-            if len(world.jobs) == step:
-                raise KeyboardInterrupt
-            return World.build(world, *arguments)
-
-        world.build = build
+        world.interrupt_at = step
         with pytest.raises(Interrupted) as caught:
             world.run("0", "40")
         [(old, new)] = caught.value.ranges

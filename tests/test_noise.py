@@ -12,7 +12,7 @@ from llama_bisect.observations import Reading
 from llama_bisect.search import paired
 from llama_bisect.search.posterior import Posterior, Prices, Tally
 from support.noise import PASSED, Machine, crashing, measure, search
-from support.worlds import FAILURES, World, graph, line, told
+from support.worlds import FAILURES, graph, line, told
 
 pytestmark = pytest.mark.quick
 
@@ -152,13 +152,7 @@ def test_an_interrupt_tells_a_range_that_holds_the_change():
     sizes = []
     for step in range(0, 160, 7):
         world = line("1*21 2*20")
-
-        def build(*arguments, world=world, step=step):
-            if len(world.jobs) == step:
-                raise KeyboardInterrupt
-            return World.build(world, *arguments)
-
-        world.build = build
+        world.interrupt_at = step
         try:
             timed(world)
         except Interrupted as stop:

@@ -52,6 +52,7 @@ class World(Source, Provider):
         self.likely, self.built, self.cores = set(likely), set(built), cores
         self.graft = graft or does.get
         self.jobs = []
+        self.interrupt_at = None  # the number of the job at which Ctrl-C strikes
         self.seconds, self.compiled = 0.0, set()
         self.ancestors = {}
         for name, parents in graph.items():
@@ -92,6 +93,8 @@ class World(Source, Provider):
         return self.built | self.compiled
 
     def build(self, job, needs, level):
+        if len(self.jobs) == self.interrupt_at:
+            raise KeyboardInterrupt
         self.jobs.append(job)
         if isinstance(job.subject, str):
             is_built = job.subject in self.built or job.subject in self.compiled

@@ -102,6 +102,11 @@ class Contrast:
         rows = [] if self.followed.gauge.is_rate else self.others
         return [each.effect for each in (self.followed, *rows) if each.values]
 
+    def with_rows_of(self, other: "Contrast") -> "Contrast":
+        """The same, with the other's further gauges read on these pairs."""
+        pairs = self.followed.pairs
+        return replace(self, others=[replace(each, pairs=pairs) for each in other.others])
+
     def reversed(self) -> "Contrast":
         pairs = [(new, old) for old, new in self.followed.pairs]
         followed, *others = (replace(each, pairs=pairs) for each in (self.followed, *self.others))

@@ -4,7 +4,6 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 
 from llama_bisect.engine.contrast import Contrast, Effort, Reckoning, contrast
 from llama_bisect.engine.errors import NoAnswer
@@ -182,8 +181,7 @@ def _from_the_base(
     for tip, way in ((bad, ends.followed.size), (good, -ends.followed.size)):
         side = contrast(sampler, base, tip, [ends.followed.gauge], effort)
         if side.followed.is_established and side.followed.size / way > 1 / 3:
-            others = [replace(each, pairs=side.followed.pairs) for each in ends.others]
-            return replace(side, others=others)
+            return side.with_rows_of(ends)
     raise NoAnswer(
         Status.UNTESTABLE,
         f"The endpoints have diverged, and their merge base {short(base)} could not be placed on"

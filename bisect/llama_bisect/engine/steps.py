@@ -116,5 +116,4 @@ class Steps:
         pairs = len(like.followed.pairs)  # a part is harder to see than the whole, so up to thrice
         effort = Effort(pairs, 3 * pairs, allowed_doubt, negligible=self._least)
         seen = contrast(self._sampler, old, new, [self._gauge], effort)
-        others = [replace(each, pairs=seen.followed.pairs) for each in self._whole.others]
-        return replace(seen, others=others)
+        return seen.with_rows_of(self._whole)

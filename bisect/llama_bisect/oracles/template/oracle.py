@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 
-from llama_bisect.inputs.cases import Case, Kind, require_cases
+from llama_bisect.inputs.cases import Case, Kind
 from llama_bisect.inputs.chat import Request, as_case
 from llama_bisect.inputs.gguf_metadata import read_entries
 from llama_bisect.inputs.gguf_writing import write_with_tiny_weights
@@ -50,7 +50,7 @@ class TemplateOracle(Oracle):
         return as_case(request)
 
     def check_cases(self, cases: Sequence[Case]) -> None:
-        if not cases or any(case.kind != Kind.CHAT for case in require_cases(cases)):
+        if not cases or any(case.kind != Kind.CHAT for case in cases):
             raise InputError("--watch template takes its inputs from --chat")
 
     def check_metric(self, metric: Metric) -> None:
