@@ -22,8 +22,9 @@ _TEMPLATES = (
     "std::__detail::_Compiler<std::regex_traits<wchar_t>>",
     "std::vector<std::string>",
 )
-# The tree's own include paths and macros cannot matter to the standard library.
-_IRRELEVANT_FLAG = re.compile(r"-I|-W|-D(?!_|NDEBUG)")
+# The tree's own include paths and macros cannot matter to the standard library. -Wpedantic does:
+# it changes a predefined macro, and gcc then ignores the precompiled header without a word.
+_IRRELEVANT_FLAG = re.compile(r"-I|-W(?!pedantic)|-D(?!_|NDEBUG)")
 
 CONFLICT = re.compile(rb"#\s*define\s+_GLIBCXX")
 """A source that configures the standard library must include it itself."""
