@@ -91,12 +91,13 @@ def test_pieces_decide_when_the_ids_agree_and_the_differing_case_is_followed(sta
     ],
     ids=["function", "data"],
 )
-def test_reaching_something_left_out_moves_up_a_level(standin, definition, use):
+@pytest.mark.parametrize(("margin", "level"), [("", "lean"), ("  ", "wide")], ids=["found", "not"])
+def test_what_was_left_out_is_fetched(standin, definition, use, margin, level):
     add_unit = ("CMakeLists.txt", "add_library(llama ", "add_library(llama extra.cpp ")
-    standin.commit("Add a unit", ("extra.cpp", None, definition), add_unit, loading(use))
+    standin.commit("Add a unit", ("extra.cpp", None, margin + definition), add_unit, loading(use))
     with Lab(repo=standin.path, model=standin.model) as lab:
         result = tokenize(lab, "master", TEXT)
-    assert (result.columns[0].probe.level, list(result.results[0].ids)) == ("wide", IDS)
+    assert (result.columns[0].probe.level, list(result.results[0].ids)) == (level, IDS)
 
 
 def test_a_load_that_wants_a_backend_moves_up_a_level(standin):

@@ -45,5 +45,9 @@ class Needs:
     optimise: bool = False
     """The job is so large that a faster tokenizer repays its longer build."""
     inference: bool = False
+    for_a_command: bool = False
+    """What it will ask of the build is unknown."""
+    reached: frozenset[str] = frozenset()
+    """Symbols that earlier lean builds lacked."""
     model: ModelFile | None = None
     notes: Sequence[str] = ()

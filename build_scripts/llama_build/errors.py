@@ -26,7 +26,14 @@ class Untestable(BuildError):
 
 
 class LeftOut(BuildError):
-    """A shortcut of the lean or wide build does not work here; a higher level may."""
+    """A shortcut of the lean or wide build does not work here; a higher level may.
+
+    So may a lean build that has `symbol`, if that is given.
+    """
+
+    def __init__(self, reason: str, symbol: str = "") -> None:
+        super().__init__(reason)
+        self.symbol = symbol
 
 
 WITHOUT_TOOLS = "--repo releases and --repo conda-forge need neither git nor a compiler"

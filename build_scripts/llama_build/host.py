@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Self, TypeVar
@@ -12,7 +12,7 @@ import filelock
 
 from llama_build.cache import Cache
 from llama_build.errors import BuildError
-from llama_build.process import Runner
+from llama_build.process import Arguments, Finished, Runner
 from llama_build.tree import Tree
 from llama_build.workspace import Workspace
 
@@ -35,8 +35,13 @@ class Host:
         self._background = ThreadPoolExecutor(1)
         self._pools = [self.cores, self._background]
 
-    def each(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-        """Run `function` on all items at once, and fail as soon as one does."""
+    def each(
+        self, function: Callable[[T], R], items: Iterable[T], *, tidily: bool = False
+    ) -> list[R]:
+        """Run `function` on all items at once, and fail as soon as one does.
+
+        To fail `tidily` is to let those that have begun end first.
+        """
         items = list(items)
         if len(items) < 2:
             return [function(item) for item in items]
@@ -49,10 +54,19 @@ class Host:
                 done, pending = wait(pending, 0.1, FIRST_EXCEPTION)
                 for future in done:
                     future.result()
+        except Exception:
+            pool.shutdown(wait=tidily, cancel_futures=True)
+            raise
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
         self._pools.remove(pool)
         return [future.result() for future in futures]
+
+    def run_on_a_core(
+        self, command: Arguments, cwd: Path, env: Mapping[str, str] | None = None
+    ) -> Finished:
+        """Run a compiler, or the like, as soon as a core is free."""
+        return self.cores.submit(self.runner.run, command, cwd=cwd, env=env).result()
 
     def in_background(self, work: Callable[[], object]) -> None:
         """`close` waits for it, so it must heed `runner.check`. Its errors are dropped."""

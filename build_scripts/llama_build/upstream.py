@@ -5,6 +5,7 @@ order a search, or choose a shortcut whose failure is noticed.
 """
 
 import re
+from collections.abc import Collection
 
 from llama_build.tree import Tree
 
@@ -39,8 +40,30 @@ NOT_FOR_INFERENCE = re.compile(r"llama-(chat|grammar|model-saver|quant|sampler)"
 RARE_MEMORY = re.compile(r"llama-(kv-cache-(dsa|dsv4|msa)|memory-(hybrid|recurrent)).*")
 """The stems of the units for what few architectures have in place of a plain KV cache."""
 USES_RARE_MEMORY = re.compile(r"dsa|dsv4|msa|hybrid|recurrent|build_rs")
+_NEVER_CALLED = (
+    r"\w*(state_(read|write|[gs]et|save|load|seq)|(save|load)_session|opt_(init|epoch|step))\w*"
+    r"|llama_meta_device_get_split_state|llama_(model_quantize|apply_lora|lora_adapter_init)\w*"
+    r"|gguf_write_\w+|ggml_(opt(?!_free)|graph_(dump|export|import)|compute_backward|build_backward)\w*"
+    r"|(llama_)?memory_breakdown\w*|llama_params_fit\w*"
+    r"|quantize_(row_)?[it]q\w+|quantize_q\w+|quantize_row_q\w+_impl|quantize_row_q[2-6]_K_ref"
+    r"|iq[23]xs_init_impl|ggml_validate_row_data"
+    r"|ggml_compute_forward_(\w+_back|conv|im2col|col2im|pool|upscale|pad|roll|rwkv|ssm|gla|gated"
+    r"|win|\w+_rel_pos|out_prod|cross_entropy|timestep|solve_tri|add1|acc|group_norm|dsv4)\w*"
+)
+NEVER_CALLED = re.compile(_NEVER_CALLED)
+"""Large functions that evaluating a usual model does not call."""
+NOT_CALLED_FOR_TOKENS = re.compile(
+    rf"{_NEVER_CALLED}|(llm_)?load_tensors|load_arch_tensors|create_memory|(llama_)?build_graph"
+    r"|\w*buft_(list|supported)|\w*select\w*_buft|create_tensor\w*|load_all_data|load_data_for"
+    r"|init_mappings|check_tensor_dims|build_arch_graph|graph|llm_build_\w+|llama_sample_\w+"
+    r"|llama_(eval|decode|encode)_(internal|impl)|llama_grammar_\w+|llama_beam_search"
+    r"|llama_chat_apply_template\w*|llama_kv_cache_\w+|ggml_compute_forward\w*"
+    r"|ggml_backend_sched_\w+|gguf_(set|add)_\w+"
+)
+"""And those that a `vocab_only` load does not."""
+RUNS_A_MODEL = re.compile(r"load_tensors$|^ggml_compute_forward")
 MODELS_HEADER = "src/models/models.h"
-KERNELS = re.compile(r"ggml|(ggml-|k_)quants|ggml-aarch64|sgemm")
+KERNELS = re.compile(r"(ggml-|k_)quants|ggml-aarch64|sgemm")
 """The stems of the units that compute, besides those in the CPU backend's folder."""
 CPU_BACKEND = "ggml/src/ggml-cpu/"
 INFERENCE = re.compile(
@@ -49,7 +72,7 @@ INFERENCE = re.compile(
 )
 """The files that compute a model's output, but for its architecture's and the backend's own."""
 LIBRARY_TARGET = re.compile(r"llama|ggml[\w-]*")
-LIBRARY_ONLY = {
+_LIBRARY_ONLY = {
     f"LLAMA_BUILD_{part}": "OFF"
     for part in ("COMMON", "TESTS", "EXAMPLES", "TOOLS", "SERVER", "APP")
 }
@@ -92,6 +115,11 @@ _SUBCOMMANDS = (
 _PROGRAM = re.compile(
     rf"(?<![\w./=:-])llama(?:-(?!bisect\b)[a-z][a-z0-9-]*(?![\w./-])|(?= +(?:{_SUBCOMMANDS})\b))"
 )
+
+
+def parts_for(programs: Collection[str]) -> dict[str, str]:
+    """CMake's settings that leave out what neither the library nor these programs need."""
+    return {"LLAMA_BUILD_TESTS": "OFF"} if programs else _LIBRARY_ONLY
 
 
 def backend_files(backend: str) -> re.Pattern[str]:

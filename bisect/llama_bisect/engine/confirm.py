@@ -29,6 +29,18 @@ def confirm_crashes(search: Search, revisions: Sequence[str]) -> None:
     _confirm(search, [name for name in revisions if search.probes[name].results[0].broke])
 
 
+def confirm_guesses(search: Search, boundaries: Sequence[Boundary], ends: tuple[str, str]) -> None:
+    """Leave nothing that the answer rests on to lean builds. `ends` are the good and the bad."""
+    if not search.observer.oracle.knows_what_is_right:
+        # Only the bad endpoint says which change is asked about. A lean build may not show it.
+        _confirm(search, ends[1:])
+    for boundary in boundaries:
+        hiding = boundary.candidates[:-1]
+        _confirm(search, [boundary.after, *boundary.before, *hiding[:1], *hiding[-1:]])
+        if not boundary.proven and not hiding:
+            raise NeedsFullBuilds("Lean builds cannot tell which side of a merge is to blame")
+
+
 def confirm_on_full_builds(search: Search, boundary: Boundary) -> None:
     probes, sides = search.probes, [*boundary.before, boundary.after]
     # The two ends of a crashing stretch speak for it: each full build takes minutes.

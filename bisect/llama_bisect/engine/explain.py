@@ -80,7 +80,7 @@ def _by_relevance(
     levels = [level for side in _sides(change) if (level := search.probes[side].level)]
     if len(levels) < len(jobs):  # one side does not convert, and so was never built
         return difference.hunks, []
-    needs = list(map(observer.oracle.needs, jobs))
+    needs = list(map(observer.needs, jobs))
     sources = [build.sources for build in map(observer.provider.build, jobs, needs, levels)]
     settings = observer.oracle.settings
 

@@ -69,6 +69,10 @@ class Question(ABC):
         """The revisions to test even if their neighbours agree."""
         return []
 
+    def repays_guessing(self) -> bool:
+        """Whether to narrow on lean builds although the oracle needs full ones."""
+        return False
+
     @abstractmethod
     def conclude(self, search: Search, sides: Mapping[str, Side], result: Bisection) -> None:
         """Give the result its status and message. `sides` has an item for each of the `tips`."""
@@ -100,7 +104,9 @@ def _boundaries(found: _Found) -> list[Boundary]:
 
 class _Attempt:
     def __init__(self, question: Question, full: bool) -> None:
-        self._question, self._observer, self._full = question, question.observer, full
+        self._question, self._full = question, full
+        guesses = not full and question.observer.oracle.can_guess and question.repays_guessing()
+        self._observer = replace(question.observer, guesses=guesses)
         self._search: Search | None = None
 
     def run(self) -> Bisection:
@@ -124,6 +130,8 @@ class _Attempt:
                 found = self._find(search)
             self._confirm(search, _boundaries(found))
         except NoAnswer as reason:
+            if search.has_guesses:
+                raise NeedsFullBuilds("Lean builds give no answer") from None
             return without_answer(result, reason)
         sides = {
             tip: Side(history, {boundary: describe(search, boundary) for boundary in boundaries})
@@ -182,6 +190,8 @@ class _Attempt:
         return found
 
     def _confirm(self, search: Search, boundaries: Sequence[Boundary]) -> None:
+        if search.has_guesses:
+            confirm.confirm_guesses(search, boundaries, self._question.ends)
         for boundary in boundaries:
             confirm.confirm_on_full_builds(search, boundary)
         for boundary in boundaries:

@@ -17,6 +17,8 @@ from llama_build import Source
 from llama_build.sources import History
 
 MOST_RUNS = 10_000
+# A lean build costs about a third of a full one, and the answer takes up to three full builds more.
+_LEAST_FOR_GUESSING = 16
 _DRIFT = (
     "The endpoints differ by more than the allowance, but they get there in steps of which none is"
     " more than rounding, so no commit can be blamed."
@@ -59,6 +61,13 @@ class Regression(Question):
 
     def required(self, history: History) -> list[str]:
         return [revision for revision in self.hints if revision in history.parents]
+
+    def repays_guessing(self) -> bool:
+        if self.repeat:  # a rare fault's rate depends on the optimiser
+            return False
+        tips = [end for end in self.ends if end != self.base]
+        histories = (self.observer.source.history(self.base, end) for end in tips)
+        return sum(len(history.parents) for history in histories) >= _LEAST_FOR_GUESSING
 
     def conclude(self, search: Search, sides: Mapping[str, Side], result: Bisection) -> None:
         good, bad = self.ends

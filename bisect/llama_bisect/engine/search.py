@@ -53,6 +53,11 @@ class Search:
             ranges += [(gap[0], gap[-1]) for gap in state.gaps]
         return ranges
 
+    @property
+    def has_guesses(self) -> bool:
+        levels = {probe.level for probe in self.probes.values()}
+        return self.observer.guesses and not levels.isdisjoint(SHORTCUTS)
+
     def test(self, revisions: Sequence[str]) -> None:
         untested = [revision for revision in revisions if revision not in self.verdicts]
         size = self._width + 1

@@ -68,6 +68,8 @@ class Oracle(ABC):
     """What it watches if it takes no input."""
     runs_alone: ClassVar[bool] = False
     """No two observations may overlap."""
+    can_guess: ClassVar[bool] = False
+    """It needs full builds, but a lean one tends to give the same answer."""
     endpoint_rounds: ClassVar[int] = 0
     """How often to repeat the endpoints before anything else is built."""
     second_look: ClassVar[tuple[int, float]] = (5, 2)

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from llama_bisect.observations import Observation, Outcome
-from llama_build import Build, Host, HostError, LeftOut, Untestable
+from llama_build import Build, Host, HostError, Untestable
 from llama_build.errors import blame_limits, blame_loader, blame_log, blame_signal, first_error
-from llama_build.native.link import LEFT_OUT_MARK
+from llama_build.native.link import LEFT_OUT_MARK, require_nothing_left_out
 from llama_build.process import Finished, import_path
 from llama_build.system.signals import OUR_FAULT, TIMED_OUT, ending
 
@@ -45,8 +45,7 @@ def lasts(record: Record) -> bool:
 
 
 def death(status: int, output: str) -> Observation:
-    if LEFT_OUT_MARK in output:
-        raise LeftOut(f"it reaches {output.rpartition(LEFT_OUT_MARK)[2].strip()}")
+    require_nothing_left_out(output)
     if status == TIMED_OUT:
         return Observation(Outcome.TIMEOUT)
     lines = [line.strip() for line in output.splitlines() if line.strip()] or [""]

@@ -66,6 +66,8 @@ class Compiled(Provider):
             optimise=needs.optimise,
             inference=needs.inference,
             configured_as=job.configured_as,
+            reached=needs.reached,
+            for_a_command=needs.for_a_command,
         )
         if isinstance(job.subject, str) and not job.patch:
             key = self._hint_prefix(level == Level.FULL, job.backend) + job.subject

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -14,7 +14,7 @@ from llama_build.native import cuda
 from llama_build.native.cmake import CMake
 from llama_build.native.full import build_full
 from llama_build.native.lean import build_lean
-from llama_build.native.options import Build, BuildOptions, Level, Use
+from llama_build.native.options import Build, BuildOptions, Level, Scope, Use
 from llama_build.native.plan import make_plan
 from llama_build.native.toolchain import Toolchain
 from llama_build.native.workarounds import WORKAROUNDS, cure
@@ -60,6 +60,8 @@ class Builder:
         optimise: bool = False,
         inference: bool = False,
         configured_as: Tree | None = None,
+        reached: Collection[str] = (),
+        for_a_command: bool = False,
     ) -> Build:
         """Return a cached or new build, or raise `Untestable` or (below `FULL`) `LeftOut`.
 
@@ -67,8 +69,11 @@ class Builder:
         `architecture`; `optimise` trades compile time for a faster tokenizer in it, and with
         `inference` it can run such a model too.
         `configured_as` lends a lean build another tree's flags, which makes it only a guess.
+        `reached` are the symbols of earlier `LeftOut` errors, which a lean build then has too.
+        Only `for_a_command` can a lean or wide build have programs.
         """
-        if level != Level.FULL and (programs or self.lowest_level == Level.FULL):
+        lacks_programs = programs and not for_a_command
+        if level != Level.FULL and (lacks_programs or self.lowest_level == Level.FULL):
             raise LeftOut("only a full build can do this")
         if not tree.is_llama_cpp:
             raise Untestable("it is not a llama.cpp tree")
@@ -76,12 +81,13 @@ class Builder:
         use = Use.MANY_TOKENS if optimise else Use.TOKENS
         if inference:
             use = Use.INFERENCE
+        scope = Scope(use, architecture, frozenset(reached), for_a_command)
 
         def make(cmake: CMake) -> Build:
             if level == Level.FULL:
                 return build_full(cmake, tree, programs, self.options.backend, self._toolkit)
-            plan = make_plan(cmake, configured_as or tree)
-            return build_lean(cmake, plan, tree, level, architecture, use)
+            plan = make_plan(cmake, configured_as or tree, programs)
+            return build_lean(cmake, plan, tree, level, scope)
 
         return self._with_workarounds(
             make, digest(self._cmake.key, tree.key, level, sorted(programs), self.options.backend)

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,8 @@ _LACKS_A_PACKAGE = re.compile(
     r"|Could not find (FOUNDATION_LIBRARY|METAL\w*_FRAMEWORK)|compiler lacks SYCL support"
     r"|(vulkan|spirv)/\S+: No such file|Not detect ENV \S+|glslc not found"
 )
+
+Targets = Mapping[str, Any]
 
 
 class MissingPackage(HostError):
@@ -128,3 +130,20 @@ def read_targets(workspace: Workspace) -> dict[str, Any]:
     model = read(read(max(reply.glob("index-*.json")))["reply"]["codemodel-v2"]["jsonFile"])
     [configuration] = model["configurations"]
     return {target["name"]: read(target["jsonFile"]) for target in configuration["targets"]}
+
+
+def target_of(name: str, targets: Targets) -> str:
+    """This tree's target for a program's current name."""
+    for candidate in upstream.targets_of(name):
+        if targets.get(candidate, {}).get("type") == "EXECUTABLE":
+            return candidate
+    raise Untestable(f"it has no program named {name}")
+
+
+def with_dependencies(roots: Collection[str], targets: Targets) -> list[Any]:
+    by_id = {target["id"]: target for target in targets.values()}
+    needed = [targets[name] for name in roots]
+    for target in needed:
+        more = (by_id.get(dependency["id"]) for dependency in target.get("dependencies", ()))
+        needed += [other for other in more if other and other not in needed]
+    return needed

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import shutil
 import sys
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,14 @@ from llama_build.cache import digest
 from llama_build.errors import HostError, Untestable
 from llama_build.host import Host
 from llama_build.native import cuda, launcher
-from llama_build.native.cmake import CMake, MissingPackage, read_targets
+from llama_build.native.cmake import (
+    CMake,
+    MissingPackage,
+    Targets,
+    read_targets,
+    target_of,
+    with_dependencies,
+)
 from llama_build.native.headers import write_headers
 from llama_build.native.options import Build, Level
 from llama_build.system import compiling, files
@@ -22,25 +29,6 @@ from llama_build.tree import Tree
 from llama_build.workspace import Workspace
 
 logger = logging.getLogger(__name__)
-
-Targets = Mapping[str, Any]
-
-
-def _program(name: str, targets: Targets) -> str:
-    """This tree's target for a program's current name."""
-    for candidate in upstream.targets_of(name):
-        if targets.get(candidate, {}).get("type") == "EXECUTABLE":
-            return candidate
-    raise Untestable(f"it has no program named {name}")
-
-
-def _needed(roots: Collection[str], targets: Targets) -> list[Any]:
-    by_id = {target["id"]: target for target in targets.values()}
-    needed = [targets[name] for name in roots]
-    for target in needed:
-        more = (by_id.get(dependency["id"]) for dependency in target.get("dependencies", ()))
-        needed += [other for other in more if other and other not in needed]
-    return needed
 
 
 @contextlib.contextmanager
@@ -115,7 +103,7 @@ def build_full(
 
     def make(folder: Path) -> None:
         build = Build(folder, Level.FULL, backend)
-        parts = {"LLAMA_BUILD_TESTS": "OFF"} if programs else upstream.LIBRARY_ONLY
+        parts = upstream.parts_for(programs)
         defaults = compiling.RELOCATABLE | parts | _backend_settings(tree, backend)
         if toolkit:
             toolkit.check()
@@ -127,10 +115,10 @@ def build_full(
         ):
             log = cmake.configure(workspace, defaults | launchers)
             targets = read_targets(workspace)
-            named = {name: _program(name, targets) for name in programs}
+            named = {name: target_of(name, targets) for name in programs}
             roots = ["llama", *named.values()]
             build.log.write_text(log + cmake.build(workspace, roots), encoding="utf-8")
-            _gather_libraries(workspace, _needed(roots, targets), build.library.parent)
+            _gather_libraries(workspace, with_dependencies(roots, targets), build.library.parent)
             _gather_programs(workspace, {n: targets[t] for n, t in named.items()}, folder / "bin")
             _gather_shaders(workspace, build)
         write_headers(tree, folder / "include")

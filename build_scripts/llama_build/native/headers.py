@@ -1,5 +1,6 @@
 """The headers that belong beside a built library."""
 
+import re
 from pathlib import Path
 
 from llama_build.tree import Tree
@@ -10,6 +11,13 @@ def public_headers(tree: Tree) -> dict[str, str]:
     """The path of each header's text, by the header's name."""
     found = {Path(p).name: tree.follow(p) for p in sorted(filter(PUBLIC_HEADER.match, tree.files))}
     return {name: path for name, path in found.items() if path}
+
+
+def public_functions(tree: Tree) -> list[str]:
+    """Those of `llama.h`."""
+    path = public_headers(tree).get("llama.h")
+    text = b"".join(data for _, data in tree.read([path] if path else []))
+    return sorted(set(re.findall(r"\b(llama_\w+)\s*\((?!\*)", text.decode("latin-1"))))
 
 
 def write_headers(tree: Tree, folder: Path) -> None:

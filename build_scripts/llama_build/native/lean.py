@@ -2,29 +2,27 @@
 
 import json
 import logging
-from concurrent.futures import FIRST_EXCEPTION, wait
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from llama_build.cache import Entry, digest
 from llama_build.errors import LeftOut
 from llama_build.native.cmake import CMake
-from llama_build.native.headers import public_headers, write_headers
-from llama_build.native.link import link
-from llama_build.native.objects import Compiler, quick_flags
-from llama_build.native.options import SOURCES, Build, Level, Use
+from llama_build.native.headers import public_functions, public_headers, write_headers
+from llama_build.native.link import Parts, link
+from llama_build.native.objects import Compiler
+from llama_build.native.options import SOURCES, Build, Level, Scope
 from llama_build.native.plan import GENERATED_AT, Plan, Unit
-from llama_build.native.prelude import make_prelude
-from llama_build.native.selection import reached
+from llama_build.native.prelude import Prelude
+from llama_build.native.selection import Selection, select, use_for
 from llama_build.tree import Tree
 from llama_build.workspace import write_file
 
 logger = logging.getLogger(__name__)
 
-# The prelude costs as much as it saves on about five units.
-_UNITS_FOR_PRELUDE = 6
 
-
-def _compile_missing(compiler: Compiler, units: list[Unit], standard: Entry | None) -> list[Entry]:
+def _compile_missing(compiler: Compiler, units: list[Unit], prelude: Prelude) -> list[Entry]:
     host, tree = compiler.host, compiler.tree
     generated = {path for path in tree.files if path.startswith(GENERATED_AT)}
     with host.checkout(tree.only(lambda path: path not in generated), "lean") as workspace:
@@ -34,64 +32,61 @@ def _compile_missing(compiler: Compiler, units: list[Unit], standard: Entry | No
             )
 
         def cost(unit: Unit) -> int:  # dearest first, so that no core is left to finish alone
-            return (workspace.source / unit.path).stat().st_size // (1 if unit.is_cxx else 10)
+            return (workspace.source / unit.source).stat().st_size // (1 if unit.is_cxx else 10)
 
-        futures = {
-            unit: host.cores.submit(
-                compiler.compile, unit, workspace, standard if _is_main(unit) else None
-            )
-            for unit in sorted(units, key=cost, reverse=True)
-        }
-        wait(futures.values(), return_when=FIRST_EXCEPTION)
-        started = [future for future in futures.values() if not future.cancel()]
-        wait(started)  # none may outlive the loan of the workspace
-    for future in started:
-        future.result()
-    return [futures[unit].result() for unit in units]
+        def compile_one(unit: Unit) -> Entry:
+            header = prelude.header(compiler.flags(unit)) if unit.is_cxx else None
+            return compiler.compile(unit, workspace, header)
+
+        in_order = sorted(units, key=cost, reverse=True)
+        # No compiler may outlive the loan of the workspace.
+        made = dict(zip(in_order, host.each(compile_one, in_order, tidily=True), strict=True))
+    return [made[unit] for unit in units]
 
 
-def _is_main(unit: Unit) -> bool:
-    return unit.target == "llama" and unit.is_cxx
+def _parts(plan: Plan, objects: Mapping[Unit, Entry], prelude: Prelude) -> Parts:
+    library = [entry.path / "unit.o" for unit, entry in objects.items() if unit.is_library]
+    if any(entry.facts["prelude"] for entry in objects.values()):
+        library.append(prelude.templates())
+    programs = {
+        name: [entry.path / "unit.o" for unit, entry in objects.items() if unit.target in targets]
+        for name, targets in plan.programs.items()
+    }
+    openmp = any(flag.startswith("-fopenmp") for unit in objects for flag in unit.flags)
+    return Parts(library, openmp, programs)
 
 
-def build_lean(
-    cmake: CMake, plan: Plan, tree: Tree, level: Level, architecture: str, use: Use
-) -> Build:
+def build_lean(cmake: CMake, plan: Plan, tree: Tree, level: Level, scope: Scope) -> Build:
     host, toolchain = cmake.host, cmake.toolchain
-    units = plan.units
-    if level == Level.LEAN:
-        units = reached(plan.single_units, tree, architecture, use)
-    main = list(filter(_is_main, units))
-    compiler = Compiler(host, toolchain, plan.overlay(tree), use)
-    if not main or not all(compiler.tree.follow(unit.path) for unit in units):
+    scope, tree = replace(scope, use=use_for(scope)), plan.overlay(tree)
+    selection = select(plan, tree, scope) if level == Level.LEAN else Selection(plan.units, tree)
+    units = selection.units
+    has_a_main_part = any(unit.target == "llama" and unit.is_cxx for unit in units)
+    if not has_a_main_part or not all(tree.follow(unit.path) for unit in units):
         raise LeftOut("the library's sources are not where they used to be")
-
-    def standard() -> Entry | None:
-        if toolchain.is_gcc and len(main) >= _UNITS_FOR_PRELUDE:
-            return make_prelude(host, toolchain, quick_flags(main[0], Use.TOKENS))
-        return None
+    compiler = Compiler(host, toolchain, selection.tree, scope.use)
+    prelude = Prelude(host, toolchain, [compiler.flags(unit) for unit in units if unit.is_cxx])
 
     found = {unit: entry for unit in units if (entry := compiler.find(unit))}
     if missing := [unit for unit in units if unit not in found]:
         logger.info("Compiling %d of %d units (%s build)", len(missing), len(units), level)
-        found.update(zip(missing, _compile_missing(compiler, missing, standard()), strict=True))
+        found.update(zip(missing, _compile_missing(compiler, missing, prelude), strict=True))
+    objects = {unit: found[unit] for unit in units}
 
     def make(folder: Path) -> None:
-        objects = [found[unit].path / "unit.o" for unit in units]
-        if any(entry.facts["prelude"] for entry in found.values()) and (shared := standard()):
-            objects.append(shared.path / "prelude.o")
-        (folder / "lib").mkdir()
-        openmp = any(flag.startswith("-fopenmp") for unit in units for flag in unit.flags)
-        link(host, toolchain, objects, openmp, folder / "lib")
-        write_headers(compiler.tree, folder / "include")
-        commands = (" ".join([unit.path, *quick_flags(unit, use)]) for unit in units)
+        parts = _parts(plan, objects, prelude)
+        if scope.is_for_a_command:
+            parts = replace(parts, exports=public_functions(tree))
+        link(host, toolchain, parts, folder)
+        write_headers(tree, folder / "include")
+        commands = (" ".join([unit.path, *compiler.flags(unit)]) for unit in units)
         (folder / "build.log").write_text("\n".join(commands) + "\n")
-        read = {path for entry in found.values() for path in entry.facts["inputs"]["files"]}
-        (folder / SOURCES).write_text(json.dumps(sorted(read)))
+        read = {path for entry in objects.values() for path in entry.facts["inputs"]["files"]}
+        read.update(unit.path for unit in units)
+        (folder / SOURCES).write_text(json.dumps(sorted(read & tree.files.keys())))
         host.counts["builds"] += 1
 
     # llama.h and the headers that it includes are inputs of the objects, so the key covers them.
-    key = digest(
-        level, SOURCES, [found[unit].path.name for unit in units], public_headers(compiler.tree)
-    )
+    names = [entry.path.name for entry in objects.values()]
+    key = digest(level, names, public_headers(tree), plan.programs, scope.is_for_a_command)
     return Build(host.cache.ensure("builds", key, make).path, level)

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,21 +27,6 @@ _HOT_UNIT = re.compile(r"(llama-vocab|unicode)\.cpp$")
 _ENVIRONMENT = {"LC_ALL": "C", "CCACHE_NODIRECT": "1"}
 
 
-def _computes(unit: Unit) -> bool:
-    is_a_kernel = upstream.KERNELS.fullmatch(unit.stem)
-    return bool(is_a_kernel) or unit.path.startswith(upstream.CPU_BACKEND)
-
-
-def quick_flags(unit: Unit, use: Use) -> list[str]:
-    if use == Use.INFERENCE and _computes(unit):
-        level = []  # the tree's own, since the optimiser decides how they round
-    elif use == Use.MANY_TOKENS and _HOT_UNIT.search(unit.path):
-        level = ["-O1"]
-    else:
-        level = ["-O0"]
-    return [*unit.flags, *level, "-g0", "-w", "-fPIC", "-pipe"]
-
-
 @dataclass(frozen=True)
 class Compiler:
     """Compiles the units of one tree, which includes the plan's generated files."""
@@ -50,6 +35,23 @@ class Compiler:
     toolchain: Toolchain
     tree: Tree
     use: Use
+
+    def flags(self, unit: Unit) -> list[str]:
+        if self.use == Use.INFERENCE and self._computes(unit):
+            level = []  # the tree's own, since the optimiser decides how they round
+        elif self.use == Use.MANY_TOKENS and _HOT_UNIT.search(unit.path):
+            level = ["-O1"]
+        elif self.toolchain.is_gcc:
+            level = ["-O0", "-ftoplevel-reorder"]  # which drops static functions that nothing calls
+        else:
+            level = ["-O0"]
+        return [*unit.flags, *level, "-g0", "-w", "-fPIC", "-pipe"]
+
+    def _computes(self, unit: Unit) -> bool:
+        if unit.stem == "ggml":
+            return "ggml-cpu.c" not in self.tree.by_name  # which took its kernels
+        is_a_kernel = upstream.KERNELS.fullmatch(unit.stem)
+        return bool(is_a_kernel) or unit.path.startswith(upstream.CPU_BACKEND)
 
     def find(self, unit: Unit) -> Entry | None:
         entry = inputs.find(self.host.cache, self._step(unit), self.tree)
@@ -60,34 +62,34 @@ class Compiler:
             return self._make(unit, workspace, standard, folder)
 
         cache, step = self.host.cache, self._step(unit)
-        with cache.making("objects", f"{step} {self.tree.id_of(unit.path)}"):
+        with cache.making("objects", f"{step} {self.tree.id_of(unit.source)}"):
             return _checked(inputs.ensure(cache, step, self.tree, make))
 
     def _step(self, unit: Unit) -> str:
-        return digest(self.toolchain.key, unit.path, quick_flags(unit, self.use))
+        return digest(self.toolchain.key, unit.source, self.flags(unit))
 
     def _run(
         self, unit: Unit, workspace: Workspace, folder: Path, flags: Sequence[str]
     ) -> Finished:
         tool, *_ = self.toolchain.cxx if unit.is_cxx else self.toolchain.cc  # the rest is in flags
         output = ["-MD", "-MT", "unit", "-MF", str(folder / "unit.d"), "-o", str(folder / "unit.o")]
-        command = [tool, *flags, *output, "-c", unit.path]
-        done = self.host.runner.run(command, cwd=workspace.source, env=_ENVIRONMENT)
+        command = [tool, *flags, *output, "-c", unit.source]
+        done = self.host.run_on_a_core(command, workspace.source, _ENVIRONMENT)
         blame_host("the compiler", done.status, done.log)
         return done
 
     def _make(
         self, unit: Unit, workspace: Workspace, standard: Entry | None, folder: Path
     ) -> dict[str, Any]:
-        flags = quick_flags(unit, self.use)
-        if standard and "-O0" in flags:
+        flags = self.flags(unit)
+        if standard:
             flags += ["-include", str(standard.path / "prelude.h")]
-        else:
-            standard = None
         done = self._run(unit, workspace, folder, flags)
         self.host.counts["objects"] += 1
         failure = self._failure(unit, workspace, folder) if done.status else ""
         paths, names = self._read(workspace, folder / "unit.d")
+        if failure:  # it is the whole file's, and so are the inputs
+            paths.add(unit.source)
         texts = [(workspace.source / path).read_bytes() for path in paths]
         if standard and any(map(prelude.CONFLICT.search, texts)):
             return self._make(unit, workspace, None, folder)
@@ -109,9 +111,10 @@ class Compiler:
 
     def _failure(self, unit: Unit, workspace: Workspace, folder: Path) -> str:
         """The log of a unit that fails with the tree's own flags too. Raises if not for keeps."""
-        done = self._run(unit, workspace, folder, [*unit.flags, "-fsyntax-only"])
+        whole = replace(unit, pruned="")
+        done = self._run(whole, workspace, folder, [*unit.flags, "-fsyntax-only"])
         if not done.status:
-            raise LeftOut(f"{unit.path} compiles only in the real build")
+            raise LeftOut(f"{unit.path} compiles only in the real build", unit.first_emptied)
         self.toolchain.check()
         is_sure = " error: " in done.log and not _UNSURE_FAILURE.search(done.log)
         if not is_sure or not (folder / "unit.d").exists():

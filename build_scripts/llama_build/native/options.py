@@ -14,7 +14,7 @@ from llama_build.system import files
 
 class Level(enum.StrEnum):
     LEAN = "lean"
-    """The units that its `Use` reaches with one architecture."""
+    """The units and functions that its `Scope` reaches."""
     WIDE = "wide"
     """Every unit of the library."""
     FULL = "full"
@@ -36,6 +36,18 @@ class Use(enum.Enum):
     TOKENS = enum.auto()
     MANY_TOKENS = enum.auto()
     INFERENCE = enum.auto()
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What a lean build must be able to do."""
+
+    use: Use
+    architecture: str
+    reached: frozenset[str]
+    """Symbols that earlier lean builds turned out to lack."""
+    is_for_a_command: bool
+    """It then has all of `llama.h` to link to, and a missing backend is a trap like any other."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import json
 import os
 import re
 import shlex
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -14,11 +15,11 @@ from typing import Any
 from llama_build import upstream
 from llama_build.cache import digest
 from llama_build.errors import LeftOut, blame_host
-from llama_build.native.cmake import CMake
+from llama_build.native.cmake import CMake, read_targets, target_of, with_dependencies
 from llama_build.tree import LINK, File, Tree
 from llama_build.workspace import Workspace, list_files, mode_of
 
-_TARGET = re.compile(rf"CMakeFiles/({upstream.LIBRARY_TARGET.pattern})\.dir/")
+_TARGET = re.compile(r"CMakeFiles/([^/]+)\.dir/")
 # CMake's own notes, which no unit includes. It puts unity sources in a target's `.dir` folder.
 _BOOKKEEPING = re.compile(
     r"\.cmake/|CMakeFiles/(?![^/]*\.dir/)|CMakeCache\.txt$|compile_commands\.json$|.*\.(ninja|cmake)$"
@@ -34,6 +35,18 @@ class Unit:
     path: str
     flags: tuple[str, ...]
     target: str
+    pruned: str = ""
+    """The path of a copy in which some functions are traps, to be compiled in its place."""
+    first_emptied: str = ""
+    """One of those functions."""
+
+    @property
+    def source(self) -> str:
+        return self.pruned or self.path
+
+    @property
+    def is_library(self) -> bool:
+        return bool(upstream.LIBRARY_TARGET.fullmatch(self.target))
 
     @property
     def stem(self) -> str:
@@ -49,6 +62,12 @@ class Plan:
     units: list[Unit]
     generated: Generated
     """By their paths from the tree's root."""
+    programs: dict[str, list[str]]
+    """For each, its own target and then those that it needs besides the library's."""
+
+    @property
+    def mains(self) -> set[str]:
+        return {targets[0] for targets in self.programs.values()}
 
     def overlay(self, tree: Tree) -> Tree:
         """The tree as the compiler sees it."""
@@ -70,7 +89,7 @@ class Plan:
         return units
 
 
-def _units(workspace: Workspace) -> list[tuple[str, list[str], str]]:
+def _units(workspace: Workspace, targets: Collection[str]) -> list[tuple[str, list[str], str]]:
     def relative(word: str) -> str:
         return word.replace(str(workspace.source), ".").replace(str(workspace.root), "..")
 
@@ -78,7 +97,9 @@ def _units(workspace: Workspace) -> list[tuple[str, list[str], str]]:
     for entry in json.loads((workspace.build / "compile_commands.json").read_bytes()):
         words = shlex.split(entry["command"])
         target = _TARGET.search(words[words.index("-o") + 1])
-        if target and entry["file"].endswith((".c", ".cc", ".cpp", ".cxx")):
+        if not target or not entry["file"].endswith((".c", ".cc", ".cpp", ".cxx")):
+            continue
+        if target[1] in targets or upstream.LIBRARY_TARGET.fullmatch(target[1]):
             flags = [relative(word) for word in words[1 : words.index("-o")]]
             units.append((os.path.normpath(relative(entry["file"])), flags, target[1]))
     return units
@@ -98,29 +119,44 @@ def _generated(workspace: Workspace) -> Generated:
     return files
 
 
-def _runs_own_commands(cmake: CMake, workspace: Workspace) -> bool:
-    """Whether building the library does more than compile and link."""
-    done = cmake.host.runner.run(
-        [cmake.toolchain.ninja, "-t", "graph", "llama"], cwd=workspace.build
-    )
+def _runs_own_commands(cmake: CMake, workspace: Workspace, targets: Sequence[str]) -> bool:
+    """Whether building them does more than compile and link."""
+    command = [str(cmake.toolchain.ninja), "-t", "graph", *targets]
+    done = cmake.host.runner.run(command, cwd=workspace.build)
     blame_host("Ninja", done.status, done.log)
     return "CUSTOM_COMMAND" in done.log
 
 
-def make_plan(cmake: CMake, tree: Tree) -> Plan:
+def _targets_of(workspace: Workspace, programs: Sequence[str]) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    targets = read_targets(workspace) if programs else {}
+    for program in programs:
+        names = (
+            target["name"] for target in with_dependencies([target_of(program, targets)], targets)
+        )
+        found[program] = [name for name in names if not upstream.LIBRARY_TARGET.fullmatch(name)]
+    return found
+
+
+def make_plan(cmake: CMake, tree: Tree, programs: Sequence[str] = ()) -> Plan:
     """CMake can run any script, and that can read any file: a plan serves one tree only."""
 
     def configure(folder: Path) -> dict[str, Any]:
         with cmake.host.checkout(tree, "lean") as workspace:
-            (folder / "configure.log").write_text(cmake.configure(workspace, upstream.LIBRARY_ONLY))
+            log = cmake.configure(workspace, upstream.parts_for(programs))
+            (folder / "configure.log").write_text(log)
+            targets = _targets_of(workspace, programs)
+            others = [name for names in targets.values() for name in names]
             return {
-                "units": _units(workspace),
+                "units": _units(workspace, others),
                 "generated": _generated(workspace),
-                "own_commands": _runs_own_commands(cmake, workspace),
+                "programs": targets,
+                "own_commands": _runs_own_commands(cmake, workspace, ["llama", *others]),
             }
 
-    facts = cmake.host.cache.ensure("plans", digest(cmake.key, tree.key), configure).facts
+    key = digest(cmake.key, tree.key, sorted(programs))
+    facts = cmake.host.cache.ensure("plans", key, configure).facts
     if facts["own_commands"]:
         raise LeftOut("its build runs commands of its own")
     units = [Unit(path, tuple(flags), target) for path, flags, target in facts["units"]]
-    return Plan(units, facts["generated"])
+    return Plan(units, facts["generated"], facts["programs"])

@@ -1,22 +1,69 @@
-"""Choose the units of a lean build. A miss costs time only: the probe moves up a level."""
+"""Choose the units and functions of a lean build. A miss costs time only: it traps by name."""
 
 import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
 
 from llama_build import upstream
-from llama_build.native.options import Use
-from llama_build.native.plan import Unit
-from llama_build.tree import Tree
+from llama_build.native import functions
+from llama_build.native.options import Scope, Use
+from llama_build.native.plan import Plan, Unit
+from llama_build.tree import File, Tree
 
 _NAME_OF_A_MODEL = re.compile(r"\b(?:llama_model|llm_build|llm)_(\w+)")
 
 
-def reached(units: list[Unit], tree: Tree, architecture: str, use: Use) -> list[Unit]:
+@dataclass(frozen=True)
+class Selection:
+    units: list[Unit]
     """In CMake's order, which is that of their static initialisers."""
-    chosen = set(_choose(units, tree, architecture, use))
-    return [unit for unit in units if unit in chosen]
+    tree: Tree
+    """With the pruned units' files."""
 
 
-def _choose(units: list[Unit], tree: Tree, architecture: str, use: Use) -> list[Unit]:
+def runs_a_model(reached: Iterable[str]) -> bool:
+    """Whether these symbols, which a command has reached, show that it does more than tokenize."""
+    return any(upstream.RUNS_A_MODEL.search(functions.name_in_source(each)) for each in reached)
+
+
+def use_for(scope: Scope) -> Use:
+    return Use.INFERENCE if scope.is_for_a_command and runs_a_model(scope.reached) else scope.use
+
+
+def select(plan: Plan, tree: Tree, scope: Scope) -> Selection:
+    """`tree` has the plan's generated files."""
+    units = plan.single_units
+    library = [unit for unit in units if unit.is_library]
+    chosen = set(_of_the_library(library, tree, scope.architecture, scope.use))
+    chosen.update(unit for unit in units if unit.target in plan.mains)
+    names = set(map(functions.name_in_source, scope.reached))
+    texts = _texts(tree, units if names else chosen)
+    for unit in units:
+        if any(functions.defines(texts.get(unit.path, ""), name) for name in names):
+            chosen.add(unit)
+
+    unwanted = (
+        upstream.NEVER_CALLED if scope.use == Use.INFERENCE else upstream.NOT_CALLED_FOR_TOKENS
+    )
+    selected, files = [], {}
+    for unit in filter(chosen.__contains__, units):
+        text, emptied = functions.prune(texts.get(unit.path, ""), unwanted)
+        if emptied and unit.is_library and names.isdisjoint(emptied):
+            path = PurePosixPath(unit.path)
+            pruned = str(path.with_suffix(f".pruned{path.suffix}"))
+            files[pruned] = File.of(f'#line 1 "{path}"\n{text}'.encode("latin-1"))
+            unit = replace(unit, pruned=pruned, first_emptied=emptied[0])
+        selected.append(unit)
+    return Selection(selected, tree.changed(files))
+
+
+def _texts(tree: Tree, units: Iterable[Unit]) -> dict[str, str]:
+    paths = (tree.files.keys() - tree.links.keys()) & {unit.path for unit in units}
+    return {path: data.decode("latin-1") for path, data in tree.read(paths)}
+
+
+def _of_the_library(units: list[Unit], tree: Tree, architecture: str, use: Use) -> list[Unit]:
     models = [unit for unit in units if "/models/" in unit.path]
     own = [unit for unit in models if upstream.architecture_file(architecture).match(unit.path)]
     core = [unit for unit in units if unit not in models]

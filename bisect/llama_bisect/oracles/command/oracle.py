@@ -10,12 +10,14 @@ from llama_bisect.inputs.metric import Metric
 from llama_bisect.jobs import Job, Needs
 from llama_bisect.observations import Observation, Probe
 from llama_bisect.oracles.base import ROUNDS_AGAINST_LUCK, Aspect, Oracle, Paths, Repeats, Sides
-from llama_bisect.oracles.command.running import ReadWatch, run_command
+from llama_bisect.oracles.command.running import ReadWatch, run_command, run_on_a_shortcut
 from llama_bisect.quoting import printable
 from llama_bisect.reports.document import Block, Code, Facts, Paragraph
 from llama_bisect.resources import Resources
 from llama_bisect.settings import Settings
-from llama_build import Build, InputError, upstream
+from llama_build import Build, InputError, Level, upstream
+from llama_build.native.options import SHORTCUTS
+from llama_build.native.selection import runs_a_model
 from llama_build.system.files import write_alias
 from llama_build.system.shells import users_shell
 
@@ -78,6 +80,7 @@ class CommandOracle(Oracle):
     name = "command"
     aspect = Aspect(_key, _failure)
     runs_alone = True  # two may share files, a port or a GPU
+    can_guess = True
     endpoint_rounds = 1
     second_look = (20, 120)
     if_unstable = (
@@ -96,6 +99,8 @@ class CommandOracle(Oracle):
         self._command = settings.command
         self._cli_means_completion = False
         self._warned = self._uses_the_build = False
+        self._runs_a_model: bool | None = None
+        """Known only from what it has asked of a lean build."""
 
     @staticmethod
     def is_asked_for(settings: Settings) -> bool:
@@ -113,6 +118,7 @@ class CommandOracle(Oracle):
 
     def prepare(self, ends: Sequence[str] = ()) -> None:
         self._warned = self._uses_the_build = self._cli_means_completion = False
+        self._runs_a_model = None
         if "llama-cli" in self._command.programs:  # or the rename would be the culprit
             meanings = set(map(self.resources.provider.cli_is_a_chat, ends))
             self._cli_means_completion = len(meanings) > 1
@@ -121,7 +127,7 @@ class CommandOracle(Oracle):
         programs = set(self._command.programs)
         if self._cli_means_completion:
             programs = programs - {"llama-cli"} | {"llama-completion"}
-        return Needs(full=True, programs=sorted(programs))
+        return Needs(full=True, programs=sorted(programs), for_a_command=True)
 
     def observe(self, build: Build, job: Job, needs: Needs) -> Probe:
         host, notes = self.resources.host, []
@@ -133,7 +139,11 @@ class CommandOracle(Oracle):
                 "LLAMA_BISECT_PREFIX": str(build.prefix),
                 "LLAMA_BISECT_REVISION": job.subject if isinstance(job.subject, str) else "",
             }
-            seen = run_command(host, self._command, build, timeout, env, job.metric)
+            if build.level in SHORTCUTS:
+                seen = run_on_a_shortcut(host, self._command, build, timeout, env)
+                self._runs_a_model = build.level != Level.LEAN or runs_a_model(needs.reached)
+            else:
+                seen = run_command(host, self._command, build, timeout, env, job.metric)
         if self._cli_means_completion:
             notes.append(_CHAT)
         self._uses_the_build |= watch.saw_a_read if watch.works else self._names_the_build
@@ -158,7 +168,11 @@ class CommandOracle(Oracle):
 
     @property
     def paths(self) -> Paths:
-        return Paths(related=[upstream.COMPILED])
+        if self._runs_a_model is None:
+            return Paths(related=[upstream.COMPILED])
+        if self._runs_a_model:
+            return Paths([upstream.INFERENCE, upstream.backend_files("cpu")], [upstream.COMPILED])
+        return Paths([upstream.TOKENIZER], [upstream.COMPILED], [upstream.TOKENIZER_UNITS])
 
     def can_be_good(self, seen: Observation) -> bool:
         if self._command.ignores_output:

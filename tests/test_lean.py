@@ -1,0 +1,194 @@
+"""What a lean build leaves out costs time, and never changes an answer."""
+
+import random
+import re
+import subprocess
+
+import pytest
+
+from llama_bisect import Lab, tokenize
+from llama_build.native import functions
+from llama_build.native.prelude import Prelude
+from llama_build.native.toolchain import Toolchain
+from support.command import FOX, FOX_IDS, cli
+from support.repos import Repo
+from support.standins import FAULT, IDS, SHIFTED, VOCAB, cmake, tokenizing
+from support.worlds import line, told
+
+SOURCE = """\
+static int kept(int a) {
+    return a;
+}
+
+bool thing::unwanted(
+        int a, const std::vector<int> & b) const {
+#define TWICE(x) \\
+    (2 * x)
+#ifdef ONE
+    if (a) { return heavy(b); }
+#endif
+
+// at the margin
+    return true;
+}
+
+int unwanted_too(int a);
+int after() { return TWICE(1); }
+"""
+
+
+@pytest.mark.quick
+def test_pruning_takes_only_the_bodies_that_are_named():
+    text, emptied = functions.prune(SOURCE, re.compile(r"unwanted\w*"))
+    assert emptied == ["unwanted"]
+    assert "heavy" not in text
+    assert text.startswith(SOURCE[: SOURCE.index(" const {")])
+    assert text.endswith(SOURCE[SOURCE.index("}\n\nint unwanted_too") :])
+    assert "#define TWICE(x) \\\n    (2 * x)\n#ifdef ONE\n#endif\n" in text
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("symbol", "is_here"),
+    [
+        ("thing::unwanted[abi:cxx11](int, std::vector<int, std::allocator<int> > const&)", True),
+        ("vtable for thing", True),
+        ("after()", True),
+        ("other::unwanted(int)", False),
+        ("kept(int)", False),
+        ("heavy", False),
+    ],
+)
+def test_a_symbol_leads_to_its_definition(symbol, is_here):
+    assert functions.defines(SOURCE, functions.name_in_source(symbol)) == is_here
+
+
+def test_gcc_takes_the_precompiled_header_with_upstreams_warnings(host, tmp_path):
+    flags = ["-DLLAMA_BUILD", "-O3", "-DNDEBUG", "-Wall", "-Wpedantic", "-O0", "-w", "-fPIC"]
+    toolchain = Toolchain(host, {}, "cpu")
+    if not toolchain.is_gcc:
+        pytest.skip("it needs gcc")
+    header = Prelude(host, toolchain, [flags] * 4).header(flags).path / "prelude.h"
+    command = [*toolchain.cxx, *flags, "-include", header, "-H", "-fsyntax-only", "-xc++", "-"]
+    done = subprocess.run(command, input="", capture_output=True, text=True, check=True)
+    assert done.stderr.startswith(f"! {header}.gch")
+
+
+def add_unit(name, code):
+    return (f"src/{name}.cpp", None, code), (
+        "CMakeLists.txt",
+        None,
+        f"target_sources(llama PRIVATE src/{name}.cpp)\n",
+    )
+
+
+@pytest.mark.git
+def test_a_lean_build_gains_what_it_reaches_and_no_more(standin):
+    standin.commit(
+        "Ask around",
+        *add_unit("first", "int second();\nint first() {\n    return second();\n}\n"),
+        *add_unit("second", "int gguf_write_it();\nint second() { return gguf_write_it(); }\n"),
+        *add_unit("never", "#error nothing calls this\n"),
+        ("src/llama.cpp", None, "int gguf_write_it() {\n    return 1;\n}\n"),
+        tokenizing("int first(); shift += first();"),
+    )
+    done = standin.tokenize()
+    assert (done.json["build"], done.ids) == ("lean", SHIFTED)
+
+
+@pytest.mark.git
+def test_a_function_that_cannot_be_emptied_is_compiled_whole(standin):
+    odd = 'constexpr int gguf_write_it() {\n    return 1;\n}\nstatic_assert(gguf_write_it(), "");\n'
+    standin.commit("Compute it early", (VOCAB, None, odd))
+    done = standin.tokenize()
+    assert (done.json["build"], done.ids) == ("lean", IDS)
+
+
+def long_history(standin, *edits):
+    standin.notes(9)
+    fault = standin.commit("The fault", *edits)
+    standin.notes(9)
+    return fault
+
+
+def levels(done):
+    return [step["build"] for step in done.json["path"]]
+
+
+@pytest.mark.git
+def test_a_command_is_narrowed_on_lean_builds_and_proven_on_full_ones(standin):
+    standin.commit(
+        "Move it away",
+        *add_unit("far", "int far() { return 0; }\n"),
+        tokenizing("int far(); shift += far();"),
+    )
+    fault = long_history(standin, FAULT)
+    done = standin.bisect_command("llama-tokenize ab 2>/dev/null || echo hidden", good="master~19")
+    assert done.named == [fault]
+    assert set(levels(done)) == {"lean"}
+    assert done.json["changes"][0]["build"] == "full"
+    assert "hidden" not in done.out.replace("echo hidden", "")
+
+
+@pytest.mark.git
+def test_a_command_that_needs_the_optimiser_is_bisected_on_full_builds(standin):
+    fault = long_history(standin, tokenizing("\n#ifdef __OPTIMIZE__\nshift += 1;\n#endif"))
+    done = standin.bisect_command("llama-tokenize ab")
+    assert (done.named, set(levels(done))) == ([fault], {"full"})
+
+
+@pytest.mark.git
+def test_a_program_that_needs_a_generated_file_gets_a_full_build(standin):
+    made = cmake("add_custom_command(OUTPUT made.cpp COMMAND touch made.cpp)")
+    added = ("CMakeLists.txt", None, "target_sources(llama-tokenize PRIVATE made.cpp)\n")
+    standin.commit("Generate", made, added)
+    fault = long_history(standin, FAULT)
+    done = standin.bisect_command("llama-tokenize ab", good="master~19")
+    assert (done.named, set(levels(done))) == ([fault], {"full"})
+
+
+def status_of(word):
+    return {"A": 0, "B": 1}[word]
+
+
+@pytest.mark.quick
+def test_honest_lean_builds_leave_two_full_builds_to_make():
+    world = line("A*40 B*24")
+    assert told(world.run_command("0", "63", status_of)) == "found 40"
+    assert {job.subject for job in world.jobs if job.full} == {"39", "40"}
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("seed", range(200))
+def test_lean_builds_that_lie_never_change_a_commands_culprit(seed):
+    rng = random.Random(seed)
+    length = rng.randint(17, 60)
+    fault, share = rng.randrange(1, length), rng.choice([0.05, 0.3, 1])
+    lies = {str(n): rng.choice("AB") for n in range(length) if rng.random() < share}
+    world = line(f"A*{fault} B*{length - fault}", on_lean=lies)
+    assert told(world.run_command("0", str(length - 1), status_of)) == f"found {fault}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", ["0.2.11", "0.2.90", "0.3.21", "0.3.38"])
+def test_a_usual_model_reaches_nothing_that_was_left_out(version, tiny_llama, caplog):
+    caplog.set_level("INFO")
+    for settings in ({"model": "vocab:llama-spm"}, {"model": tiny_llama, "watch": "output"}):
+        with Lab(repo="pypi", **settings) as lab:
+            [column] = tokenize(lab, version, "a b").columns
+        assert (column.probe.level, column.probe.results[0].ok) == ("lean", True)
+    assert "Adding" not in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.git
+def test_upstreams_own_program_is_narrowed_on_lean_builds(tmp_path, spm):
+    repo = Repo(tmp_path / "llama.cpp", "0.2.90")
+    edit = (VOCAB, "add_space_prefix && is_prev_special", "add_space_prefix && !is_prev_special")
+    fault = long_history(repo, edit)
+    command = f"llama-tokenize -m '{spm}' -p '{FOX[-1]}' --ids --log-disable"
+    done = cli(
+        "run", "--repo", repo, "--good", repo.base, "--bad", "master", "--exec", command, "--json"
+    )
+    assert (done.named, set(levels(done))) == ([fault], {"lean"})
+    assert str(FOX_IDS) in done.json["changes"][0]["before"]["output"]
