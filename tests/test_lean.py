@@ -1,9 +1,9 @@
 """What a lean build leaves out costs time, and never changes an answer."""
 
 import random
-import re
 import subprocess
 
+import gguf
 import pytest
 
 from llama_bisect import Lab, tokenize
@@ -11,6 +11,7 @@ from llama_build.native import functions
 from llama_build.native.prelude import Prelude
 from llama_build.native.toolchain import Toolchain
 from support.command import FOX, FOX_IDS, cli
+from support.llamas import write_llama
 from support.repos import Repo
 from support.standins import FAULT, IDS, SHIFTED, VOCAB, cmake, tokenizing
 from support.worlds import line, told
@@ -39,8 +40,7 @@ int after() { return TWICE(1); }
 
 @pytest.mark.quick
 def test_pruning_takes_only_the_bodies_that_are_named():
-    text, emptied = functions.prune(SOURCE, re.compile(r"unwanted\w*"))
-    assert emptied == ["unwanted"]
+    text = functions.prune(SOURCE, lambda name: name.startswith("unwanted"))
     assert "heavy" not in text
     assert text.startswith(SOURCE[: SOURCE.index(" const {")])
     assert text.endswith(SOURCE[SOURCE.index("}\n\nint unwanted_too") :])
@@ -100,6 +100,23 @@ def test_a_lean_build_gains_what_it_reaches_and_no_more(standin):
 def test_a_function_that_cannot_be_emptied_is_compiled_whole(standin):
     odd = 'constexpr int gguf_write_it() {\n    return 1;\n}\nstatic_assert(gguf_write_it(), "");\n'
     standin.commit("Compute it early", (VOCAB, None, odd))
+    done = standin.tokenize()
+    assert (done.json["build"], done.ids) == ("lean", IDS)
+
+
+@pytest.mark.git
+def test_threads_that_meet_a_trap_together_are_no_crash(standin):
+    threads = (
+        "int far(); static pthread_barrier_t gate; pthread_barrier_init(&gate, 0, 8);"
+        " pthread_t all[8];"
+        " for (auto & one : all) pthread_create(&one, 0,"
+        " [](void *) { pthread_barrier_wait(&gate); return (void *) (long) far(); }, 0);"
+        " for (auto one : all) pthread_join(one, 0);"
+    )
+    include = (VOCAB, "#include <signal.h>", "#include <pthread.h>\n#include <signal.h>")
+    standin.commit(
+        "Go", *add_unit("far", "int far() { return 0; }\n"), include, tokenizing(threads)
+    )
     done = standin.tokenize()
     assert (done.json["build"], done.ids) == ("lean", IDS)
 
@@ -178,6 +195,16 @@ def test_a_usual_model_reaches_nothing_that_was_left_out(version, tiny_llama, ca
             [column] = tokenize(lab, version, "a b").columns
         assert (column.probe.level, column.probe.results[0].ok) == ("lean", True)
     assert "Adding" not in caplog.text
+
+
+@pytest.mark.slow
+def test_the_kernels_that_a_model_asks_for_give_a_full_builds_bits(tmp_path):
+    model = write_llama(tmp_path / "q4_0.gguf", kind=gguf.GGMLQuantizationType.Q4_0)
+    with Lab(repo="pypi", model=model, watch="output") as lab:
+        cases = lab.cases("the quick brown fox")
+        lean, full = (lab.probe("0.3.36", cases, full=full) for full in (False, True))
+    assert (lean.level, full.level) == ("lean", "full")
+    assert full.results[0].inference.is_identical
 
 
 @pytest.mark.slow

@@ -32,9 +32,8 @@ DEFAULT_LIMIT = 10 * 10**9
 _MANIFEST = ".entry.json"
 _RUN = "llama-bisect-"
 _DECLARATIONS = re.compile(rb"[0-9a-f]{64}\n\[")  # how a file of the bindings' own cache starts
-_LARGE = 1 << 20
 _shared_checksums: dict[tuple[int, ...], int] = {}
-"""Of large files that several entries hold as hard links, such as conda's 700 MB of MKL."""
+"""Of files that several entries hold as hard links, such as conda's 700 MB of MKL."""
 _LAYOUT = 2  # part of every key: raise it when an entry's meaning changes
 
 
@@ -65,7 +64,7 @@ def _checksum(path: Path) -> int:
     with path.open("rb") as file:
         while chunk := file.read(1 << 20):
             total = zlib.crc32(chunk, total)
-    if is_shared and status.st_size > _LARGE:
+    if is_shared:
         _shared_checksums[identity] = total
     return total
 

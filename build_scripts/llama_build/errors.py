@@ -28,7 +28,7 @@ class Untestable(BuildError):
 class LeftOut(BuildError):
     """A shortcut of the lean or wide build does not work here; a higher level may.
 
-    So may a lean build that has `symbol`, if that is given.
+    So may a lean build that has `symbol`, if that is given. A path stands for all of its file.
     """
 
     def __init__(self, reason: str, symbol: str = "") -> None:

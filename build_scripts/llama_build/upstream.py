@@ -40,7 +40,7 @@ NOT_FOR_INFERENCE = re.compile(r"llama-(chat|grammar|model-saver|quant|sampler)"
 RARE_MEMORY = re.compile(r"llama-(kv-cache-(dsa|dsv4|msa)|memory-(hybrid|recurrent)).*")
 """The stems of the units for what few architectures have in place of a plain KV cache."""
 USES_RARE_MEMORY = re.compile(r"dsa|dsv4|msa|hybrid|recurrent|build_rs")
-_NEVER_CALLED = (
+_RARELY_CALLED = (
     r"\w*(state_(read|write|[gs]et|save|load|seq)|(save|load)_session|opt_(init|epoch|step))\w*"
     r"|llama_meta_device_get_split_state|llama_(model_quantize|apply_lora|lora_adapter_init)\w*"
     r"|gguf_write_\w+|ggml_(opt(?!_free)|graph_(dump|export|import)|compute_backward|build_backward)\w*"
@@ -49,11 +49,16 @@ _NEVER_CALLED = (
     r"|iq[23]xs_init_impl|ggml_validate_row_data"
     r"|ggml_compute_forward_(\w+_back|conv|im2col|col2im|pool|upscale|pad|roll|rwkv|ssm|gla|gated"
     r"|win|\w+_rel_pos|out_prod|cross_entropy|timestep|solve_tri|add1|acc|group_norm|dsv4)\w*"
+    r"|ggml_compute_forward_(abs|sgn|neg|step|elu|hard\w+|sin|cos|expm1|softplus|floor|ceil|round"
+    r"|trunc|xielu|log|sub|leaky_relu|cumsum|tri|argmax|count_equal|arange|fwht|lightning_indexer)"
+    r"|ggml_gem[mv]_\w+|ggml_quantize_mat_\w+|repack_\w+|ggml_vec_dot_[it]q\w+|dequantize_row_[it]q\w+"
+    r"|ggml_tiled_matmul_type_dispatch|tiled_(run_microtile|repack_src\d)"
+    r"|ggml_backend_meta_(get_split_state|graph_compute|\w+_tensor\w*)|llama_adapter_lora_init_impl"
 )
-NEVER_CALLED = re.compile(_NEVER_CALLED)
-"""Large functions that evaluating a usual model does not call."""
+RARELY_CALLED = re.compile(_RARELY_CALLED)
+"""Large functions that few models call, such as the kernels for one type of weights."""
 NOT_CALLED_FOR_TOKENS = re.compile(
-    rf"{_NEVER_CALLED}|(llm_)?load_tensors|load_arch_tensors|create_memory|(llama_)?build_graph"
+    rf"{_RARELY_CALLED}|(llm_)?load_tensors|load_arch_tensors|create_memory|(llama_)?build_graph"
     r"|\w*buft_(list|supported)|\w*select\w*_buft|create_tensor\w*|load_all_data|load_data_for"
     r"|init_mappings|check_tensor_dims|build_arch_graph|graph|llm_build_\w+|llama_sample_\w+"
     r"|llama_(eval|decode|encode)_(internal|impl)|llama_grammar_\w+|llama_beam_search"
@@ -115,6 +120,12 @@ _SUBCOMMANDS = (
 _PROGRAM = re.compile(
     rf"(?<![\w./=:-])llama(?:-(?!bisect\b)[a-z][a-z0-9-]*(?![\w./-])|(?= +(?:{_SUBCOMMANDS})\b))"
 )
+
+
+def family_of(function: str) -> str:
+    """Whoever calls one kernel for a type of weights calls the others too."""
+    family = re.search(r"tiled|(?<=_)[it]?q\d_[^_]+", function)
+    return family[0] if family else function
 
 
 def parts_for(programs: Collection[str]) -> dict[str, str]:

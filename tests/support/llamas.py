@@ -23,7 +23,8 @@ def random_weights():
     return {name: values.astype(np.float32) for name, values in weights.items()}
 
 
-def write_llama(path, weights=None):
+def write_llama(path, weights=None, kind=None):
+    """`kind` quantises the matrices."""
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_context_length(256)
     writer.add_embedding_length(WIDTH)
@@ -37,7 +38,10 @@ def write_llama(path, weights=None):
     writer.add_token_scores([0.0] * len(TOKENS))
     writer.add_token_types([2, 3, 3] + [6] * 256 + [1] * len(WORDS))
     for name, values in (weights or random_weights()).items():
-        writer.add_tensor(f"{name}.weight", values)
+        if kind and values.ndim == 2:
+            writer.add_tensor(f"{name}.weight", gguf.quantize(values, kind), raw_dtype=kind)
+        else:
+            writer.add_tensor(f"{name}.weight", values)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

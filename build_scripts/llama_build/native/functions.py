@@ -5,6 +5,7 @@ A mistake costs time only: the result does not compile, or something is left out
 """
 
 import re
+from collections.abc import Callable
 
 from llama_build.native.link import touching
 
@@ -19,18 +20,16 @@ _INCLUDE = re.compile(r"^[ \t]*#[ \t]*include", re.MULTILINE)
 _DECORATION = re.compile(r"\[abi:\w+\]|<[^<>]*>")
 
 
-def prune(text: str, unwanted: re.Pattern[str]) -> tuple[str, list[str]]:
-    """The text with a trap for the body of each `unwanted` function, and those functions."""
-    names = []
+def prune(text: str, is_unwanted: Callable[[str], bool]) -> str:
+    """The text with a trap for the body of each unwanted function."""
 
     def replace(function: re.Match[str]) -> str:
         name, head, body = function["name"], function["head"], function["body"]
-        if not unwanted.fullmatch(name) or _INCLUDE.search(body) or re.search(r"\bauto\b", head):
+        if not is_unwanted(name) or _INCLUDE.search(body) or re.search(r"\bauto\b", head):
             return function[0]
-        names.append(name)
         return f"{head} {touching(name)}\n{''.join(_DIRECTIVE.findall(body))}}}"
 
-    return _FUNCTION.sub(replace, text), names
+    return _FUNCTION.sub(replace, text)
 
 
 def name_in_source(symbol: str) -> str:

@@ -21,6 +21,8 @@ from llama_build.workspace import write_file
 
 logger = logging.getLogger(__name__)
 
+_RECIPE = 2  # part of a build's key: raise it when the same objects would be linked otherwise
+
 
 def _compile_missing(compiler: Compiler, units: list[Unit], prelude: Prelude) -> list[Entry]:
     host, tree = compiler.host, compiler.tree
@@ -88,5 +90,5 @@ def build_lean(cmake: CMake, plan: Plan, tree: Tree, level: Level, scope: Scope)
 
     # llama.h and the headers that it includes are inputs of the objects, so the key covers them.
     names = [entry.path.name for entry in objects.values()]
-    key = digest(level, names, public_headers(tree), plan.programs, scope.is_for_a_command)
+    key = digest(_RECIPE, level, names, public_headers(tree), plan.programs, scope.is_for_a_command)
     return Build(host.cache.ensure("builds", key, make).path, level)

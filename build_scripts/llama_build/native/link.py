@@ -42,10 +42,11 @@ static void stop(const char *name) {
 static void on_fault(int number, siginfo_t *info, void *context) {
     size_t offset = (size_t) info->si_addr - (size_t) trap;
     if (info->si_code > 0 && offset < sizeof trap) stop(names[offset / SLOT]);
+    signal(number, SIG_DFL); /* not sooner: several threads may meet a trap at once */
     raise(number);
 }
 __attribute__((constructor)) static void arm(void) {
-    struct sigaction action = { .sa_sigaction = on_fault, .sa_flags = SA_SIGINFO | SA_RESETHAND };
+    struct sigaction action = { .sa_sigaction = on_fault, .sa_flags = SA_SIGINFO };
     if (mprotect(trap, sizeof trap, PROT_NONE) || sigaction(SIGSEGV, &action, 0)) {
         stop("the trap itself");
     }

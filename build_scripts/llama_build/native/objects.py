@@ -114,7 +114,8 @@ class Compiler:
         whole = replace(unit, pruned="")
         done = self._run(whole, workspace, folder, [*unit.flags, "-fsyntax-only"])
         if not done.status:
-            raise LeftOut(f"{unit.path} compiles only in the real build", unit.first_emptied)
+            remedy = unit.path if unit.pruned else ""
+            raise LeftOut(f"{unit.path} compiles only in the real build", remedy)
         self.toolchain.check()
         is_sure = " error: " in done.log and not _UNSURE_FAILURE.search(done.log)
         if not is_sure or not (folder / "unit.d").exists():

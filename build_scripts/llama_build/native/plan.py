@@ -37,8 +37,6 @@ class Unit:
     target: str
     pruned: str = ""
     """The path of a copy in which some functions are traps, to be compiled in its place."""
-    first_emptied: str = ""
-    """One of those functions."""
 
     @property
     def source(self) -> str:

@@ -1,7 +1,7 @@
 """Choose the units and functions of a lean build. A miss costs time only: it traps by name."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
@@ -43,19 +43,23 @@ def select(plan: Plan, tree: Tree, scope: Scope) -> Selection:
         if any(functions.defines(texts.get(unit.path, ""), name) for name in names):
             chosen.add(unit)
 
-    unwanted = (
-        upstream.NEVER_CALLED if scope.use == Use.INFERENCE else upstream.NOT_CALLED_FOR_TOKENS
-    )
+    is_unwanted = _unwanted_functions(scope.use, names)
     selected, files = [], {}
     for unit in filter(chosen.__contains__, units):
-        text, emptied = functions.prune(texts.get(unit.path, ""), unwanted)
-        if emptied and unit.is_library and names.isdisjoint(emptied):
-            path = PurePosixPath(unit.path)
-            pruned = str(path.with_suffix(f".pruned{path.suffix}"))
-            files[pruned] = File.of(f'#line 1 "{path}"\n{text}'.encode("latin-1"))
-            unit = replace(unit, pruned=pruned, first_emptied=emptied[0])
+        if unit.is_library and unit.path in texts and unit.path not in scope.reached:
+            text = functions.prune(texts[unit.path], is_unwanted)
+            if text != texts[unit.path]:
+                path = PurePosixPath(unit.path)
+                unit = replace(unit, pruned=str(path.with_suffix(f".pruned{path.suffix}")))
+                files[unit.pruned] = File.of(f'#line 1 "{path}"\n{text}'.encode("latin-1"))
         selected.append(unit)
     return Selection(selected, tree.changed(files))
+
+
+def _unwanted_functions(use: Use, reached: Iterable[str]) -> Callable[[str], bool]:
+    unlikely = upstream.RARELY_CALLED if use == Use.INFERENCE else upstream.NOT_CALLED_FOR_TOKENS
+    wanted = set(map(upstream.family_of, reached))
+    return lambda name: bool(unlikely.fullmatch(name)) and upstream.family_of(name) not in wanted
 
 
 def _texts(tree: Tree, units: Iterable[Unit]) -> dict[str, str]:

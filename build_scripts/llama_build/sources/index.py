@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import sys
+from functools import lru_cache
 from pathlib import Path
 from typing import TypedDict
 
@@ -23,11 +24,14 @@ class Listing(TypedDict):
     date: str
 
 
+@lru_cache(1)  # pip takes half a second to start
+def _pips_index(host: Host) -> str | None:
+    settings = host.runner.run([sys.executable, "-m", "pip", "config", "list"]).log
+    return next(iter(re.findall(r"^\w+\.index-url='(.+)'$", settings, re.MULTILINE)), None)
+
+
 def _finder(host: Host) -> unearth.PackageFinder:
-    url = os.environ.get("PIP_INDEX_URL") or os.environ.get("UV_DEFAULT_INDEX")
-    if not url:
-        settings = host.runner.run([sys.executable, "-m", "pip", "config", "list"]).log
-        url = next(iter(re.findall(r"^\w+\.index-url='(.+)'$", settings, re.MULTILINE)), None)
+    url = os.environ.get("PIP_INDEX_URL") or os.environ.get("UV_DEFAULT_INDEX") or _pips_index(host)
     finder = unearth.PackageFinder(
         index_urls=[url] if url else [], no_binary=[_PROJECT], ignore_compatibility=True
     )

@@ -26,7 +26,6 @@ from llama_bindings import (
     Tokenizer,
     UnsupportedError,
 )
-from llama_bisect.oracles.tokens.stating import state_facts
 from llama_build.system.limits import confine, end_after, peak_bytes
 from llama_build.system.signals import OUR_FAULT
 
@@ -53,6 +52,9 @@ def _work(tokenizer: Tokenizer, request: Any, records: BinaryIO, position: memor
         try:
             end_after(timeout)
             if text is None:
+                # It brings all oracles along, which would make every probe a quarter slower.
+                from llama_bisect.oracles.tokens.stating import state_facts
+
                 _emit(records, "facts", index, state_facts(tokenizer))
                 continue
             parse = None if parse_special else False
