@@ -1,11 +1,11 @@
 """The settings of a piece of work, and all that they open."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from llama_bisect.engine.observer import Observer
 from llama_bisect.inputs.cases import Case
@@ -87,8 +87,12 @@ class Lab(Settings):
     def observer(self) -> Observer:
         """What the engine works with."""
         resources = self.resources
-        host = resources.host
-        return Observer(resources.source, resources.provider, self.oracle, host.jobs, host.each)
+        host, provider = resources.host, resources.provider
+
+        def at_once(work: Callable[[Job], Any], jobs: Sequence[Job]) -> list[Any]:
+            return host.each(work, jobs, at_least=provider.machines)
+
+        return Observer(resources.source, provider, self.oracle, host.jobs, at_once)
 
     @contextlib.contextmanager
     def changed(self, **settings: object) -> Iterator[None]:
@@ -144,7 +148,7 @@ class Lab(Settings):
         return self.resources.versions
 
     def builder(self, backend: str | None = None) -> Builder:
-        provider = self.resources.provider
+        provider = self.resources.provider.local
         if not isinstance(provider, Compiled):
             raise InputError(f"the builds of {self.source.name} are not compiled here")
         return provider.builder(backend)

@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
+from importlib.util import find_spec
 from pathlib import Path
 
 from llama_bisect.inputs.cases import Case
@@ -44,12 +45,22 @@ def _keep(model: Path, folder: Path, job: Job) -> None:
         raise InputError(f"--keep would overwrite {target}: move it, or name another folder")
 
 
+def _on_a_cluster(host: Host, settings: Settings, here: Provider) -> Provider:
+    if not find_spec("distributed"):
+        raise InputError("--scheduler needs Dask: install llama-bisect with its extra [cluster]")
+    from llama_bisect.providers.remote import Remote
+
+    return Remote(host, settings, here)
+
+
 class Resources:
     """Each is opened on first use. The settings never change."""
 
     def __init__(self, settings: Settings, host: Host) -> None:
         self.settings, self.host = settings, host
         self.provider = self._open_provider()
+        if settings.scheduler:
+            self.provider = _on_a_cluster(host, settings, self.provider)
         self._folder = lru_cache(partial(open_folder, host, trusted=settings.trust_remote_code))
         self._model: ModelFile | Converter | None = None
         self._reference: Reference | None = None
@@ -58,6 +69,7 @@ class Resources:
         self._converted: dict[str, ModelFile] = {}
 
     def close(self) -> None:
+        self.provider.close()
         if self._reference:
             self._reference.close()
 

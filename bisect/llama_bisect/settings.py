@@ -37,6 +37,7 @@ class Settings:
     trust_remote_code: bool = False
     converter_python: str | Path | None = None
     cache: str | Path | None = None
+    scheduler: str | None = None
 
     def snapshot(self) -> "Settings":
         """A copy that no later change reaches. Raises `InputError` for senseless settings."""

@@ -36,16 +36,22 @@ class Host:
         self._pools = [self.cores, self._background]
 
     def each(
-        self, function: Callable[[T], R], items: Iterable[T], *, tidily: bool = False
+        self,
+        function: Callable[[T], R],
+        items: Iterable[T],
+        *,
+        tidily: bool = False,
+        at_least: int = 1,
     ) -> list[R]:
-        """Run `function` on all items at once, and fail as soon as one does.
+        """Run `function` on all items, and fail as soon as one does.
 
+        As many run at once as keep the cores busy, and `at_least` so many.
         To fail `tidily` is to let those that have begun end first.
         """
         items = list(items)
         if len(items) < 2:
             return [function(item) for item in items]
-        pool = ThreadPoolExecutor(min(len(items), self.jobs + 1))
+        pool = ThreadPoolExecutor(min(len(items), max(self.jobs + 1, at_least)))
         self._pools.append(pool)
         futures = [pool.submit(function, item) for item in items]
         try:

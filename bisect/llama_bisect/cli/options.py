@@ -170,6 +170,7 @@ probing = group(
         metavar="PYTHON",
         help="Convert, and run references, with this interpreter.",
     ),
+    click.option("--scheduler", metavar="ADDRESS", help="Build and probe on this Dask cluster."),
     click.option(
         "--report",
         "reports",

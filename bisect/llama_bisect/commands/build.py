@@ -25,7 +25,8 @@ def build(
             destination.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"cannot install into {prefix}: {error.strerror}") from error
-    provider, job, needs = lab.resources.provider, subject.job(), Needs(full=True, programs=targets)
+    provider = lab.resources.provider.local
+    job, needs = subject.job(), Needs(full=True, programs=targets)
     built = provider.build(job, needs, provider.levels(job, needs)[0])
     if not destination:
         return built

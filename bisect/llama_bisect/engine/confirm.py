@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from llama_bisect.engine.errors import NeedsFullBuilds, NoAnswer
 from llama_bisect.engine.search import Search
@@ -61,7 +62,8 @@ def _confirm(search: Search, revisions: Sequence[str]) -> None:
     if not doubtful:
         return
     logger.info("Confirming %s on full builds", ", ".join(map(short, doubtful)))
-    probes = search.observer.observe_all(Job(name, search.cases, full=True) for name in doubtful)
+    observer, jobs = search.observer, [Job(name, search.cases, full=True) for name in doubtful]
+    probes = observer.provider.together(partial(observer.observe_all, jobs))
     verdict = search.criterion.verdict
     for revision, probe in zip(doubtful, probes, strict=True):
         if verdict(probe) != verdict(search.probes[revision]):
@@ -76,7 +78,8 @@ def confirm_by_repeating(search: Search, boundary: Boundary, least_runs: int) ->
     repeats = search.observer.oracle.repeats(case, seen)
     repeats = replace(repeats, rounds=max(repeats.rounds, least_runs - 1))
     logger.info("Repeating both sides of %s (rounds: %d)", short(boundary.after), repeats.rounds)
-    repeat(search, sides, index, repeats)
+    # Two machines can differ too, and that must not pass for a difference of two revisions.
+    search.observer.provider.together(partial(repeat, search, sides, index, repeats))
 
 
 def repeat(search: Search, revisions: Sequence[str], index: int, repeats: Repeats) -> None:

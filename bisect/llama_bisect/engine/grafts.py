@@ -16,7 +16,7 @@ from llama_build import Tree, Untestable
 
 logger = logging.getLogger(__name__)
 
-_WORTHWHILE = 4  # with fewer suspects, building them is as quick
+_WORTHWHILE = 4  # with fewer suspects for each machine, building them is as quick
 _MOST_AT_ONCE = 7
 
 
@@ -38,7 +38,7 @@ class Grafts:
 
     def guess(self, old: str, suspects: Sequence[str]) -> Guess:
         """Bisect the `suspects`, oldest first, by grafts onto the revision `old`."""
-        if len(suspects) < _WORTHWHILE:
+        if len(suspects) < _WORTHWHILE * self.observer.provider.machines:
             return _CANNOT_TELL
         base = self.observer.provider.tree(Job(old))
         if not any(map(self._is_grafted, base.files)):
@@ -55,7 +55,8 @@ class Grafts:
             return _CANNOT_TELL
         if last == unchanged:
             return _NOT_THESE_FILES
-        parts = min(self.observer.cores, _MOST_AT_ONCE) + 1
+        machines = self.observer.provider.machines
+        parts = (machines if machines > 1 else min(self.observer.cores, _MOST_AT_ONCE)) + 1
         low, high = -1, len(suspects) - 1
         while high - low > 1:
             picks = sorted({low + (high - low) * k // parts for k in range(1, parts)} - {low})

@@ -1,5 +1,6 @@
 """Choose what a search builds next, from the history, the cache and grafts."""
 
+import math
 import re
 from collections.abc import Hashable, Sequence
 
@@ -59,8 +60,9 @@ class Guide:
         open_halves = [half for half in halves if not tested.keys() >= set(half)]
         return [choose(half, tested, self._weights, self._built)[0] for half in open_halves]
 
-    def steps_left(self, gaps: Sequence[Sequence[str]]) -> int:
-        return sum(steps_left(gap, self._weights) for gap in gaps)
+    def steps_left(self, gaps: Sequence[Sequence[str]], width: int) -> int:
+        halvings = sum(steps_left(gap, self._weights) for gap in gaps)
+        return math.ceil(halvings / math.log2(width + 1))
 
     def _guess(self, gap: Sequence[str], verdicts: Verdicts) -> str | None:
         """Ask grafts for the culprit, once for each change."""

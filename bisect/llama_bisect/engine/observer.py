@@ -44,8 +44,9 @@ class Observer:
             return Probe.failed(job.size, Outcome.UNTESTABLE, str(failure), failure.log)
 
     def observe_all(self, jobs: Iterable[Job]) -> list[Probe]:
-        jobs = list(jobs)
-        if not self.oracle.runs_alone:
+        jobs, oracle = list(jobs), self.oracle
+        has_room = self.provider.machines > 1 and not oracle.keeps_order
+        if has_room or not oracle.runs_alone:
             return self.at_once(self.observe, jobs)
         if len(jobs) > 1:
             self.at_once(self._build_ahead, jobs)
@@ -56,11 +57,11 @@ class Observer:
         return replace(needs, full=False) if self.guesses else needs
 
     def _build_ahead(self, job: Job) -> None:
-        """A lean build leaves cores idle, so several are made at once. A full build does not."""
+        """A lean build leaves cores idle, so several are made at once. A full one does not."""
         with contextlib.suppress(Untestable, LeftOut):  # these show when the job's turn comes
             needs = self.needs(job)
             level = self.provider.levels(job, needs)[0]
-            if level in SHORTCUTS and not job.attempt:
+            if not job.attempt and (level in SHORTCUTS or self.provider.machines > 1):
                 self.provider.build(job, needs, level)
 
     def _observe_on_cheapest_build(self, job: Job) -> Probe:

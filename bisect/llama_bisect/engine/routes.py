@@ -21,15 +21,16 @@ _CHANCE_TO_MISS = 0.05
 
 
 def bisect(question: Regression) -> Bisection:
+    together = question.observer.provider.together  # rates and timings are one machine's
     try:
         if question.metric:
-            return noisy.follow_a_number(question, question.metric)
+            return together(partial(noisy.follow_a_number, question, question.metric))
         result = answer(question)
         # Whoever asks for repeats is after a rare fault, and not a steady difference beside it.
         if result.status in _MAY_BE_LUCK or (result.culprit and question.repeat):
             result = _look_again(question, result)
         if result.status == Status.UNSTABLE:
-            return noisy.follow_a_rate(question, result)
+            return together(partial(noisy.follow_a_rate, question, result))
         if result.status == Status.NO_CHANGE:
             result.notes[:0] = question.observer.oracle.second_opinion(partial(_at_ends, question))
     except Interrupted:

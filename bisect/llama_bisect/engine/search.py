@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 # A lean build has about eight large units; further cores go to further revisions.
 _CORES_PER_BUILD = 8
+_ROUNDS = 4  # of a long list that a cluster gets at once, so that few workers wait for the slowest
 
 
 class Search:
@@ -38,7 +39,6 @@ class Search:
         self.path: list[Step] = []
         self._full = full
         self._is_cheap = any(probe.level in SHORTCUTS for probe in ends.values())
-        self._width = max(1, observer.cores // _CORES_PER_BUILD) if self._is_cheap else 1
         self._behaviours: dict[Hashable, int] = {}
         self._states: dict[str, State] = {}
         for revision, probe in ends.items():
@@ -54,13 +54,20 @@ class Search:
         return ranges
 
     @property
+    def _width(self) -> int:
+        """How many revisions to test at once. A cluster's workers come and go."""
+        if (machines := self.observer.provider.machines) > 1:
+            return machines
+        return max(1, self.observer.cores // _CORES_PER_BUILD) if self._is_cheap else 1
+
+    @property
     def has_guesses(self) -> bool:
         levels = {probe.level for probe in self.probes.values()}
         return self.observer.guesses and not levels.isdisjoint(SHORTCUTS)
 
     def test(self, revisions: Sequence[str]) -> None:
         untested = [revision for revision in revisions if revision not in self.verdicts]
-        size = self._width + 1
+        size = self._width + 1 if self.observer.provider.machines == 1 else _ROUNDS * self._width
         for start in range(0, len(untested), size):
             batch = untested[start : start + size]
             probes = self.observer.observe_all(Job(name, self.cases, self._full) for name in batch)
@@ -83,7 +90,7 @@ class Search:
                 "Testing %s (revisions left: %d, steps left: about %d)",
                 ", ".join(map(short, chosen)),
                 untested + len(state.needed),
-                guide.steps_left(state.gaps) + len(state.needed),
+                guide.steps_left(state.gaps, self._width) + len(state.needed),
             )
             if not state.needed:
                 self.observer.provider.anticipate(

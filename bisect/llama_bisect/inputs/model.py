@@ -68,6 +68,10 @@ class ModelFile:
     def has_changed(self) -> bool:
         return _stamps(path for path, _ in self.stamps) != self.stamps
 
+    def watching(self, files: Iterable[Path]) -> "ModelFile":
+        """The same, with these as its `files` from now on."""
+        return replace(self, stamps=_stamps(files))
+
     def require_unchanged(self) -> None:
         """Call this after reading the file, and before keeping anything under its key."""
         if self.has_changed:

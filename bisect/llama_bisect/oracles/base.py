@@ -67,7 +67,9 @@ class Oracle(ABC):
     own_cases: ClassVar[Sequence[Case]] = ()
     """What it watches if it takes no input."""
     runs_alone: ClassVar[bool] = False
-    """No two observations may overlap."""
+    """No two observations may overlap on one machine."""
+    keeps_order: ClassVar[bool] = False
+    """Nor on several."""
     can_guess: ClassVar[bool] = False
     """It needs full builds, but a lean one tends to give the same answer."""
     endpoint_rounds: ClassVar[int] = 0

@@ -1,15 +1,26 @@
 """What the engine asks of anything that gives builds."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from typing import ClassVar
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
 
 from llama_bisect.jobs import Job, Needs
 from llama_build import Build, Level, Patch, Tree
 
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Outbox:
+    """A folder for the files that work beside a build makes. They end up on this machine."""
+
+    path: Path
+
 
 class Provider(ABC):
-    has_sources: ClassVar[bool] = True
+    has_sources = True
     patches: Sequence[Patch] = ()
     """Those that every revision gets."""
 
@@ -47,3 +58,25 @@ class Provider(ABC):
     def versions(self) -> dict[str, str]:
         """Of what the builds were made with."""
         return {}
+
+    # Where the builds are. Unless a cluster has them, that is here.
+
+    @property
+    def local(self) -> "Provider":
+        """The one whose builds are on this machine."""
+        return self
+
+    @property
+    def machines(self) -> int:
+        return 1
+
+    def run_beside(self, build: Build, work: Callable[[], T]) -> T:
+        """Do what needs the build's files. `work` can be pickled, but for what `sending` names."""
+        return work()
+
+    def together(self, work: Callable[[], T]) -> T:
+        """Make all of its observations on one machine. It may be begun more than once."""
+        return work()
+
+    def close(self) -> None:  # noqa: B027
+        """Stop what goes on elsewhere."""

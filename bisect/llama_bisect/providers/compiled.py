@@ -14,6 +14,15 @@ from llama_build.native.cuda import require_driver
 _TREES_KEPT = 8  # a step asks for the same few revisions several times
 
 
+def hint_prefix(
+    settings: Settings, patches: Sequence[Patch], full: bool, backend: str | None
+) -> str:
+    """With a revision after it, the key under which the cache notes that it has been built."""
+    kind = (backend or settings.backend, full, settings.watch)
+    texts = [patch.text for patch in patches]
+    return digest(kind, sorted(settings.defines.items()), texts)[:12] + "-"
+
+
 class Compiled(Provider):
     """The source is opened only when a tree is wanted."""
 
@@ -70,8 +79,8 @@ class Compiled(Provider):
             for_a_command=needs.for_a_command,
         )
         if isinstance(job.subject, str) and not job.patch:
-            key = self._hint_prefix(level == Level.FULL, job.backend) + job.subject
-            self._host.cache.ensure("built", key, lambda _: None)
+            prefix = hint_prefix(self._settings, self.patches, level == Level.FULL, job.backend)
+            self._host.cache.ensure("built", prefix + job.subject, lambda _: None)
         return built
 
     def require_device(self, build: Build) -> None:
@@ -81,15 +90,8 @@ class Compiled(Provider):
         return upstream.cli_is_a_chat(self._source().tree(revision))
 
     def already_built(self, full: bool) -> set[str]:
-        prefix = self._hint_prefix(full, None)
+        prefix = hint_prefix(self._settings, self.patches, full, None)
         return {key.removeprefix(prefix) for key in self._host.cache.keys("built", prefix)}
-
-    def _hint_prefix(self, full: bool, backend: str | None) -> str:
-        settings = self._settings
-        patches = [patch.text for patch in self.patches]
-        defines = sorted(settings.defines.items())
-        kind = (backend or settings.backend, full, settings.watch)
-        return digest(kind, defines, patches)[:12] + "-"
 
     def _patched(self, tree: Tree) -> Tree:
         for patch in self.patches:

@@ -3,14 +3,13 @@
 import difflib
 import logging
 from collections.abc import Hashable, Iterator, Sequence
-from pathlib import Path
 
 from llama_bisect.inputs.cases import Case
 from llama_bisect.inputs.metric import Metric
 from llama_bisect.jobs import Job, Needs
 from llama_bisect.observations import Observation, Probe
 from llama_bisect.oracles.base import ROUNDS_AGAINST_LUCK, Aspect, Oracle, Paths, Repeats, Sides
-from llama_bisect.oracles.command.running import ReadWatch, run_command, run_on_a_shortcut
+from llama_bisect.oracles.command.trial import Trial
 from llama_bisect.quoting import printable
 from llama_bisect.reports.document import Block, Code, Facts, Paragraph
 from llama_bisect.resources import Resources
@@ -18,7 +17,6 @@ from llama_bisect.settings import Settings
 from llama_build import Build, InputError, Level, upstream
 from llama_build.native.options import SHORTCUTS
 from llama_build.native.selection import runs_a_model
-from llama_build.system.files import write_alias
 from llama_build.system.shells import users_shell
 
 logger = logging.getLogger(__name__)
@@ -131,22 +129,15 @@ class CommandOracle(Oracle):
 
     def observe(self, build: Build, job: Job, needs: Needs) -> Probe:
         host, notes = self.resources.host, []
-        watch = ReadWatch(build)
-        with host.cache.temporary() as aliases:
-            self._write_aliases(build, aliases)
-            timeout = self.settings.timeout or _TIMEOUT
-            env = build.environment([aliases]) | {
-                "LLAMA_BISECT_PREFIX": str(build.prefix),
-                "LLAMA_BISECT_REVISION": job.subject if isinstance(job.subject, str) else "",
-            }
-            if build.level in SHORTCUTS:
-                seen = run_on_a_shortcut(host, self._command, build, timeout, env)
-                self._runs_a_model = build.level != Level.LEAN or runs_a_model(needs.reached)
-            else:
-                seen = run_command(host, self._command, build, timeout, env, job.metric)
+        revision = job.subject if isinstance(job.subject, str) else ""
+        timeout = self.settings.timeout or _TIMEOUT
+        trial = Trial(host, self._command, build, revision, self._aliases, timeout, job.metric)
+        seen, read_the_build = self.resources.provider.run_beside(build, trial.run)
+        if build.level in SHORTCUTS:
+            self._runs_a_model = build.level != Level.LEAN or runs_a_model(needs.reached)
         if self._cli_means_completion:
             notes.append(_CHAT)
-        self._uses_the_build |= watch.saw_a_read if watch.works else self._names_the_build
+        self._uses_the_build |= self._names_the_build if read_the_build is None else read_the_build
         if not self._uses_the_build:
             notes.append(_UNUSED)
             if not self._warned:
@@ -154,13 +145,12 @@ class CommandOracle(Oracle):
                 self._warned = True
         return Probe((seen,) * job.size, build.level, tuple(notes))
 
-    def _write_aliases(self, build: Build, folder: Path) -> None:
-        """Give programs the names that the command has for them."""
-        for name in self._command.programs:
-            is_replaced = name == "llama-cli" and self._cli_means_completion
-            program = build.program("llama-completion" if is_replaced else name)
-            if program and program.stem != name:
-                write_alias(folder, name, program)
+    @property
+    def _aliases(self) -> dict[str, str]:
+        aliases = {name: name for name in self._command.programs}
+        if self._cli_means_completion:
+            aliases["llama-cli"] = "llama-completion"
+        return aliases
 
     @property
     def _names_the_build(self) -> bool:

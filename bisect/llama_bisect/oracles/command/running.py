@@ -1,6 +1,5 @@
 """Run a command on one build, and say how it ended."""
 
-import contextlib
 import os
 import re
 from collections.abc import Mapping
@@ -11,10 +10,9 @@ from llama_bisect.inputs.command import Command
 from llama_bisect.inputs.metric import Metric
 from llama_bisect.observations import Observation, Outcome
 from llama_bisect.oracles.command.replies import without_passing_fields
-from llama_build import Build, Host, HostError, LeftOut, Level
+from llama_build import Build, Host, HostError, Level
 from llama_build.backends import BACKENDS, used_a_device
 from llama_build.errors import DISK_TROUBLE, blame_limits, blame_loader, blame_signal
-from llama_build.native.link import LEFT_OUT_FILE, require_nothing_left_out
 from llama_build.process import Finished
 from llama_build.system import signals
 from llama_build.system.children import leaving_nothing
@@ -54,22 +52,6 @@ def run_command(
         if metric:
             done = replace(done, peak_bytes=server.peak_bytes())
         return _judge(command, build, done, metric, server.log)
-
-
-def run_on_a_shortcut(
-    host: Host, command: Command, build: Build, timeout: float, env: dict[str, str]
-) -> Observation:
-    """Raise `LeftOut` if the command met a trap, or any trouble that would stop a bisect."""
-    with host.cache.temporary() as scratch:
-        report = scratch / "left-out"
-        report.touch()
-        try:
-            return run_command(host, command, build, timeout, env | {LEFT_OUT_FILE: str(report)})
-        except HostError as error:
-            host.runner.check()
-            raise LeftOut(str(error)) from error
-        finally:
-            require_nothing_left_out(report.read_text(encoding="utf-8"))
 
 
 def _run(host: Host, line: str, env: Mapping[str, str], timeout: float) -> Finished:
@@ -173,22 +155,3 @@ def _observation(command: Command, build: Build, done: Finished) -> Observation:
     elif command.serve:
         output = without_passing_fields(output)
     return Observation(Outcome.OK, output=output, status=status, detail=detail)
-
-
-class ReadWatch:
-    """Tells, by their access times, whether anything reads a build's files from now on."""
-
-    def __init__(self, build: Build) -> None:
-        self._files = [*build.library.parent.glob("*llama*"), *build.library.parent.glob("*ggml*")]
-        self._files += build.prefix.glob("bin/*")
-        with contextlib.suppress(PermissionError):  # another user made the build
-            for path in (*self._files, build.log):
-                os.utime(path, ns=(0, path.stat().st_mtime_ns))
-        was_reset = not build.log.stat().st_atime_ns
-        build.log.read_bytes()
-        self.works = was_reset and bool(build.log.stat().st_atime_ns)
-        """False on a file system that keeps no access times."""
-
-    @property
-    def saw_a_read(self) -> bool:
-        return any(path.stat().st_atime_ns for path in self._files)

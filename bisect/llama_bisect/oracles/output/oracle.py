@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from threading import Lock
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,7 @@ from llama_bisect.oracles import converting
 from llama_bisect.oracles.base import ROUNDS_AGAINST_LUCK, Aspect, Oracle, Paths, Repeats, Sides
 from llama_bisect.oracles.output import models, view
 from llama_bisect.oracles.output.reproduction import upstream_command
-from llama_bisect.oracles.output.running import Run, Runs, Setup, WrongInput
+from llama_bisect.oracles.output.running import Run, Runs, Setup, WrongInput, threads_on
 from llama_bisect.oracles.output.tasks import BATCH, Task
 from llama_bisect.oracles.tokens.aspects import behaviour
 from llama_bisect.oracles.tokens.oracle import case_options
@@ -25,7 +26,6 @@ from llama_bisect.results import Bisection, Change, Departure
 from llama_bisect.settings import Settings
 from llama_build import Build, InputError, upstream
 from llama_build.native.options import SHORTCUTS
-from llama_build.system.limits import whole_cores
 
 if TYPE_CHECKING:  # it loads numpy, for which other oracles must not wait
     from llama_bisect.oracles.output.baseline import Baseline
@@ -48,7 +48,8 @@ class OutputOracle(Oracle):
 
     name = "output"
     aspect = Aspect(_key, _failure)
-    runs_alone = True  # which also makes the good revision the first
+    runs_alone = True
+    keeps_order = True  # which makes the good revision the first
     second_look = (5, 20)
     cases_are_cheap = False
     if_unstable = "If that is only noise, raise --tolerance."
@@ -59,7 +60,7 @@ class OutputOracle(Oracle):
             raise InputError("--reference is a tokenizer, so it cannot judge --watch output")
         models.to_generate(self.settings)
         resources.wants_weights = True
-        self._runs = Runs(resources.host, self.settings.timeout)
+        self._runs = Runs(resources.host, resources.provider, self.settings.timeout)
         self._lock = Lock()
         self._traits: dict[str, models.Traits] = {}
         self._baselines: dict[Case, Baseline] = {}
@@ -108,7 +109,8 @@ class OutputOracle(Oracle):
         return self._traits[model.key]
 
     def _task(self, setup: Setup, case: Case) -> Task:
-        traits, cores = self._traits_of(setup.model), min(self.resources.host.jobs, whole_cores())
+        traits, resources = self._traits_of(setup.model), self.resources
+        cores = resources.provider.run_beside(setup.build, partial(threads_on, resources.host))
         layers = 0 if setup.build.backend == "cpu" else _ALL_LAYERS
         return Task(
             text=case.text,

@@ -3,6 +3,7 @@
 import pickle
 import re
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from threading import Lock
 
@@ -11,11 +12,12 @@ from llama_bisect.inputs.model import ModelFile
 from llama_bisect.observations import Observation, Outcome
 from llama_bisect.oracles import probing
 from llama_bisect.oracles.output.tasks import Answer, Task
+from llama_bisect.providers.base import Outbox, Provider
 from llama_build import Build, Host, HostError, LeftOut
 from llama_build.backends import BACKENDS, used_a_device
 from llama_build.cache import digest
 from llama_build.errors import first_error
-from llama_build.system.limits import available_memory, memory_limits
+from llama_build.system.limits import available_memory, memory_limits, whole_cores
 
 _CHILD = str(Path(__file__).with_name("child.py"))  # to import it would load numpy
 _RECIPE = 2  # part of the key: raise it when the child would answer a task otherwise
@@ -55,12 +57,12 @@ class Run:
 @dataclass
 class Runs:
     host: Host
+    provider: Provider
     timeout: float | None
     _one_model: Lock = field(default_factory=Lock)
 
     def run(self, setup: Setup, task: Task, attempt: int = 0) -> Run | Observation:
         """A failure is an observation. Raises `LeftOut`, `WrongInput` and `HostError`."""
-        probing.require_library(setup.build)
         cache, build = self.host.cache, setup.build
         conditions = (_RECIPE, build.backend, self.timeout, memory_limits())
         key = digest(build.key, setup.model.key, conditions, task, attempt)
@@ -74,7 +76,6 @@ class Runs:
 
     def measure(self, setup: Setup, task: Task, metric: Metric) -> Observation:
         """Like `run`, but nothing is recalled or kept."""
-        probing.require_library(setup.build)
         with self._one_model, self.host.cache.temporary() as scratch:
             record = self._run_child(setup, task, scratch)
         if record[0] != "answer":
@@ -111,28 +112,41 @@ class Runs:
         return _SECONDS + _SECONDS_PER_GB_AND_ID * ids * model.size / 1e9
 
     def _run_child(self, setup: Setup, task: Task, scratch: Path) -> probing.Record:
-        _require_memory(setup)
-        self.host.counts["probes"] += 1
-        build, model = setup.build, setup.model
-        request = {
-            "task": task,
-            "library": str(build.library),
-            "model": str(model.path),
-            "timeout": self._seconds(model, task),
-        }
-        records, done = probing.run_child(
-            self.host, build, _CHILD, pickle.dumps(request), scratch, self.timeout or 60
-        )
-        model.require_unchanged()
-        record = records[0] if records else ("died", None, done.status, done.log[-4096:])
-        if record[0] == "load-error" and str(model.path) in record[2] and done.log.strip():
-            record = "load-error", None, first_error(done.log)  # where the log callback hears none
-        if record[0] == "answer":
-            _require_device(build, task, done.log)
-        elif trouble := _OUT_OF_MEMORY.search(done.log[-4096:]):
-            raise HostError(f"the model does not fit in this machine's memory ({trouble[0][:200]})")
-        probing.blame_machine([record], model.size + _WORKING_MEMORY)
-        return record
+        seconds, patience = self._seconds(setup.model, task), self.timeout or 60
+        work = partial(_run_here, self.host, setup, task, Outbox(scratch), seconds, patience)
+        return self.provider.run_beside(setup.build, work)
+
+
+def threads_on(host: Host) -> int:
+    return min(host.jobs, whole_cores())
+
+
+def _run_here(
+    host: Host, setup: Setup, task: Task, outbox: Outbox, seconds: float, patience: float
+) -> probing.Record:
+    build, model = setup.build, setup.model
+    probing.require_library(build)
+    _require_memory(setup)
+    host.counts["probes"] += 1
+    request = {
+        "task": task,
+        "library": str(build.library),
+        "model": str(model.path),
+        "timeout": seconds,
+    }
+    records, done = probing.run_child(
+        host, build, _CHILD, pickle.dumps(request), outbox.path, patience
+    )
+    model.require_unchanged()
+    record = records[0] if records else ("died", None, done.status, done.log[-4096:])
+    if record[0] == "load-error" and str(model.path) in record[2] and done.log.strip():
+        record = "load-error", None, first_error(done.log)  # where the log callback hears none
+    if record[0] == "answer":
+        _require_device(build, task, done.log)
+    elif trouble := _OUT_OF_MEMORY.search(done.log[-4096:]):
+        raise HostError(f"the model does not fit in this machine's memory ({trouble[0][:200]})")
+    probing.blame_machine([record], model.size + _WORKING_MEMORY)
+    return record
 
 
 def _failure(record: probing.Record) -> Observation:

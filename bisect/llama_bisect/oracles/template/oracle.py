@@ -1,6 +1,7 @@
 """The prompt and the ids that a revision's own server makes of each conversation."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from llama_bisect.inputs.cases import Case, Kind
@@ -76,10 +77,11 @@ class TemplateOracle(Oracle):
 
         assert needs.model
         tiny, timeout = self._with_tiny_weights(needs.model), self.settings.timeout or _TIMEOUT
-        results = render_all(self.resources.host, build, tiny, job.cases, timeout)
+        work = partial(render_all, self.resources.host, build, tiny, job.cases, timeout)
+        results = self.resources.provider.run_beside(build, work)
         return Probe(tuple(results), build.level, tuple(needs.notes), needs.model)
 
-    def _with_tiny_weights(self, model: ModelFile) -> Path:
+    def _with_tiny_weights(self, model: ModelFile) -> ModelFile:
         template = self.resources.stand_in_template
 
         def write(folder: Path) -> None:
@@ -90,7 +92,8 @@ class TemplateOracle(Oracle):
             model.require_unchanged()
 
         key = digest(model.key, "tiny weights", template)
-        return self.resources.host.cache.ensure("models", key, write).path / "tiny.gguf"
+        folder = self.resources.host.cache.ensure("models", key, write).path
+        return ModelFile(folder / "tiny.gguf", key, "llama")
 
     @property
     def paths(self) -> Paths:

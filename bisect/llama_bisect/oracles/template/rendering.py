@@ -1,14 +1,13 @@
 """Have one build's server render and tokenize requests."""
 
-import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import httpx2
 
 from llama_bisect.inputs.cases import Case
 from llama_bisect.inputs.dates import without_dates
+from llama_bisect.inputs.model import ModelFile
 from llama_bisect.observations import Observation, Outcome
 from llama_bisect.oracles.command.running import server_failure
 from llama_bisect.oracles.command.server import Server, serving
@@ -72,11 +71,11 @@ def _until_it_fails(server: Server, cases: Sequence[Case], timeout: float) -> li
 
 
 def render_all(
-    host: Host, build: Build, model: Path, cases: Sequence[Case], timeout: float
+    host: Host, build: Build, model: ModelFile, cases: Sequence[Case], timeout: float
 ) -> list[Observation]:
     """A server that dies or hangs is replaced for the remaining cases."""
     host.counts["probes"] += 1
-    line = users_shell().command(["llama-server", "--model", os.fspath(model), *_SETTINGS])
+    line = users_shell().command(["llama-server", "--model", str(model.path), *_SETTINGS])
     results: list[Observation] = []
     while remaining := cases[len(results) :]:
         with serving(host, line, build.environment()) as server:

@@ -6,6 +6,7 @@ import sys
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from llama_bisect.auditing.corpus import EVERYDAY, corpus_for
 from llama_bisect.facts import differences, stated_by_all
@@ -91,7 +92,8 @@ class TokenOracle(Oracle):
         prober = LibraryProber(
             self.resources.host, dict(settings.overrides), settings.timeout, job.metric
         )
-        probe = prober.probe(build, needs.model, job.cases, job.attempt)
+        work = partial(prober.probe, build, needs.model, job.cases, job.attempt)
+        probe = self.resources.provider.run_beside(build, work)
         return replace(probe, notes=(*probe.notes, *needs.notes))
 
     @property

@@ -1,0 +1,1 @@
+"""Building and observing on the workers of a Dask cluster."""

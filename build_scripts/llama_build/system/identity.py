@@ -1,0 +1,34 @@
+"""What tells one kind of machine from another, as far as timings and rounding go."""
+
+import contextlib
+import platform
+import re
+import socket
+import subprocess
+from pathlib import Path
+
+from llama_build.system.limits import whole_cores
+
+_OF_THE_PROCESSOR = re.compile(r"^(?:model name|flags|CPU part|Features)\s*:.*", re.MULTILINE)
+
+
+def _processor() -> list[str]:
+    with contextlib.suppress(OSError):
+        return sorted(set(_OF_THE_PROCESSOR.findall(Path("/proc/cpuinfo").read_text())))
+    is_vague = platform.system() == "Darwin"  # it says only "arm"
+    return [socket.gethostname() if is_vague else platform.processor()]
+
+
+def _devices(backend: str) -> str:
+    """A machine whose devices cannot be asked for their names is a kind of its own."""
+    if backend == "cpu":
+        return ""
+    if backend == "cuda":
+        with contextlib.suppress(OSError, subprocess.SubprocessError):
+            command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv"]
+            return subprocess.check_output(command, text=True, timeout=30)
+    return socket.gethostname()
+
+
+def identity(backend: str) -> list[object]:
+    return [platform.system(), platform.machine(), _processor(), whole_cores(), _devices(backend)]

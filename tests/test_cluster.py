@@ -1,0 +1,224 @@
+"""`--scheduler`, on real Dask workers that each have a cache of their own."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+import llama_bisect
+from llama_bisect.cluster import sending
+from llama_bisect.cluster.messages import Lacking, Reply
+from llama_bisect.cluster.receiving import Blobs, Unpacker, pack_reply
+from llama_bisect.inputs.model import ModelFile
+from llama_build import Tree
+from llama_build.tree import EXECUTABLE, File
+from support.clusters import Cluster, eventually, namespaces
+from support.command import COMMAND, FOX_IDS, FOX_WRONG_IDS, cli, heed_interrupts, wrapper
+from support.faults import OLD, planted
+from support.repos import SPACE_FAULT
+from support.standins import FAULT, IDS
+
+pytestmark = pytest.mark.git
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    with Cluster(tmp_path / "cluster") as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def fault(standin):
+    standin.notes(3)
+    fault = standin.commit("The fault", FAULT)
+    standin.notes(4)
+    return fault
+
+
+def start(*arguments, inside=()):
+    command = [*inside, *COMMAND, *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command, preexec_fn=heed_interrupts, **pipes)
+
+
+@pytest.mark.quick
+def test_a_worker_is_sent_what_it_lacks_and_only_once(host, tmp_path, monkeypatch):
+    monkeypatch.setattr(sending, "_PARCEL", 100)
+    shards = {tmp_path / f"a-{n}.gguf": os.urandom(size) for n, size in enumerate((250, 100))}
+    for path, data in shards.items():
+        path.write_bytes(data)
+    model = ModelFile(next(iter(shards)), "key", "llama").watching(shards)
+    tree = Tree({f"{n}.c": File.of(b"%d" % n * 30, EXECUTABLE) for n in range(10)})
+
+    def deliver(work):
+        package, blobs, sent = sending.Package(work), Blobs(host.cache), []
+        while True:
+            try:
+                return package, Unpacker(package.data, host, blobs, None, tmp_path).load(), sent
+            except Lacking as lacking:
+                for parcel in package.parcels(*lacking.args):
+                    blobs.add(parcel)
+                    sent += parcel.values()
+
+    package, (their_tree, their_model), _ = deliver((tree, model))
+    assert dict(their_tree.read(tree.files)) == dict(tree.read(tree.files))
+    assert their_tree.key == tree.key
+    assert [path.read_bytes() for path in their_model.files] == list(shards.values())
+    assert their_model.path.is_relative_to(host.cache.root)
+    assert package.open_reply(pack_reply(Reply(their_model))).value is model
+    assert deliver((tree.changed({"0.c": File.of(b"new")}), model))[2] == [b"new"]
+
+
+def test_workers_share_a_bisect_and_need_no_compiler_here(standin, fault, cluster, tmp_path):
+    workers = [cluster.worker(name) for name in "ab"]
+    done = standin.bisect("--scheduler", cluster.address, CXX="/no/compiler")
+    assert (done.named, done.json["changes"][0]["before"]["ids"]) == ([fault], IDS)
+    assert all(worker.entries("builds") for worker in workers)
+    assert done.json["stats"]["builds"] >= 2
+
+    again = standin.bisect("--scheduler", cluster.address, "--explain")
+    assert again.json["changes"][0]["explanation"]["hunks"]
+    assert standin.bisect("--scheduler", cluster.address).json["stats"]["builds"] == 0
+
+
+@pytest.mark.slow
+def test_a_difference_between_workers_is_blamed_on_no_commit(standin, cluster):
+    standin.notes(6)
+    for name in "ab":
+        cluster.worker(name)
+    done = standin.bisect_command("llama-tokenize $WORKER", "--scheduler", cluster.address)
+    assert (done.status, done.named) == (1, [])
+
+
+def test_a_lost_worker_costs_only_its_job(standin, fault, cluster):
+    doomed, _ = cluster.worker("doomed"), cluster.worker("other")
+    command = f"[ $WORKER = other ] || kill -9 {doomed.process.pid}; llama-tokenize ab"
+    done = standin.bisect_command(command, "--scheduler", cluster.address)
+    assert done.named == [fault]
+    assert "is lost" in done.err
+
+
+def test_unfit_workers_are_refused_by_name(standin, fault, cluster, tmp_path):
+    other = tmp_path / "other/llama_bisect"
+    shutil.copytree(Path(llama_bisect.__file__).parent, other)
+    (other / "jobs.py").write_text((other / "jobs.py").read_text() + "# Changed.\n")
+    stranger = cluster.worker("stranger", PYTHONPATH=str(other.parent))
+    assert standin.bisect("--scheduler", cluster.address).refused(3, "another version")
+
+    cluster.worker("fit")
+    done = standin.tokenize("--scheduler", cluster.address)
+    assert "another version" in done.err
+    assert (done.status, stranger.entries("*")) == (0, [])
+    on_a_gpu = standin.tokenize("--scheduler", cluster.address, "--backend", "vulkan")
+    assert on_a_gpu.refused(3, "--resources vulkan=1")
+
+
+def test_a_command_stays_on_one_kind_of_machine(standin, fault, cluster, tmp_path):
+    version = 'case "$1" in --version) echo "c++ (Another) 99.0"; exit;; esac'
+    odd = cluster.worker("odd", **wrapper(tmp_path, "c++", version))
+    for name in "ab":
+        cluster.worker(name)
+    done = standin.bisect_command("llama-tokenize ab", "--scheduler", cluster.address)
+    assert (done.named, odd.entries("builds")) == ([fault], [])
+    assert "Not using" not in done.err
+
+
+@pytest.mark.parametrize(
+    "ending", [signal.SIGINT, pytest.param(9, marks=pytest.mark.slow)], ids=["Ctrl-C", "kill"]
+)
+def test_the_remote_work_ends_with_the_run(standin, fault, cluster, ending):
+    worker = cluster.worker("a")
+    run = start("run", *standin.ends(), "--exec", "sleep 600", "--scheduler", cluster.address)
+
+    def sleeping():
+        return [child for child in psutil.process_iter(["cmdline", "cwd"]) if is_it(child.info)]
+
+    def is_it(info):
+        return info["cmdline"] == ["sleep", "600"] and info["cwd"] == str(worker.folder)
+
+    eventually(sleeping)
+    run.send_signal(ending)
+    run.communicate()
+    eventually(lambda: not sleeping())
+    assert standin.tokenize("--scheduler", cluster.address).status == 0
+
+
+@pytest.mark.parametrize("address", ["gopher://127.0.0.1:1", "127.0.0.1", "127.0.0.1:port"])
+def test_a_bad_address_is_refused(standin, address):
+    assert standin.tokenize("--scheduler", address).refused(2, "tcp://HOST:PORT")
+
+
+@pytest.mark.slow
+def test_a_scheduler_that_is_not_there_or_goes_away_is_no_verdict(standin, fault, cluster):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"tcp://127.0.0.1:{unused.getsockname()[1]}"
+        assert standin.bisect("--scheduler", address).refused(3, "cannot reach")
+    cluster.worker("a")
+    command = f"kill -9 {cluster.processes[0].pid}; sleep 5"
+    done = standin.bisect_command(command, "--scheduler", cluster.address)
+    assert done.refused(3, "connection to the scheduler is lost")
+
+
+@pytest.mark.slow
+def test_an_output_is_bisected_and_explained_on_workers(cluster, tmp_path, tiny_llama):
+    repo = planted(tmp_path / "llama.cpp", OLD, ["kv_cache"])
+    for name in "ab":
+        cluster.worker(name)
+    ends = "--repo", repo, "--good", "rounds", "--bad", "kv_cache"
+    watch = "--watch", "output", "--model", tiny_llama, "--text", "the quick fox"
+    done = cli("run", *ends, *watch, "--explain", "--scheduler", cluster.address, "--json")
+    assert done.named == [repo.git("rev-parse", "kv_cache-fault")]
+    assert done.json["changes"][0]["explanation"]["hunks"]
+
+
+@pytest.mark.slow
+def test_published_builds_render_a_template_on_a_worker(cluster, tmp_path):
+    cluster.worker("a")
+    chat, template = tmp_path / "chat.json", tmp_path / "chat.jinja"
+    chat.write_text('[{"role": "user", "content": "Hi"}]')
+    template.write_text("{% for message in messages %}<{{ message.content }}>{% endfor %}")
+    watch = "--watch", "template", "--chat", chat, "--chat-template", template
+    where = "--repo", "conda-forge", "--scheduler", cluster.address
+    done = cli("compare", "b7880", "b8224", "--model", "vocab:qwen2", *watch, *where)
+    assert (done.status, "<Hi>" in done.out) == (0, True)
+
+
+@pytest.mark.slow
+def test_real_trees_in_separate_namespaces_with_a_worker_killed_half_way(repo, spm, tmp_path):
+    if os.geteuid() or not shutil.which("ip"):
+        pytest.skip("it needs root and iproute2")
+    for number in range(12):
+        edit = SPACE_FAULT if number == 7 else ("llama.cpp", None, f"int edit_{number};\n")
+        commit = repo.commit(f"Edit {number}", edit)
+        if number == 7:
+            fault = commit
+    model = shutil.copy(spm, repo.path)
+    # The workers see an empty folder where the clone and the model are.
+    blind = "unshare", "-m", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', repo.path
+    with (
+        namespaces(3) as [(hub, address), *others],
+        Cluster(tmp_path / "cluster", address, hub) as cluster,
+    ):
+        doomed, other = (
+            cluster.worker(host, host=host, inside=(*inside, *blind)) for inside, host in others
+        )
+        ends = "--repo", repo, "--good", repo.base, "--bad", "master"
+        case = "--model", model, "--text", "The quick brown fox"
+        run = start("run", *ends, *case, "--scheduler", cluster.address, "--json", inside=hub)
+        eventually(lambda: doomed.entries("probes"))
+        eventually(doomed.is_compiling)
+        doomed.process.kill()
+        out, err = run.communicate()
+    print(err)
+    [change] = json.loads(out)["changes"]
+    assert change["revision"] == fault
+    assert (change["before"]["ids"], change["after"]["ids"]) == (FOX_IDS, FOX_WRONG_IDS)
+    assert "is lost" in err
+    assert len(other.entries("builds")) > len(doomed.entries("builds"))
