@@ -23,14 +23,20 @@ int main(int argc, char **argv) {
 }
 """
 
-STEP = """
+_STEP = """
 cmake -B ../build -G Ninja -DCMAKE_BUILD_TYPE=Release >/dev/null || exit 125
 cmake --build ../build --target llama >/dev/null || exit 125
-cc ../probe.c -Iinclude -Iggml/include -L../build/bin -lllama -Wl,-rpath,"$PWD/../build/bin" \
-    -o ../probe || exit 125
 echo >> ../steps
-test "$(../probe "$1" "$2" 2>/dev/null)" = "$3"
 """
+
+
+def script(work: Path, flags: str, model: Path, text: str, ids: str) -> str:
+    """A reporter's test: compile a program with these flags, and see if it prints these ids."""
+    source, program = work / "probe.c", work / "probe"
+    source.write_text(PROBE)
+    run = shlex.join([str(program), str(model), text])
+    build = f"cc {shlex.join([str(source), '-o', str(program)])} {flags} -lllama"
+    return f'{build} || exit 125; test "$({run} 2>/dev/null)" = {ids}'
 
 
 def kept_folder(repo: Path, model: Path, text: str, ids: str) -> dict[str, float]:
@@ -38,14 +44,13 @@ def kept_folder(repo: Path, model: Path, text: str, ids: str) -> dict[str, float
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
         git(work, "clone", "-q", str(repo), "clone")
-        (work / "probe.c").write_text(PROBE)
-        (work / "step.sh").write_text(STEP)
-        step = shlex.join(["sh", "../step.sh", str(model), text, ids])
-        script = f"git bisect start bad good && git bisect run {step}"
+        flags = '-Iinclude -Iggml/include -L../build/bin -Wl,-rpath,"$PWD/../build/bin"'
+        (work / "step.sh").write_text(_STEP + script(work, flags, model, text, ids))
+        bisect = "git bisect start bad good && git bisect run sh ../step.sh"
         env = {**os.environ, "CCACHE_DIR": str(work / "ccache")}
         start = time.perf_counter()
         subprocess.run(
-            script, shell=True, cwd=work / "clone", env=env, check=True, capture_output=True
+            bisect, shell=True, cwd=work / "clone", env=env, check=True, capture_output=True
         )
         seconds = time.perf_counter() - start
         assert (work / "ccache").is_dir(), "this baseline needs ccache"
@@ -55,13 +60,13 @@ def kept_folder(repo: Path, model: Path, text: str, ids: str) -> dict[str, float
         return {"seconds": seconds, "steps": len((work / "steps").read_text())}
 
 
-def fresh_build(repo: Path) -> dict[str, float]:
-    """One step of upstream's script: Release `llama-tokenize` in an empty folder, no ccache."""
+def fresh_build(repo: Path, program: str) -> dict[str, float]:
+    """One step of upstream's script: a Release program in an empty folder, with no ccache."""
     with tempfile.TemporaryDirectory() as build:
         start = time.perf_counter()
         for command in (
             ["-S", str(repo), "-B", build, "-DCMAKE_BUILD_TYPE=Release", "-DGGML_CCACHE=OFF"],
-            ["--build", build, "--target", "llama-tokenize", "-j", str(os.cpu_count())],
+            ["--build", build, "--target", program, "-j", str(os.cpu_count())],
         ):
             subprocess.run(["cmake", *command], check=True, capture_output=True)
         return {"seconds": time.perf_counter() - start}

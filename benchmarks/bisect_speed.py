@@ -1,18 +1,26 @@
 """Whole bisects, by wall time, from empty caches. Each must name the planted commit."""
 
+import math
 import shutil
+import statistics
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import baselines
 import history
+from llama_bisect import Lab
 from llama_build import Host
 from llama_build.sources.releases import Releases
 from support.command import FOX_IDS, cli
+from support.llamas import write_llama
 from support.models import llama3_folder
 from support.repos import write_release
 
-COMMITS, SEED, TEXT = 1024, 1, "The quick brown fox"
+Figures = dict[str, float]
+
+COMMITS, SEEDS, TEXT = 1024, range(1, 6), "The quick brown fox"
+GITS_STEPS = math.log2(COMMITS)
 
 
 def vocabulary(name: str) -> Path:
@@ -21,81 +29,221 @@ def vocabulary(name: str) -> Path:
 
 
 def repository(
-    work: Path, name: str = "main", faults: tuple[str, ...] = ("spm", "bpe"), commits: int = COMMITS
+    work: Path, faults: tuple[str, ...] = ("spm",), seed: int = 1, commits: int = COMMITS
 ) -> Path:
-    if not (work / name / ".git/refs/tags/bad").exists():
-        shutil.rmtree(work / name, ignore_errors=True)
-        write_release("0.3.36", work / name)
-        history.generate(work / name, commits, list(faults), SEED)
-    return work / name
+    repo = work / "-".join([*faults, str(commits), str(seed)])
+    if not (repo / ".git/refs/tags/bad").exists():
+        shutil.rmtree(repo, ignore_errors=True)
+        write_release("0.3.36", repo)
+        history.generate(repo, commits, list(faults), seed)
+    return repo
 
 
-def bisect(repo: Path, fault: str, *options: object, cold: bool = True) -> dict[str, float]:
-    cache = repo.parent / "cache"
-    if cold:
-        shutil.rmtree(cache, ignore_errors=True)
-    known = len(list(cache.glob("entries/objects/*")))
+def empty_cache(work: Path) -> Path:
+    shutil.rmtree(work / "cache", ignore_errors=True)
+    return work / "cache"
+
+
+def timed_run(cache: Path, culprit: str, *options: object) -> Figures:
     start = time.perf_counter()
-    done = cli(
-        "run",
-        "--repo",
-        repo,
-        "--good",
-        "good",
-        "--bad",
-        "bad",
-        *options,
-        "--json",
-        LLAMA_BISECT_CACHE=cache,
-    )
+    done = cli("run", *options, "--json", LLAMA_BISECT_CACHE=cache)
     seconds = time.perf_counter() - start
-    assert done.named == [history.git(repo, "rev-parse", f"fault-{fault}").strip()]
-    stats, new = done.json["stats"], len(list(cache.glob("entries/objects/*"))) - known
+    assert done.named == [culprit]
     return {
         "seconds": seconds,
         "revisions tested": len(done.json["path"]),
-        "builds": stats["builds"],
-        "units compiled": stats["objects"],
-        "units compiled although built before": stats["objects"] - new,
+        "builds": done.json["stats"]["builds"],
+        "units compiled": done.json["stats"]["objects"],
         "cache, MB": cli("cache", "--json", LLAMA_BISECT_CACHE=cache).json["bytes"] / 1e6,
     }
+
+
+def bisect(repo: Path, fault: str, *options: object, cold: bool = True) -> Figures:
+    cache = empty_cache(repo.parent) if cold else repo.parent / "cache"
+    culprit = history.git(repo, "rev-parse", f"fault-{fault}").strip()
+    return timed_run(cache, culprit, "--repo", repo, "--good", "good", "--bad", "bad", *options)
+
+
+def floor(cache: Path, repo: object, revisions: list[str], *options: object) -> Figures:
+    """Observe the endpoints, the culprit and its parent, as one who knew the answer would."""
+    start = time.perf_counter()
+    done = cli(
+        "compare",
+        *revisions,
+        "--repo",
+        repo,
+        *options,
+        "--fail-if-different",
+        LLAMA_BISECT_CACHE=cache,
+    )
+    assert done.status == 1
+    return {"seconds": time.perf_counter() - start}
+
+
+def generated_floor(repo: Path, fault: str, *options: object) -> Figures:
+    revisions = ["good", f"fault-{fault}~", f"fault-{fault}", "bad"]
+    return floor(empty_cache(repo.parent), repo, revisions, *options)
+
+
+def median(runs: list[Figures]) -> Figures:
+    return {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+
+
+# Tokens
 
 
 def spm() -> tuple[object, ...]:
     return "--model", vocabulary("llama-spm"), "--text", TEXT
 
 
-def kept_folder(work: Path) -> dict[str, float]:
-    return baselines.kept_folder(
-        repository(work), vocabulary("llama-spm"), TEXT, ",".join(map(str, FOX_IDS))
+def fresh_tokenize(work: Path) -> Figures:
+    return baselines.fresh_build(repository(work), "llama-tokenize")
+
+
+def tokens(work: Path, seed: int) -> Figures:
+    return bisect(repository(work, seed=seed), "spm", *spm())
+
+
+def tokens_floor(work: Path) -> Figures:
+    return generated_floor(repository(work), "spm", *spm())
+
+
+# Real releases: since 0.3.29, BERT's tokenizer drops a combining accent.
+
+RELEASES, RELEASES_CULPRIT = ("0.3.21", "0.3.38"), "0.3.29"
+
+
+def accent() -> tuple[object, ...]:
+    return "--model", vocabulary("bert-bge"), "--text", "cafe\u0301"
+
+
+def steps_between(repo: str, good: str, bad: str) -> int:
+    with Lab(repo=repo) as lab:
+        return math.ceil(math.log2(len(lab.source.history(good, bad).parents)))
+
+
+def releases(work: Path) -> Figures:
+    ends = "--repo", "pypi", "--good", RELEASES[0], "--bad", RELEASES[1]
+    figures = timed_run(empty_cache(work), RELEASES_CULPRIT, *ends, *accent())
+    return figures | {"git's steps": steps_between("pypi", *RELEASES)}
+
+
+def releases_floor(work: Path) -> Figures:
+    return floor(empty_cache(work), "pypi", [*RELEASES, "0.3.28", RELEASES_CULPRIT], *accent())
+
+
+# conda-forge: since b8224, Qwen2's tokenizer takes </s> for one token.
+
+BUILDS, BUILDS_CULPRIT = ("b5649", "b9222"), "b8224"
+
+
+def closing_tag() -> tuple[object, ...]:
+    return "--model", vocabulary("qwen2"), "--text", "a</s>"
+
+
+def with_dependencies_cached(work: Path, measure: Callable[[Path], Figures]) -> Figures:
+    """The first run fetches them. The others find nothing else in the cache."""
+    cache, runs = empty_cache(work), []
+    first = measure(cache)
+    for _ in SEEDS:
+        others = [path for path in cache.glob("entries/*") if path.name != "conda"]
+        own_packages = cache.glob("entries/conda/packages/data/llama.cpp-*/")
+        for folder in (*others, *own_packages, cache / "declarations"):
+            shutil.rmtree(folder)
+        runs.append(measure(cache))
+    return median(runs) | {"seconds from an empty cache": first["seconds"]}
+
+
+def conda(work: Path) -> Figures:
+    options = "--repo", "conda-forge", "--good", BUILDS[0], "--bad", BUILDS[1], *closing_tag()
+    figures = with_dependencies_cached(work, lambda at: timed_run(at, BUILDS_CULPRIT, *options))
+    return figures | {"git's steps": steps_between("conda-forge", *BUILDS)}
+
+
+def conda_floor(work: Path) -> Figures:
+    builds = [*BUILDS, "b7880", BUILDS_CULPRIT]
+    return with_dependencies_cached(
+        work, lambda at: floor(at, "conda-forge", builds, *closing_tag())
     )
 
 
-def fresh_build(work: Path) -> dict[str, float]:
-    return baselines.fresh_build(repository(work))
+# Output
 
 
-def cold_then_warm(work: Path) -> dict[str, float]:
-    repo = repository(work)
+def tiny_model(work: Path) -> tuple[object, ...]:
+    return "--watch", "output", "--model", write_llama(work / "tiny.gguf"), "--text", TEXT
+
+
+def fresh_results(work: Path) -> Figures:
+    return baselines.fresh_build(repository(work), "llama-results")
+
+
+def output(work: Path, seed: int) -> Figures:
+    return bisect(repository(work, ("rope",), seed), "rope", *tiny_model(work))
+
+
+def output_floor(work: Path) -> Figures:
+    return generated_floor(repository(work, ("rope",)), "rope", *tiny_model(work))
+
+
+# A command
+
+_IDS = ",".join(map(str, FOX_IDS))
+
+
+def script(work: Path) -> tuple[object, ...]:
+    flags = '-I"$LLAMA_BISECT_PREFIX/include" -L"$LLAMA_BISECT_PREFIX/lib"'
+    line = baselines.script(work, flags, vocabulary("llama-spm"), TEXT, _IDS)
+    return "--exec", line, "--exit-code"
+
+
+def kept_folder(work: Path, seed: int) -> Figures:
+    return baselines.kept_folder(repository(work, seed=seed), vocabulary("llama-spm"), TEXT, _IDS)
+
+
+def command(work: Path, seed: int) -> Figures:
+    return bisect(repository(work, seed=seed), "spm", *script(work))
+
+
+def command_floor(work: Path) -> Figures:
+    """The endpoints on lean builds, as for tokens, and the culprit and its parent on full ones."""
+    repo, cache = repository(work), empty_cache(work)
+    ends = floor(cache, repo, ["good", "bad"], *spm())["seconds"]
+    sides = []
+    for side in ("fault-spm~", "fault-spm"):
+        start = time.perf_counter()
+        assert not cli("build", side, "--repo", repo, LLAMA_BISECT_CACHE=cache).status
+        sides.append(time.perf_counter() - start)
+    return {
+        "seconds": ends + sum(sides),
+        "a full build, seconds": sides[0],
+        "its neighbour's, seconds": sides[1],
+    }
+
+
+# Other token bisects
+
+
+def cold_then_warm(work: Path) -> Figures:
+    repo = repository(work, ("spm", "bpe"))
+    bpe = "--model", vocabulary("llama-bpe"), "--text", " Việt"
     runs = {
         "cold": bisect(repo, "spm", *spm()),
         "again": bisect(repo, "spm", *spm(), cold=False),
-        "another model": bisect(
-            repo, "bpe", "--model", vocabulary("llama-bpe"), "--text", " Việt", cold=False
-        ),
+        "another model": bisect(repo, "bpe", *bpe, cold=False),
     }
     return {f"{name}: {key}": value for name, run in runs.items() for key, value in run.items()}
 
 
-def outside(work: Path) -> dict[str, float]:
-    return bisect(repository(work, "outside", ("outside",)), "outside", *spm())
+def outside(work: Path) -> Figures:
+    return bisect(repository(work, ("outside",)), "outside", *spm())
 
 
-def converter(work: Path) -> dict[str, float]:
+def converter(work: Path) -> Figures:
     model = llama3_folder(work / "llama3", vocabulary("llama-bpe"))
-    repo = repository(work, "converter", ("converter",))
+    repo = repository(work, ("converter",))
     return bisect(repo, "converter", "--convert", model, "--text", "Hi<|eot_id|>")
 
 
-def long(work: Path) -> dict[str, float]:
-    return bisect(repository(work, "long", ("spm",), 10 * COMMITS), "spm", *spm())
+def long(work: Path) -> Figures:
+    return bisect(repository(work, commits=10 * COMMITS), "spm", *spm())

@@ -51,6 +51,11 @@ FAULTS = {
         "PRE_TYPE_LLAMA3;\n                ignore_merges = false;",
     ),
     "outside": Fault("src/llama-arch.cpp", "ggml.bos_token_id", "ggml.eos_token_id"),
+    "rope": Fault(
+        "ggml/src/ggml-cpu/ops.cpp",
+        "powf(freq_base, -2.0f/n_dims)",
+        "powf(freq_base, -1.0f/n_dims)",
+    ),
     "converter": Fault(
         "conversion/base.py",
         "tokenizer.encode(token, add_special_tokens=False)",

@@ -5,22 +5,47 @@ only those, afresh. Needs ccache and the `bench` extra, and an otherwise idle ma
 """
 
 import json
-import math
+import statistics
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))  # for the inputs that tests make
 
 import bindings_speed
 import bisect_speed
+import cluster_speed
 import scaling
 import sensitivity
 import under_noise
+from bisect_speed import GITS_STEPS, SEEDS, Figures
+
+
+def seeded(**measures: Callable[[Path, int], Figures]) -> dict[str, Callable[[Path], Figures]]:
+    """Contenders take turns, since a machine's speed drifts."""
+    return {
+        f"{name}-{seed}": partial(measure, seed=seed)
+        for seed in SEEDS
+        for name, measure in measures.items()
+    }
+
 
 MEASUREMENTS = {
-    "kept-folder": bisect_speed.kept_folder,
-    "fresh-build": bisect_speed.fresh_build,
-    "bisect": bisect_speed.cold_then_warm,
+    "fresh-tokenize": bisect_speed.fresh_tokenize,
+    **seeded(tokens=bisect_speed.tokens),
+    "tokens-floor": bisect_speed.tokens_floor,
+    "releases": bisect_speed.releases,
+    "releases-floor": bisect_speed.releases_floor,
+    "conda": bisect_speed.conda,
+    "conda-floor": bisect_speed.conda_floor,
+    "fresh-results": bisect_speed.fresh_results,
+    **seeded(output=bisect_speed.output),
+    "output-floor": bisect_speed.output_floor,
+    "command-floor": bisect_speed.command_floor,
+    "cluster": cluster_speed.measure,
+    **seeded(command=bisect_speed.command, kept=bisect_speed.kept_folder),
+    "warm": bisect_speed.cold_then_warm,
     "outside": bisect_speed.outside,
     "converter": bisect_speed.converter,
     "long": bisect_speed.long,
@@ -29,9 +54,32 @@ MEASUREMENTS = {
     "sensitivity": sensitivity.measure,
     "noise": under_noise.measure,
 }
+# For each job, the baseline's measurement: one step's, or for `kept` a whole bisect's.
+BASELINES = {
+    "tokens": "fresh-tokenize",
+    "releases": "fresh-tokenize",
+    "conda": "fresh-tokenize",
+    "output": "fresh-results",
+    "command": "kept",
+}
+
+
+def ratios(job: str, results: dict[str, Figures]) -> list[float]:
+    """The baseline's time over ours, for each run of a job that has been measured."""
+    found = []
+    for suffix in ("", *(f"-{seed}" for seed in SEEDS)):
+        if ours := results.get(job + suffix):
+            if step := results.get(BASELINES[job]):
+                steps = ours.get("git's steps", GITS_STEPS)
+                found.append(step["seconds"] * steps / ours["seconds"])
+            elif whole := results.get(BASELINES[job] + suffix):
+                found.append(whole["seconds"] / ours["seconds"])
+    return found
 
 
 def main(work: Path, chosen: list[str]) -> None:
+    if unknown := set(chosen) - MEASUREMENTS.keys():
+        sys.exit(f"There is no {min(unknown)}. Choose from: {' '.join(MEASUREMENTS)}")
     work.mkdir(parents=True, exist_ok=True)
     results = {}
     for name, measure in MEASUREMENTS.items():
@@ -44,11 +92,10 @@ def main(work: Path, chosen: list[str]) -> None:
             print(f"{name}:")
             for key, value in results[name].items():
                 print(f"  {key:<58}{value:>10.3f}".rstrip("0").rstrip("."))
-    if results.keys() >= {"kept-folder", "fresh-build", "bisect"}:
-        ours, steps = results["bisect"]["cold: seconds"], math.ceil(math.log2(bisect_speed.COMMITS))
-        fresh, kept = results["fresh-build"]["seconds"] * steps, results["kept-folder"]["seconds"]
-        print(f"Against fresh builds (one measured build times {steps} steps): {fresh / ours:.1f}x")
-        print(f"Against a kept folder with Ninja and ccache: {kept / ours:.1f}x")
+    for job in BASELINES:
+        if each := ratios(job, results):
+            listed = ", ".join(f"{ratio:.1f}" for ratio in each)
+            print(f"{job}: {statistics.median(each):.1f} times faster (the median of {listed})")
 
 
 if __name__ == "__main__":
