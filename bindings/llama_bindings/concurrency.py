@@ -22,7 +22,7 @@ class Gate:
     signs in before it reads `_closed`, and `close` sets that before it reads who is in.
     """
 
-    def __init__(self, free: Callable[[], object], name: str = "tokenizer") -> None:
+    def __init__(self, free: Callable[[], object], name: str) -> None:
         """`free` may be called again, and must then do nothing."""
         self._free, self._name = free, name
         self._callers: list[int] = []  # a thread id for each call in flight

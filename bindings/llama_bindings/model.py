@@ -2,17 +2,16 @@
 
 import os
 import threading
-import weakref
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from llama_bindings.concurrency import Gate
-from llama_bindings.errors import LlamaError, TokenRangeError, UnsupportedError
+from llama_bindings.errors import LlamaError, UnsupportedError
 from llama_bindings.library import open_library
+from llama_bindings.loaded import Loaded
 from llama_bindings.loading import Overrides, complaints_of, free, load, refusal
 from llama_bindings.parameters import Parameters, set_parameters
 from llama_bindings.tensors import Hook, Tensor
@@ -22,7 +21,7 @@ Floats = NDArray[np.float32]
 _CELLS_ALWAYS_READ = 32
 
 
-class Model:
+class Model(Loaded):
     """Weights, and a context for one sequence. Calls from several threads take turns.
 
     `params` sets fields of `llama_model_params` and `llama_context_params`; all others keep the
@@ -41,7 +40,7 @@ class Model:
         hook: Callable[[Tensor], object] | None = None,
         hook_filter: Callable[[Tensor], bool] | None = None,
     ) -> None:
-        lib = self._library = open_library(Path(library), Path(header) if header else None)
+        lib = open_library(Path(library), Path(header) if header else None)
         if not lib.has("logits"):
             raise UnsupportedError("a Model needs llama.cpp of 28 September 2023 or later")
         model_params, self._params = lib.bind("params")(), lib.bind("context_params")()
@@ -50,10 +49,8 @@ class Model:
         if lib.has("clear_cells"):
             self._params.n_batch = max(self._batch_size, _CELLS_ALWAYS_READ)
         self._hook = Hook(lib, self._params, hook, hook_filter) if hook else None
-        self._handles = load(lib, Path(model), model_params, overrides or {})
-        free_once = weakref.finalize(self, free, lib, self._handles)
-        free_once.atexit = False  # another thread may still be in a call then
-        self._gate, self._turn = Gate(free_once, "model"), threading.RLock()
+        super().__init__(lib, load(lib, Path(model), model_params, overrides or {}), "model")
+        self._turn = threading.RLock()
         self.position = 0
         """How many ids have been evaluated since the last `reset`."""
         try:
@@ -63,12 +60,12 @@ class Model:
         except LlamaError:
             self.close()
             raise
-        self.vocab_size: int = self._bind("size")()
+        self.vocab_size = self._bind("size")()
         self.context_size: int = self._bind("context_size")()
 
     def evaluate(self, ids: Iterable[int], *, last: int | None = None) -> Floats:
         """Append ids to the sequence. Return a row of logits for each, or for the `last` few."""
-        tokens = self._checked(ids)
+        tokens = list(map(self._checked, ids))
         first_wanted = 0 if last is None else len(tokens) - min(max(last, 0), len(tokens))
         logits = np.empty((len(tokens) - first_wanted, self.vocab_size), np.float32)
         size = self._batch_size
@@ -87,7 +84,7 @@ class Model:
 
     def embed(self, ids: Iterable[int]) -> Floats:
         """Start a new sequence. Return its vector or, without pooling, a row for each id."""
-        tokens = self._checked(ids)
+        tokens = list(map(self._checked, ids))
         if not self._makes_embeddings:
             raise UnsupportedError('to embed, pass params={"embeddings": True}')
         limits = [name for name in ("n_batch", "n_ubatch") if hasattr(self._params, name)]
@@ -110,18 +107,6 @@ class Model:
         with self._turn, self._gate:
             if self.position or not self._handles["context"]:
                 self._new_context()  # the one way that every era and architecture has
-
-    def close(self) -> None:
-        self._gate.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def _bind(self, job: str, *offered: str) -> Callable[..., Any]:
-        return self._library.bind(job, *offered, **self._handles)
 
     def _has(self, part: str) -> bool:
         return self._library.has(f"has_{part}") and bool(self._bind(f"has_{part}")())
@@ -154,13 +139,6 @@ class Model:
         self._process([0] * min(_CELLS_ALWAYS_READ, self._bind("context_size")()), range(1))
         self._bind("clear_cells", "c0", "c1")(-1, -1)
         self.position = 0
-
-    def _checked(self, ids: Iterable[int]) -> list[int]:
-        tokens = list(ids)
-        for token in tokens:
-            if not 0 <= token < self.vocab_size:
-                raise TokenRangeError(f"token id {token} is not in 0..{self.vocab_size - 1}")
-        return tokens
 
     def _require_room(self, count: int) -> None:
         if not self._handles["context"]:

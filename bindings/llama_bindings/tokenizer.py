@@ -1,21 +1,19 @@
 """The public class."""
 
 import os
-import weakref
 from collections.abc import Callable, Iterable
 from itertools import chain
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from llama_bindings.concurrency import Gate
 from llama_bindings.errors import (
     LlamaError,
     LoadError,
-    TokenRangeError,
     UnsupportedError,
 )
 from llama_bindings.library import SPECIAL_TOKENS, open_library
-from llama_bindings.loading import Overrides, free, load_vocabulary
+from llama_bindings.loaded import Loaded
+from llama_bindings.loading import Overrides, load_vocabulary
 
 _MAX_LENGTH = 2**31 - 32  # the C API counts in int32_t
 _SLACK = 8  # tokens beyond one a byte: BOS, EOS, a prefixed space
@@ -32,7 +30,7 @@ class _Pieces(dict[int, bytes]):
         return piece
 
 
-class Tokenizer:
+class Tokenizer(Loaded):
     """A model's vocabulary, loaded by one libllama. Safe to share between threads.
 
     `header` is the library's own `llama.h`, and is looked for near the library if not given.
@@ -47,12 +45,9 @@ class Tokenizer:
         header: str | os.PathLike[str] | None = None,
         overrides: Overrides | None = None,
     ) -> None:
-        lib = self._library = open_library(Path(library), Path(header) if header else None)
+        lib = open_library(Path(library), Path(header) if header else None)
+        super().__init__(lib, load_vocabulary(lib, Path(model), overrides or {}), "tokenizer")
         self._allocate = lib.ffi.new_allocator(should_clear_after_alloc=False)
-        self._handles = load_vocabulary(lib, Path(model), overrides or {})
-        free_once = weakref.finalize(self, free, lib, self._handles)
-        free_once.atexit = False  # another thread may still be in a call then
-        self._gate = Gate(free_once)
         self._calls: dict[str, Callable[..., Any]] = {}
         try:
             if self.vocab_type == "none":  # llama.cpp would abort on the first call
@@ -63,7 +58,7 @@ class Tokenizer:
                 *("add_special|add_bos", "parse_special|special"),
             )
             self._piece = self._bind("piece", "token", "buf", "length", "lstrip", "special")
-            self.vocab_size: int = self._bind("size")()
+            self.vocab_size = self._bind("size")()
         except LlamaError:
             self.close()
             raise
@@ -204,32 +199,11 @@ class Tokenizer:
             return frozenset([names[value]])
         return frozenset(name for bit, name in names.items() if bit & value)
 
-    def close(self) -> None:
-        """Free the vocabulary, once calls on other threads have returned.
-
-        In a signal handler that interrupted a call, it returns at once and that call finishes.
-        """
-        self._gate.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def _bind(self, job: str, *offered: str) -> Callable[..., Any]:
-        return self._library.bind(job, *offered, **self._handles)
-
     def _ask(self, job: str, *tokens: int) -> Any:
         with self._gate:
             if job not in self._calls:
                 self._calls[job] = self._bind(job, "token") if tokens else self._bind(job)
             return self._calls[job](*map(self._checked, tokens))
-
-    def _checked(self, token: int) -> int:
-        if not 0 <= token < self.vocab_size:
-            raise TokenRangeError(f"token id {token} is not in 0..{self.vocab_size - 1}")
-        return token
 
     def _encode_all(
         self, texts: list[str | bytes], add_special: bool, parse_special: bool | None
