@@ -16,7 +16,7 @@ from llama_bisect.auditing.corpus import make_corpus
 from llama_bisect.inputs.chat import ChatTemplate, messages_of, read_request
 from llama_bisect.inputs.gguf_metadata import read_metadata
 from llama_bisect.inputs.settings import parse_value
-from llama_bisect.oracles.tokens.vocabulary_diff import summarise
+from llama_bisect.oracles.metadata_diff import summarise
 from llama_build.convert.folders import ModelFolder
 from support.command import cli
 from support.models import write_gguf, write_json

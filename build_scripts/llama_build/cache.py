@@ -173,6 +173,12 @@ class Cache:
             with self.temporary() as folder:
                 return self.put(kind, key, folder, make(folder), growing=growing)
 
+    def replace(self, kind: str, key: str, facts: Any) -> None:
+        """Put an entry of facts alone in the place of any that is there."""
+        if stale := self.get(kind, key):
+            self.discard(stale)
+        self.ensure(kind, key, lambda _: facts)
+
     def discard(self, entry: Entry) -> None:
         with self._lock:
             self._remove(entry.path)

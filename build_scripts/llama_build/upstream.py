@@ -133,16 +133,19 @@ def parts_for(programs: Collection[str]) -> dict[str, str]:
     return {"LLAMA_BUILD_TESTS": "OFF"} if programs else _LIBRARY_ONLY
 
 
+def _files_of(backend: str) -> re.Pattern[str]:
+    return re.compile(rf"(ggml/src/)?(ggml-{backend}|{backend}-shaders)")
+
+
 def backend_files(backend: str) -> re.Pattern[str]:
-    name = "(cuda|hip)" if backend == "hip" else backend
-    return re.compile(rf"(ggml/src/)?(ggml-{name}|{name}-shaders)")
+    return _files_of("(cuda|hip)" if backend == "hip" else backend)
 
 
 def may_be_built(path: str, backend: str, with_programs: bool) -> bool:
     """By its name alone."""
     others = {"cuda", "hip", "musa", "vulkan", "metal", "sycl", "kompute", "opencl", "cann", "rpc"}
     others -= {backend, "cuda"} if backend == "hip" else {backend}
-    if any(re.match(rf"(ggml/src/)?(ggml-{name}|{name}-shaders)", path) for name in others):
+    if any(_files_of(name).match(path) for name in others):
         return False
     if _NEVER_BUILT.match(path):
         return False

@@ -18,7 +18,7 @@ from llama_bisect.inputs.cases import Case
 from llama_bisect.inputs.metric import Metric
 from llama_bisect.jobs import Job
 from llama_bisect.observations import Reading
-from llama_bisect.results import NO_INPUT, Bisection, Column, Status, short
+from llama_bisect.results import NO_INPUT, Bisection, Status, short
 from llama_build import Level
 
 logger = logging.getLogger(__name__)
@@ -72,10 +72,9 @@ def follow_a_rate(question: Regression, unstable: Bisection) -> Bisection:
 
 def _begin(question: Regression, sampler: Sampler, cases: Sequence[Case]) -> Bisection:
     logger.info("Warming up the endpoints %s and %s", *map(short, question.ends))
-    columns = []
-    for name, end in zip(question.names(), question.ends, strict=True):
+    for end in question.ends:
         sampler.warm_up(end)
-        columns.append(Column(name, sampler.first[end], question.observer.source.describe(end)))
+    columns = question.columns(sampler.first)
     return Bisection(
         status=Status.NO_CHANGE, message="", cases=list(cases) or [NO_INPUT], endpoints=columns
     )

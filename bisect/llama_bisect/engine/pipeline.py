@@ -58,6 +58,13 @@ class Question(ABC):
     def names(self) -> tuple[str, str]:
         """Of the endpoints' columns."""
 
+    def columns(self, probes: Mapping[str, Probe]) -> list[Column]:
+        """The endpoints', out of the probes of revisions."""
+        return [
+            Column(name, probes[end], self.observer.source.describe(end))
+            for name, end in zip(self.names(), self.ends, strict=True)
+        ]
+
     @abstractmethod
     def examine(self, ends: Sequence[Probe]) -> Start: ...
 
@@ -145,14 +152,11 @@ class _Attempt:
         return result
 
     def _begin(self, start: Start, probes: Sequence[Probe]) -> tuple[Search, Bisection]:
-        question, source = self._question, self._observer.source
+        question = self._question
         cases = [question.cases[index] for index in start.followed] if question.cases else []
         ends = dict(zip(question.ends, probes, strict=True))
         search = self._search = Search(self._observer, cases, start.criterion, self._full, ends)
-        columns = [
-            Column(name, ends[end], source.describe(end))
-            for name, end in zip(question.names(), question.ends, strict=True)
-        ]
+        columns = question.columns(ends)
         if start.expected:
             columns.append(Column("expected", Probe((start.expected,))))
         return search, Bisection(

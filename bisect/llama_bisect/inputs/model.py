@@ -19,7 +19,7 @@ from llama_bisect.inputs.gguf_writing import write_without_tensors
 from llama_bisect.inputs.model_names import FIRST_SHARD, Remote, find_model, shard_names
 from llama_build import Host, HostError, InputError
 from llama_build.cache import digest
-from llama_build.convert.folders import LFS_POINTER
+from llama_build.convert.folders import refuse_lfs_pointer
 
 logger = logging.getLogger(__name__)
 
@@ -165,8 +165,7 @@ def open_model(host: Host, model: str | Path, with_weights: bool = False) -> Mod
         )
         raise InputError(f"cannot read the model {name}: {error.strerror}{hint}") from error
     opened = ModelFile(path, key, "llama", is_gguf=start.startswith(b"GGUF"), stamps=stamps)
-    if start.startswith(LFS_POINTER):
-        raise InputError(f"{name} is a Git LFS pointer, not the model: run git lfs pull")
+    refuse_lfs_pointer(name, start)
     if start.startswith(_PRE_GGUF):
         return opened
     if not opened.is_gguf:

@@ -11,6 +11,7 @@ from llama_bisect.inputs.chat import Request, messages_of
 from llama_bisect.inputs.metric import Metric
 from llama_bisect.jobs import Job, Needs
 from llama_bisect.observations import Observation, Probe
+from llama_bisect.oracles.converting import tell_the_side
 from llama_bisect.reports.document import Block
 from llama_bisect.resources import Resources
 from llama_bisect.results import Bisection, Change, Departure
@@ -85,9 +86,9 @@ class Oracle(ABC):
     def __init__(self, resources: Resources) -> None:
         self.resources, self.settings = resources, resources.settings
 
-    @staticmethod
-    @abstractmethod
-    def is_asked_for(settings: Settings) -> bool: ...
+    @classmethod
+    def is_asked_for(cls, settings: Settings) -> bool:
+        return settings.watch == cls.name
 
     # Inputs
 
@@ -201,10 +202,12 @@ class Oracle(ABC):
         """Where inside the computation a change begins."""
         return None
 
-    def add_details(  # noqa: B027 (most oracles have none)
+    def add_details(
         self, change: Change, before: Probe, after: Probe, is_new: Callable[[str, str], bool]
     ) -> None:
         """`is_new(a, b)`: does a's library, with b's converter, show the new behaviour?"""
+        if self.settings.convert:
+            tell_the_side(self.resources, change, before, after, is_new)
 
     @abstractmethod
     def options(self, case: Case) -> list[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from llama_bisect.observations import Probe
-from llama_bisect.oracles.tokens.vocabulary_diff import summarise
+from llama_bisect.oracles.metadata_diff import summarise
 from llama_bisect.resources import Resources
 from llama_bisect.results import Change
 
@@ -16,8 +16,6 @@ def tell_the_side(
     is_new: Callable[[str, str], bool],
 ) -> None:
     """Cross each side's library with the other's converter."""
-    if not resources.settings.convert:
-        return
     if before.model and after.model:
         if before.model.key == after.model.key:
             return

@@ -8,7 +8,6 @@ from llama_bisect.jobs import Job, Needs
 from llama_bisect.observations import Probe
 from llama_bisect.oracles.base import Observe
 from llama_bisect.oracles.tokens.oracle import TokenOracle
-from llama_bisect.settings import Settings
 from llama_build import InputError
 
 
@@ -18,10 +17,6 @@ class VocabularyOracle(TokenOracle):
     name = "vocab"
     own_cases = (VOCABULARY,)
     second_look = (1, 0)
-
-    @staticmethod
-    def is_asked_for(settings: Settings) -> bool:
-        return settings.watch == VocabularyOracle.name
 
     def check_cases(self, cases: Sequence[Case]) -> None:
         if any(case.kind != VOCABULARY.kind for case in cases):

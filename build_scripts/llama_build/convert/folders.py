@@ -24,7 +24,7 @@ _WANTED = [
     *("*.model", "tokenizer.model.*", "*.spm", "*.tiktoken"),
 ]
 _UNWANTED = ["*.index.json", "onnx/*", "coreml/*", "openvino/*", "original/*", ".*"]
-LFS_POINTER = b"version https://git-lfs"
+_LFS_POINTER = b"version https://git-lfs"
 
 
 @dataclass(frozen=True)
@@ -102,6 +102,11 @@ def _download(model_id: str) -> Path:
         return Path(snapshot_download(model_id, allow_patterns=_WANTED, ignore_patterns=_UNWANTED))
 
 
+def refuse_lfs_pointer(name: object, start: bytes) -> None:
+    if start.startswith(_LFS_POINTER):
+        raise InputError(f"{name} is a Git LFS pointer: run git lfs pull")
+
+
 def is_copied(inner: str, trusted: bool) -> bool:
     """Whether a file at this path in a model's folder belongs in our copy."""
     wanted = any(fnmatch.fnmatch(inner, pattern) for pattern in _WANTED)
@@ -127,16 +132,14 @@ def _checksums(origin: Path, trusted: bool) -> dict[str, str]:
         inner = path.relative_to(origin).as_posix()
         if is_copied(inner, trusted) and path.is_file():
             data = path.read_bytes()
-            if data.startswith(LFS_POINTER):
-                raise InputError(f"{path} is a Git LFS pointer: run git lfs pull")
+            refuse_lfs_pointer(path, data)
             checksums[inner] = hashlib.sha256(data).hexdigest()
     return checksums
 
 
 def _one_file(host: Host, path: Path) -> ModelFolder:
     data = path.read_bytes()
-    if data.startswith(LFS_POINTER):
-        raise InputError(f"{path} is a Git LFS pointer: run git lfs pull")
+    refuse_lfs_pointer(path, data)
     inner = f"tokenizer{path.suffix}"
 
     def copy(folder: Path) -> None:

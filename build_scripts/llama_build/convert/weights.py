@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llama_build.cache import digest
-from llama_build.convert.folders import LFS_POINTER, ModelFolder, asking_the_hub
+from llama_build.convert.folders import ModelFolder, asking_the_hub, refuse_lfs_pointer
 from llama_build.errors import HostError, InputError
 from llama_build.host import Host
 from llama_build.system.files import HAS_LINKS
@@ -80,8 +80,7 @@ def open_weights(host: Host, folder: ModelFolder) -> Weights:
         raise InputError(f"{folder.name} has no weights, such as model.safetensors")
     for file in files:
         with file.open("rb") as start:
-            if start.read(len(LFS_POINTER)) == LFS_POINTER:
-                raise InputError(f"{file} is a Git LFS pointer: run git lfs pull")
+            refuse_lfs_pointer(file, start.read(1024))
     size = sum(file.stat().st_size for file in files)
     logger.info(
         "Each converter that gives other bytes takes about %.0f MB of the cache", size / 1e6

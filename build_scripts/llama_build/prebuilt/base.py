@@ -70,11 +70,8 @@ class Published(Source):
         return dict(entry.facts) if entry else self._refresh()
 
     def _refresh(self) -> Listing:
-        cache, key = self._host.cache, digest(self.name, self._address)
         listing = sorted(self._list().items(), key=lambda item: number_of(item[0]))
-        if stale := cache.get("listings", key):
-            cache.discard(stale)
-        cache.ensure("listings", key, lambda _: listing)
+        self._host.cache.replace("listings", digest(self.name, self._address), listing)
         self._is_fresh = True
         return dict(listing)
 

@@ -57,9 +57,7 @@ class Releases(Source):
         from llama_build.sources.index import list_releases
 
         listing = sorted(list_releases(self._host).items(), key=lambda item: Version(item[0]))
-        if stale := self._host.cache.get("listings", self._listing_key):
-            self._host.cache.discard(stale)
-        self._host.cache.ensure("listings", self._listing_key, lambda _: listing)
+        self._host.cache.replace("listings", self._listing_key, listing)
         self._fresh = True
         return dict(listing)
 

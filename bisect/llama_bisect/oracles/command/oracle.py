@@ -1,6 +1,5 @@
 """A command's standard output and exit status."""
 
-import difflib
 import logging
 from collections.abc import Hashable, Iterator, Sequence
 
@@ -9,9 +8,9 @@ from llama_bisect.inputs.metric import Metric
 from llama_bisect.jobs import Job, Needs
 from llama_bisect.observations import Observation, Probe
 from llama_bisect.oracles.base import ROUNDS_AGAINST_LUCK, Aspect, Oracle, Paths, Repeats, Sides
+from llama_bisect.oracles.command import view
 from llama_bisect.oracles.command.trial import Trial
-from llama_bisect.quoting import printable
-from llama_bisect.reports.document import Block, Code, Facts, Paragraph
+from llama_bisect.reports.document import Block
 from llama_bisect.resources import Resources
 from llama_bisect.settings import Settings
 from llama_build import Build, InputError, Level, upstream
@@ -22,7 +21,6 @@ from llama_build.system.shells import users_shell
 logger = logging.getLogger(__name__)
 
 _TIMEOUT = 600
-_MOST_LINES, _LINES_OF_A_SAMPLE, _LONGEST = 120, 12, 400
 _UNUSED = (
     "the command uses nothing of the build's programs and libraries: name a program such as"
     " llama-cli without a path, or add --target PROGRAM, or look under $LLAMA_BISECT_PREFIX"
@@ -44,32 +42,6 @@ def _failure(seen: Observation) -> Hashable | None:
         return seen.outcome, seen.signal
     is_a_verdict = seen.output is None
     return seen.status if seen.status and not is_a_verdict else None
-
-
-def text_diff(before: tuple[str, bytes], after: tuple[str, bytes]) -> Iterator[Block]:
-    """Of two named texts."""
-    (old_name, old_text), (new_name, new_text) = before, after
-    old, new = _lines(old_text), _lines(new_text)
-    same = 0
-    while same < min(len(old), len(new)) and old[same] == new[same]:
-        same += 1
-    window = slice(max(0, same - 2), same + 10 * _MOST_LINES)  # difflib is quadratic
-    diff = difflib.unified_diff(old[window], new[window], old_name, new_name, n=2, lineterm="")
-    lines = ["…" if line.startswith("@@") else line for line in diff]
-    del lines[2:3]  # only a gap between two hunks is marked
-    if lines:
-        yield _excerpt(lines, _MOST_LINES, "diff", old[window.stop :] != new[window.stop :])
-
-
-def _lines(text: bytes) -> list[str]:
-    return [printable(line) for line in text.decode(errors="surrogateescape").split("\n")]
-
-
-def _excerpt(lines: list[str], most: int, language: str = "", goes_on: bool = False) -> Code:
-    shown = [line if len(line) <= _LONGEST else line[:_LONGEST] + "…" for line in lines[:most]]
-    if goes_on or len(lines) > most:
-        shown.append("… and more; --json has it all")
-    return Code("\n".join(shown), language)
 
 
 class CommandOracle(Oracle):
@@ -100,8 +72,8 @@ class CommandOracle(Oracle):
         self._runs_a_model: bool | None = None
         """Known only from what it has asked of a lean build."""
 
-    @staticmethod
-    def is_asked_for(settings: Settings) -> bool:
+    @classmethod
+    def is_asked_for(cls, settings: Settings) -> bool:
         return settings.command is not None
 
     def check_cases(self, cases: Sequence[Case]) -> None:
@@ -209,19 +181,4 @@ class CommandOracle(Oracle):
 
     @staticmethod
     def show(case: Case, sides: Sides) -> Iterator[Block]:
-        yield Facts(
-            [
-                (name, f"{seen.summary} {seen.detail}" if seen.status else seen.summary)
-                for name, seen in sides
-            ]
-        )
-        if len(sides) == 2 and all(seen.ok for _, seen in sides):
-            old, new = ((name, seen.output or b"") for name, seen in sides)
-            yield from text_diff(old, new)
-            if old[1] and old[1] == new[1]:  # it may show a mistake in the command
-                yield Paragraph("Both print:")
-                yield _excerpt(_lines(old[1].rstrip()), _LINES_OF_A_SAMPLE)
-        for name, seen in sides:
-            if seen.log:
-                yield Paragraph(f"The end of the server's log, {name}:")
-                yield Code(seen.log)
+        return view.endings(sides)

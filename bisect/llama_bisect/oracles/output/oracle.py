@@ -1,6 +1,6 @@
 """The logits and generated tokens, or the embedding, that a revision makes of each case."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from threading import Lock
@@ -11,19 +11,17 @@ from llama_bisect.inputs.metric import Metric
 from llama_bisect.inputs.model import ModelFile
 from llama_bisect.jobs import Job, Needs
 from llama_bisect.observations import Inference, Observation, Outcome, Probe
-from llama_bisect.oracles import converting
+from llama_bisect.oracles.arguments import case_options
 from llama_bisect.oracles.base import ROUNDS_AGAINST_LUCK, Aspect, Oracle, Paths, Repeats, Sides
 from llama_bisect.oracles.output import models, view
 from llama_bisect.oracles.output.reproduction import upstream_command
 from llama_bisect.oracles.output.running import Run, Runs, Setup, WrongInput, threads_on
 from llama_bisect.oracles.output.tasks import BATCH, Task
 from llama_bisect.oracles.tokens.aspects import behaviour
-from llama_bisect.oracles.tokens.oracle import case_options
 from llama_bisect.quoting import counted
 from llama_bisect.reports.document import Block
 from llama_bisect.resources import Resources
 from llama_bisect.results import Bisection, Change, Departure
-from llama_bisect.settings import Settings
 from llama_build import Build, InputError, upstream
 from llama_build.native.options import SHORTCUTS
 
@@ -65,10 +63,6 @@ class OutputOracle(Oracle):
         self._traits: dict[str, models.Traits] = {}
         self._baselines: dict[Case, Baseline] = {}
         self._past: dict[str, tuple[Run, Baseline | None]] = {}
-
-    @staticmethod
-    def is_asked_for(settings: Settings) -> bool:
-        return settings.watch == OutputOracle.name
 
     def check_cases(self, cases: Sequence[Case]) -> None:
         for case in require_cases(cases):
@@ -242,11 +236,6 @@ class OutputOracle(Oracle):
             path = (old.answer.not_finite or new.answer.not_finite)[0]
         is_exact = self.settings.tolerance == 0
         return find_departure(self._runs, old, new, baseline.script, path, is_exact)
-
-    def add_details(
-        self, change: Change, before: Probe, after: Probe, is_new: Callable[[str, str], bool]
-    ) -> None:
-        converting.tell_the_side(self.resources, change, before, after, is_new)
 
     def options(self, case: Case) -> list[str]:
         words = ["--watch", self.name]

@@ -1,13 +1,11 @@
 """The command that shows a case with llama.cpp's own programs."""
 
-import sys
-
 from llama_bisect.inputs.cases import Case
 from llama_bisect.inputs.settings import Value
+from llama_bisect.oracles.arguments import as_argument
 from llama_bisect.oracles.output.tasks import Task, context_size
 from llama_build.system.shells import users_shell
 
-_INLINE = 2000  # bytes of text that still make a readable argument
 _OPTIONS = {
     "n_ctx": "-c",
     "n_batch": "-b",
@@ -49,8 +47,7 @@ def _word(value: Value) -> str:
 
 
 def _prompt(case: Case) -> list[str]:
-    text = case.text.decode(sys.getfilesystemencoding(), "surrogateescape")
-    if len(case.text) <= _INLINE and users_shell().can_pass(text):
+    if (text := as_argument(case.text)) is not None:
         return ["-p", text]
     is_a_file = case.origin[:1] == ("--file",)
     return ["-bf", case.origin[1] if is_a_file else "PROMPT_FILE"]  # -f drops a last newline

@@ -1,6 +1,6 @@
 """The prompt and the ids that a revision's own server makes of each conversation."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -12,15 +12,12 @@ from llama_bisect.inputs.metric import Metric
 from llama_bisect.inputs.model import ModelFile
 from llama_bisect.jobs import Job, Needs
 from llama_bisect.observations import Observation, Probe
-from llama_bisect.oracles import converting
 from llama_bisect.oracles.base import ROUNDS_AGAINST_LUCK, Aspect, Oracle, Paths, Repeats, Sides
-from llama_bisect.oracles.command.oracle import text_diff
+from llama_bisect.oracles.command.view import server_logs, text_diff
 from llama_bisect.oracles.template.conversations import CONVERSATIONS
 from llama_bisect.oracles.tokens import aspects, view
 from llama_bisect.quoting import counted, quoted
-from llama_bisect.reports.document import Block, Code, Facts, Paragraph
-from llama_bisect.results import Change
-from llama_bisect.settings import Settings
+from llama_bisect.reports.document import Block, Code, Facts
 from llama_build import Build, InputError, upstream
 from llama_build.cache import digest
 from llama_build.system.shells import users_shell
@@ -42,10 +39,6 @@ class TemplateOracle(Oracle):
     second_look = (2, 5)
     cases_are_cheap = False
     can_be_audited = True
-
-    @staticmethod
-    def is_asked_for(settings: Settings) -> bool:
-        return settings.watch == TemplateOracle.name
 
     def chat_case(self, request: Request) -> Case:
         return as_case(request)
@@ -115,11 +108,6 @@ class TemplateOracle(Oracle):
     def advice(self, good: Probe) -> list[str]:
         return ["try --watch vocab, for a model that never stops"]
 
-    def add_details(
-        self, change: Change, before: Probe, after: Probe, is_new: Callable[[str, str], bool]
-    ) -> None:
-        converting.tell_the_side(self.resources, change, before, after, is_new)
-
     def options(self, case: Case) -> list[str]:
         words = ["--watch", self.name, *(case.origin or ["--chat", "CHAT_FILE"])]
         if case.ids is not None:
@@ -150,6 +138,4 @@ class TemplateOracle(Oracle):
             yield from text_diff(first, other)
         if first[1] and not others:
             yield Code(first[1].decode())
-        for name, seen in sides:
-            if seen.log:
-                yield from (Paragraph(f"The end of the server's log, {name}:"), Code(seen.log))
+        yield from server_logs(sides)

@@ -2,9 +2,8 @@
 
 import os
 import re
-import sys
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -13,7 +12,7 @@ from llama_bisect.facts import differences, stated_by_all
 from llama_bisect.inputs.cases import VOCABULARY, Case, Kind, require_cases
 from llama_bisect.jobs import Job, Needs
 from llama_bisect.observations import Observation, Probe
-from llama_bisect.oracles import converting
+from llama_bisect.oracles.arguments import INLINE, case_options
 from llama_bisect.oracles.base import (
     ROUNDS_AGAINST_LUCK,
     Aspect,
@@ -28,7 +27,6 @@ from llama_bisect.oracles.tokens.library import LibraryProber
 from llama_bisect.quoting import counted
 from llama_bisect.reports.document import Block
 from llama_bisect.results import Change
-from llama_bisect.settings import Settings
 from llama_build import Build, InputError, upstream
 from llama_build.convert.converter import CONVERTER_FILES
 from llama_build.native.options import SHORTCUTS
@@ -39,35 +37,12 @@ from llama_build.system.shells import users_shell
 _OPTIMISE_FROM = 4_000_000
 # Ids that vary mostly do so from call to call, so a short text is repeated within each process.
 _ROUNDS, _COPIES, _SHORT = 2, 8, 10_000
-_INLINE = 2000  # bytes of text, or ids, that still make a readable argument
-
-
-def case_options(case: Case) -> list[str]:
-    """The words that give a case on the command line."""
-    words = []
-    if not case.add_special:
-        words.append("--no-add-special")
-    if not case.parse_special:
-        words.append("--no-parse-special")
-    text = case.text.decode(sys.getfilesystemencoding(), "surrogateescape")
-    if len(case.text) <= _INLINE and users_shell().can_pass(text):
-        given = ["--text", text]
-    else:
-        given = list(case.origin or ["--file", "PROMPT_FILE"])
-    words += given
-    if case.ids is not None and given[0] != "--cases" and len(case.ids) <= _INLINE:
-        words += ["--expect", str(list(case.ids)).replace(" ", "")]
-    return words
 
 
 class TokenOracle(Oracle):
     name = "tokens"
     aspect = aspects.BY_IDS
     can_be_audited = True
-
-    @staticmethod
-    def is_asked_for(settings: Settings) -> bool:
-        return settings.watch == TokenOracle.name
 
     def check_cases(self, cases: Sequence[Case]) -> None:
         if any(case.kind == Kind.CHAT for case in require_cases(cases)):
@@ -162,7 +137,7 @@ class TokenOracle(Oracle):
         ]
 
     def upstream_command(self, case: Case) -> str:
-        if case.kind != Kind.TEXT or len(case.text) > _INLINE or self.settings.overrides:
+        if case.kind != Kind.TEXT or len(case.text) > INLINE or self.settings.overrides:
             return ""
         model = self.resources.model_name
         if model.startswith("vocab:"):
@@ -177,11 +152,6 @@ class TokenOracle(Oracle):
         # Its own escapes keep every byte, through any shell, editor and web page.
         text = re.sub(rb"[^ -~]|\\", lambda byte: b"\\x%02x" % byte[0][0], case.text)
         return users_shell().command([*words, "-p", text.decode()])
-
-    def add_details(
-        self, change: Change, before: Probe, after: Probe, is_new: Callable[[str, str], bool]
-    ) -> None:
-        converting.tell_the_side(self.resources, change, before, after, is_new)
 
     def options(self, case: Case) -> list[str]:
         return case_options(case)
