@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from llama_bindings.decoding import Decoder
 from llama_bindings.errors import (
     ClosedError,
     HeaderError,
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ClosedError",
+    "Decoder",
     "HeaderError",
     "LibraryError",
     "LlamaError",

@@ -27,8 +27,11 @@ class Declarations:
 
 
 def find_header(library: Path) -> Path:
-    """Look where an install (`lib/`, `lib/TRIPLE/`) or a build (`build/bin/`) leaves it."""
-    for folder in library.parents[:3]:
+    """Look where an install (`lib/`, `lib/TRIPLE/`) or a build (`build/bin/`) leaves it.
+
+    Visual Studio puts a build one folder deeper.
+    """
+    for folder in library.parents[: 4 if library.parent.name == "Release" else 3]:
         for header in (folder / "llama.h", folder / "include" / "llama.h"):
             if header.is_file():
                 return header

@@ -171,9 +171,7 @@ _opened: dict[tuple[Path, Path], Library] = {}
 
 
 def open_library(path: Path, header: Path | None) -> Library:
-    path = path.absolute()
-    if not path.is_file():
-        raise LibraryError(f"no such library: {path}")
+    path = linking.find_library(path.absolute())
     key = (path, (header or find_header(path.resolve())).absolute())
     with loading():
         if key not in _opened:

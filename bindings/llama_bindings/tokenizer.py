@@ -1,11 +1,15 @@
-"""The public class."""
+"""Text to ids and back, by one libllama."""
 
 import os
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from llama_bindings.concurrency import Gate
+from llama_bindings.decoding import Decoder
 from llama_bindings.errors import (
     LlamaError,
     LoadError,
@@ -14,11 +18,55 @@ from llama_bindings.errors import (
 from llama_bindings.library import SPECIAL_TOKENS, open_library
 from llama_bindings.loaded import Loaded
 from llama_bindings.loading import Overrides, load_vocabulary
+from llama_bindings.offsets.aligner import Aligner
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+T = TypeVar("T")
 
 _MAX_LENGTH = 2**31 - 32  # the C API counts in int32_t
 _SLACK = 8  # tokens beyond one a byte: BOS, EOS, a prefixed space
 _SHORT_PIECE = 64  # bytes; a longer piece takes a second call
 _BATCH_CHUNKS = 8  # per thread, so that uneven texts still keep every thread busy
+_KEPT_FOR_PICKLES = 4
+
+
+@dataclass(frozen=True)
+class _Origin:
+    """What a pickle holds."""
+
+    model: Path
+    library: Path
+    header: Path
+    overrides: tuple[tuple[str, bool | int | float | str], ...]
+    stamps: tuple[tuple[int, int], ...]
+
+
+def _stamps(*paths: Path) -> tuple[tuple[int, int], ...]:
+    return tuple((status.st_size, status.st_mtime_ns) for status in map(Path.stat, paths))
+
+
+@lru_cache(_KEPT_FOR_PICKLES)
+def _reopened(origin: _Origin) -> "Tokenizer":
+    """A process pool unpickles its function anew for every task."""
+    overrides = dict(origin.overrides)
+    tokenizer = Tokenizer(origin.model, origin.library, header=origin.header, overrides=overrides)
+    if tokenizer._origin != origin:
+        raise LoadError(f"{origin.model} or its library has changed since it was first opened")
+    return tokenizer
+
+
+def _as_bytes(text: str | bytes) -> bytes:
+    if not isinstance(text, str | bytes):
+        raise TypeError(f"expected one str or bytes, not a {type(text).__name__}")
+    return text.encode() if isinstance(text, str) else text
+
+
+def _ids_of(ids: Iterable[int]) -> Iterable[int]:
+    """numpy's own numbers are ten times slower to look up."""
+    return ids.tolist() if hasattr(ids, "tolist") else ids
 
 
 class _Pieces(dict[int, bytes]):
@@ -33,6 +81,7 @@ class _Pieces(dict[int, bytes]):
 class Tokenizer(Loaded):
     """A model's vocabulary, loaded by one libllama. Safe to share between threads.
 
+    `library` is a libllama, or a folder that holds a build or an installation of one.
     `header` is the library's own `llama.h`, and is looked for near the library if not given.
     `overrides` replaces metadata for this load; the file is not changed.
     """
@@ -47,6 +96,8 @@ class Tokenizer(Loaded):
     ) -> None:
         lib = open_library(Path(library), Path(header) if header else None)
         super().__init__(lib, load_vocabulary(lib, Path(model), overrides or {}), "tokenizer")
+        file, given = Path(model).absolute(), tuple((overrides or {}).items())
+        self._origin = _Origin(file, lib.path, lib.header, given, _stamps(file, lib.path))
         self._allocate = lib.ffi.new_allocator(should_clear_after_alloc=False)
         self._calls: dict[str, Callable[..., Any]] = {}
         try:
@@ -78,10 +129,36 @@ class Tokenizer(Loaded):
 
         `parse_special=None` parses special tokens where the library can; `True` insists.
         """
-        if not isinstance(text, str | bytes):
-            raise TypeError("encode takes one str or bytes; use encode_batch for several")
+        return self._encode_one(text, add_special, parse_special, self._library.ffi.unpack)
+
+    def encode_to_numpy(
+        self, text: str | bytes, *, add_special: bool = True, parse_special: bool | None = None
+    ) -> "NDArray[np.int32]":
+        """`encode`, with no Python list in between."""
+        import numpy as np
+
+        def as_array(buffer: Any, count: int) -> "NDArray[np.int32]":
+            return np.frombuffer(self._library.ffi.buffer(buffer), np.int32, count).copy()
+
+        return self._encode_one(text, add_special, parse_special, as_array)
+
+    def count(
+        self, text: str | bytes, *, add_special: bool = True, parse_special: bool | None = None
+    ) -> int:
+        """How many ids `encode` gives."""
+        return self._encode_one(text, add_special, parse_special, lambda _, count: count)
+
+    def offsets(
+        self, text: str | bytes, *, add_special: bool = True, parse_special: bool | None = None
+    ) -> list[tuple[int, int]]:
+        """For each id of `encode`, its start and end in the `str` or `bytes` given.
+
+        Raises `UnsupportedError` if the tokens do not account for the text.
+        """
         with self._gate:
-            return self._encode_all([text], add_special, parse_special)[0]
+            ids = self.encode(text, add_special=add_special, parse_special=parse_special)
+            parsed = parse_special is None or bool(parse_special)
+            return self._aligner.spans(text, ids, bool(add_special), parsed)
 
     def encode_batch(
         self,
@@ -100,10 +177,11 @@ class Tokenizer(Loaded):
         items = list(dict.fromkeys(given))  # lines repeat, blank ones most of all
         threads = threads or os.cpu_count() or 1
         size = len(items) // (threads * _BATCH_CHUNKS) + 1
+        as_list = self._library.ffi.unpack
         with self._gate, ThreadPoolExecutor(threads) as pool:
             chunks = pool.map(
-                lambda i: self._encode_all(items[i : i + size], add_special, parse_special),
-                range(0, len(items), size),
+                lambda chunk: self._encode_all(chunk, add_special, parse_special, as_list),
+                (items[start : start + size] for start in range(0, len(items), size)),
             )
             encoded = dict(zip(items, chain.from_iterable(chunks), strict=True))
         return [encoded[text].copy() for text in given]
@@ -115,11 +193,24 @@ class Tokenizer(Loaded):
 
     def pieces(self, ids: Iterable[int]) -> list[bytes]:
         with self._gate:
-            return list(map(self._pieces.__getitem__, ids))
+            return list(map(self._pieces.__getitem__, _ids_of(ids)))
 
     def decode(self, ids: Iterable[int]) -> bytes:
         """The pieces' bytes, joined, none dropped."""
         return b"".join(self.pieces(ids))
+
+    def decode_text(
+        self, ids: Iterable[int], *, errors: str = "replace", skip_special: bool = False
+    ) -> str:
+        """`decode` as UTF-8. `skip_special` leaves out control tokens, such as BOS."""
+        if skip_special:
+            ids = [token for token in _ids_of(ids) if token not in self._control_ids]
+        return self.decode(ids).decode(errors=errors)
+
+    def decoder(self, *, errors: str = "replace", skip_special: bool = False) -> Decoder:
+        """For ids that arrive one by one. All that it gives, joined, is their `decode_text`."""
+        skipped = self._control_ids if skip_special else frozenset()
+        return Decoder(lambda token: b"" if token in skipped else self.piece(token), errors)
 
     def detokenize(
         self, ids: Iterable[int], *, remove_special: bool = False, unparse_special: bool = True
@@ -188,6 +279,16 @@ class Tokenizer(Loaded):
         with self._gate:
             return bytes(self._library.ffi.string(self._ask("text", token)))
 
+    def token_id(self, spelling: str | bytes) -> int | None:
+        """The id whose `token_text` this is, or None."""
+        with self._gate:
+            return self._ids_by_spelling.get(_as_bytes(spelling))
+
+    def piece_id(self, piece: str | bytes) -> int | None:
+        """The id whose `piece` this is, such as that of ` the`, or None."""
+        with self._gate:
+            return self._ids_by_piece.get(_as_bytes(piece))
+
     def token_score(self, token: int) -> float:
         return float(self._ask("score", token))
 
@@ -199,20 +300,72 @@ class Tokenizer(Loaded):
             return frozenset([names[value]])
         return frozenset(name for bit, name in names.items() if bit & value)
 
+    def __getstate__(self) -> _Origin:
+        with self._gate:
+            return self._origin
+
+    def __setstate__(self, origin: _Origin) -> None:
+        """Copies in one process share a vocabulary, but each is closed by itself."""
+        self._shared = _reopened(origin)
+        vars(self).update(vars(self._shared))
+        self._gate = Gate(lambda: None, "tokenizer")
+
+    @cached_property
+    def _aligner(self) -> Aligner:
+        return Aligner(self)
+
+    @cached_property
+    def _control_ids(self) -> frozenset[int]:
+        return self._ids_with("control")
+
+    @cached_property
+    def _ids_by_spelling(self) -> dict[bytes, int]:
+        """Of several tokens that are spelt alike, llama.cpp too takes the last."""
+        return {self.token_text(token): token for token in range(self.vocab_size)}
+
+    @cached_property
+    def _ids_by_piece(self) -> dict[bytes, int]:
+        """A byte's own token comes before the others, so it yields to any that has its piece."""
+        tokens = range(self.vocab_size)
+        in_order = sorted(tokens, key=self._ids_with("byte").__contains__, reverse=True)
+        pairs = zip(self.pieces(in_order), in_order, strict=True)
+        return {piece: token for piece, token in pairs if piece}
+
+    def _ids_with(self, attribute: str) -> frozenset[int]:
+        tokens = range(self.vocab_size)
+        return frozenset(token for token in tokens if attribute in self.token_attributes(token))
+
     def _ask(self, job: str, *tokens: int) -> Any:
         with self._gate:
             if job not in self._calls:
                 self._calls[job] = self._bind(job, "token") if tokens else self._bind(job)
             return self._calls[job](*map(self._checked, tokens))
 
+    def _encode_one(
+        self,
+        text: str | bytes,
+        add_special: bool,
+        parse_special: bool | None,
+        read: Callable[[Any, int], T],
+    ) -> T:
+        if not isinstance(text, str | bytes):
+            raise TypeError("this takes one str or bytes; use encode_batch for several")
+        with self._gate:
+            return self._encode_all([text], add_special, parse_special, read)[0]
+
     def _encode_all(
-        self, texts: list[str | bytes], add_special: bool, parse_special: bool | None
-    ) -> list[list[int]]:
+        self,
+        texts: list[str | bytes],
+        add_special: bool,
+        parse_special: bool | None,
+        read: Callable[[Any, int], T],
+    ) -> list[T]:
+        """`read` makes a result of the buffer and the number of ids in it."""
         if parse_special and not self.can_parse_special:
             raise UnsupportedError("this version of llama.cpp cannot parse special tokens")
         add = self._may_add if add_special else False
         parse = parse_special is None or bool(parse_special)
-        tokenize, unpack = self._tokenize, self._library.ffi.unpack
+        tokenize = self._tokenize
         buffer, room, results = None, 0, []
         for text in texts:
             data = text.encode() if isinstance(text, str) else text
@@ -229,7 +382,7 @@ class Tokenizer(Loaded):
                 count = tokenize(data, len(data), buffer, room, add, parse)
                 if -room <= count < 0:
                     raise LlamaError(f"llama_tokenize failed with {count}")
-            results.append(unpack(buffer, count))
+            results.append(read(buffer, count))
         return results
 
     def _fill(self, write: Callable[[Any, int], int], size: int) -> bytes:

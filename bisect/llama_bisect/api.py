@@ -7,6 +7,7 @@ from llama_bisect.commands.compare import compare
 from llama_bisect.commands.run import run
 from llama_bisect.commands.timeline import timeline
 from llama_bisect.commands.tokenize import tokenize
+from llama_bisect.commands.tokenizer import tokenizer
 from llama_bisect.effects import Effect
 from llama_bisect.engine.errors import Interrupted
 from llama_bisect.inputs.cases import Case, process_escapes, read_cases, read_prompt, write_cases
@@ -64,5 +65,6 @@ __all__ = [
     "timeline",
     "to_json",
     "tokenize",
+    "tokenizer",
     "write_cases",
 ]
