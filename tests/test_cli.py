@@ -1,7 +1,12 @@
 """Exit statuses, streams and output files."""
 
+import shlex
+import subprocess
+import sys
+
 import pytest
 
+from llama_bisect.cli import commands
 from support.command import cli
 from support.repos import Repo
 from support.standins import FAULT, IDS
@@ -52,6 +57,8 @@ def test_no_output_overwrites_an_input(tmp_path, name, words):
     [
         ("chekc --text a", 129, "No such command"),
         ("--quiet check", 129, "No such option"),
+        ("tokenize v --prompt a", 2, "--text"),
+        ("tokenize v -m a", 2, "--model"),
         ("tokenize v --repo . --text a --timeout nan", 2, "--timeout"),
         ("audit v --repo . --save a.jsonl --save b.jsonl", 2, "give it once"),
         ("build v --repo . --prefix a --prefix b", 2, "give it once"),
@@ -64,3 +71,27 @@ def test_wrong_use_is_never_taken_for_a_verdict(tmp_path, words, status, cause):
 def test_check_outside_llama_cpp_is_wrong_use(standin, tmp_path):
     other = Repo(tmp_path / "other").path
     assert cli("check", *standin.input, "--expect", IDS, cwd=other).refused(129, "not a llama.cpp")
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("name", commands.cli.commands)
+def test_help_opens_with_a_valid_example_and_has_every_option_once(name):
+    command, shown = commands.cli.commands[name], cli(name, "--help").out
+    _usage, example, *_ = shown.split("\n\n")
+    words = shlex.split(example.replace("\\\n", ""))
+    assert words[0] == "Example:"
+    command.make_context(name, words[words.index(name) + 1 :])
+    listed = [
+        line.replace(",", " ").split()[:2] for line in shown.splitlines() if line[:3] == "  -"
+    ]
+    for option in command.params:
+        if option.opts[0].startswith("-") and not option.hidden:
+            assert sum(option.opts[0] in line for line in listed) == 1, option
+
+
+@pytest.mark.quick
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "llama_bisect", "run", "--help"]
+    imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "click" in imported
+    assert [name for name in ("rich", "cffi", "numpy", "llama_build") if name in imported] == []

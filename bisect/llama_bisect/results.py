@@ -1,6 +1,7 @@
 """What the commands return."""
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from llama_bisect.effects import Effect
@@ -154,6 +155,20 @@ class Step:
     """Of the first case."""
     samples: tuple[float, ...] = ()
     """Where observations vary, each run's number less the drift, or 1 and 0 for events."""
+
+
+def standing(step: Step, path: Sequence[Step], has_two_sides: bool) -> str:
+    """A step's behaviour in words. With two sides, the path starts at the good and the bad."""
+    if step.behaviour is None:
+        return "skipped"
+    if has_two_sides and step.behaviour < 2:
+        return ("good", "bad")[step.behaviour]
+    first = next(other for other in path if other.behaviour == step.behaviour)
+    if first is not step:
+        return f"like {short(first.revision)}"
+    if has_two_sides:
+        return "neither good nor bad"
+    return "a new behaviour" if step.behaviour else "the first behaviour"
 
 
 @dataclass(kw_only=True)

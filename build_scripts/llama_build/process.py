@@ -123,8 +123,12 @@ class Runner:
         stdin: bytes = b"",
         timeout: float | None = None,
         patience: float = _PATIENCE,
+        on_output: Callable[[bytes], None] | None = None,
     ) -> Finished:
-        """A child that stays stopped for `patience` seconds, or at the time-out, is an error."""
+        """A child that stays stopped for `patience` seconds, or at the time-out, is an error.
+
+        `on_output` gets its standard output as it comes, on another thread.
+        """
         with tempfile.TemporaryFile() as source:
             source.write(stdin)
             source.seek(0)
@@ -132,7 +136,7 @@ class Runner:
             child = self.start(command, env, cwd=cwd, stdin=source, stdout=pipe, stderr=pipe)
         pipes, child.stdout, child.stderr = (child.stdout, child.stderr), None, None
         try:
-            output, errors = map(_Reader, pipes)  # which close them
+            output, errors = _Reader(pipes[0], on_output), _Reader(pipes[1])  # which close them
             timed_out = not _wait(child, output, timeout, patience)
             costs = time.perf_counter() - start, self._keeper.peak_bytes(child)
         finally:
@@ -153,10 +157,12 @@ class Runner:
 class _Reader(threading.Thread):
     """Keeps the end of what comes through a pipe. Windows cannot wait for two in one thread."""
 
-    def __init__(self, pipe: IO[bytes] | None) -> None:
+    def __init__(
+        self, pipe: IO[bytes] | None, listener: Callable[[bytes], None] | None = None
+    ) -> None:
         super().__init__(daemon=True)
         assert pipe
-        self._pipe, self._data = pipe, bytearray()
+        self._pipe, self._listener, self._data = pipe, listener, bytearray()
         self.start()
 
     def run(self) -> None:
@@ -164,6 +170,8 @@ class _Reader(threading.Thread):
             while chunk := os.read(self._pipe.fileno(), 1 << 16):
                 self._data += chunk
                 del self._data[: -OUTPUT_LIMIT - 1]
+                if self._listener:
+                    self._listener(chunk)
 
     def result(self) -> bytes:
         """Call this once the child has ended."""

@@ -11,6 +11,7 @@ import click
 import llama_bisect as api
 from llama_bisect.cli import options as shared
 from llama_bisect.cli import streams
+from llama_bisect.cli.help import Group
 
 if TYPE_CHECKING:
     from llama_bisect.cli.invocation import Invocation
@@ -25,7 +26,17 @@ def _invoke(options: dict[str, Any]) -> "AbstractContextManager[Invocation]":
     return invoke(options)
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+_FIRST_BISECT = r"""
+    llama-bisect run --repo pypi --good 0.2.0 --bad 0.2.18 \
+        --model vocab:llama-spm --text "The quick brown fox"
+"""
+
+
+@click.group(
+    cls=Group,
+    example=_FIRST_BISECT,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(package_name="llama-bisect")
 def cli() -> None:
     """Find the llama.cpp commit that changed your tokens or your model's output, or made it slower.
@@ -36,7 +47,7 @@ def cli() -> None:
     """
 
 
-@cli.command()
+@cli.command(example=_FIRST_BISECT)
 @click.option(
     "--good",
     metavar="REV",
@@ -121,7 +132,12 @@ def run(
     return int(result.status != "found")
 
 
-@cli.command()
+@cli.command(
+    example=r"""
+    git bisect start master b5649
+    git bisect run llama-bisect check --model model.gguf --text Hello --good b5649
+    """
+)
 @click.option("--good", metavar="REV", help="A revision that is right.")
 @shared.watching
 @shared.expect
@@ -136,7 +152,7 @@ def check(good: str | None, **options: Any) -> int:
     return _CHECK_STATUS[result.verdict]
 
 
-@cli.command()
+@cli.command(example="llama-bisect build b9222 --target llama-cli --prefix b9222")
 @click.argument("revision")
 @shared.targets
 @click.option(
@@ -155,7 +171,9 @@ def build(revision: str, targets: tuple[str, ...], prefix: str | None, **options
     return 0
 
 
-@cli.command()
+@cli.command(
+    example="llama-bisect tokenize b9222 --repo conda-forge --model vocab:qwen2 --text Hello"
+)
 @click.argument("revision")
 @shared.probing
 def tokenize(revision: str, **options: Any) -> int:
@@ -165,7 +183,12 @@ def tokenize(revision: str, **options: Any) -> int:
     return int(not all(seen.ok for seen in result.results))
 
 
-@cli.command()
+@cli.command(
+    example=r"""
+    llama-bisect compare b7880 b8224 --repo conda-forge \
+        --model vocab:qwen2 --text "a</s>"
+    """
+)
 @click.argument("revisions", nargs=-1, required=True, metavar="REV REV...")
 @click.option("--fail-if-different", is_flag=True, help="Exit 1 if any case differs, as for a CI.")
 @shared.watching
@@ -185,7 +208,7 @@ def compare(revisions: tuple[str, ...], fail_if_different: bool, **options: Any)
     return int(any(column.probe.results[0].outcome == "untestable" for column in result.columns))
 
 
-@cli.command()
+@cli.command(example="llama-bisect timeline 0.2.11 0.2.20 --repo pypi --model vocab:llama-spm")
 @click.argument("first")
 @click.argument("last")
 @click.option("--exhaustive", is_flag=True, help="Test every revision of the main line.")
@@ -204,7 +227,12 @@ def timeline(first: str, last: str, exhaustive: bool, seed: int, **options: Any)
     return int(result.status not in ("found", "no-change", "rounding"))
 
 
-@cli.command()
+@cli.command(
+    example=r"""
+    llama-bisect audit 0.3.38 --repo pypi --model vocab:bert-bge \
+        --reference google-bert/bert-base-uncased
+    """
+)
 @click.argument("revision")
 @click.option("--against", metavar="REV", help="Compare with this revision, not with a reference.")
 @click.option(
@@ -238,15 +266,14 @@ def _parse_size(text: str) -> int:
     return int(float(number) * (1024 if is_binary else 1000) ** power)
 
 
-@cli.command()
+@cli.command(example="llama-bisect cache limit 20GB")
 @click.argument("action", type=click.Choice(["show", "limit", "clear"]), default="show")
 @click.argument("size", required=False)
 @shared.json_output
 def cache(action: str, size: str | None, as_json: bool) -> int:
     """Show, limit and clear the cache.
 
-    `cache limit 20GB` sets its size. What a running command uses is never removed.
-    LLAMA_BISECT_CACHE moves it.
+    What a running command uses is never removed. LLAMA_BISECT_CACHE moves the cache.
     """
     from llama_build import Cache
 

@@ -1,66 +1,22 @@
 """Turn parsed options into a lab and its cases, and print what comes back."""
 
 import contextlib
-import logging
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import click
-from rich.console import Console
-from rich.text import Text
 
-from llama_bisect.cli.outputs import Terminal, deliver, refuse_overwriting
+from llama_bisect.cli.outputs import deliver, refuse_overwriting
+from llama_bisect.cli.progress import showing_progress
 from llama_bisect.inputs.cases import Case, process_escapes, read_cases, read_prompt
 from llama_bisect.inputs.chat import read_request
 from llama_bisect.inputs.ids import read_ids
 from llama_bisect.inputs.settings import parse_pairs, parse_value
 from llama_bisect.lab import Lab
-from llama_bisect.quoting import printable
 from llama_bisect.results import Result
 from llama_build import Build, InputError
-
-
-class _Progress(logging.Handler):
-    """On a terminal, the builder's messages are a passing status; the search's remain."""
-
-    def __init__(self, console: Console) -> None:
-        super().__init__()
-        self.console = console
-        self.status = console.status("")
-
-    def emit(self, record: logging.LogRecord) -> None:
-        text = Text(
-            printable(record.getMessage()), "dim" if record.levelno <= logging.INFO else "yellow"
-        )
-        if (
-            self.console.is_terminal
-            and record.name.startswith("llama_build")
-            and record.levelno <= logging.INFO
-        ):
-            self.status.update(text)
-        else:
-            self.console.print(text, soft_wrap=True)
-
-
-@contextlib.contextmanager
-def _progress(quiet: bool) -> Iterator[None]:
-    handler = _Progress(Terminal(stderr=True))
-    loggers = [logging.getLogger(name) for name in ("llama_bisect", "llama_build")]
-    for logger in loggers:
-        logger.setLevel(logging.WARNING if quiet else logging.INFO)
-        logger.addHandler(handler)
-    try:
-        with (
-            handler.status
-            if handler.console.is_terminal and not quiet
-            else contextlib.nullcontext()
-        ):
-            yield
-    finally:
-        for logger in loggers:
-            logger.removeHandler(handler)
 
 
 @dataclass
@@ -102,7 +58,7 @@ def invoke(options: dict[str, Any]) -> Iterator[Invocation]:
     for name in ("overrides", "params"):
         pairs = parse_pairs(options.get(name, ()))
         options[name] = {key: parse_value(text) for key, text in pairs.items()}
-    with _progress(quiet), Lab(**options) as lab:
+    with showing_progress(quiet), Lab(**options) as lab:
         cases += [replace(lab.chat(messages), origin=("--chat", path)) for path, messages in chats]
         if expected:
             cases = [replace(case, ids=ids) for case, ids in zip(cases, expected, strict=True)]

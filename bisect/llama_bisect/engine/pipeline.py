@@ -4,6 +4,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import ClassVar
 
 from llama_bisect.engine import confirm
 from llama_bisect.engine.changes import describe
@@ -53,6 +54,8 @@ class Question(ABC):
     cases: Sequence[Case]
     repeat: int | None = field(default=None, kw_only=True)
     """How often the user wants a revision observed before it is believed to be well."""
+    has_two_sides: ClassVar[bool] = False
+    """One endpoint is good, and the other bad."""
 
     @abstractmethod
     def names(self) -> tuple[str, str]:
@@ -155,7 +158,9 @@ class _Attempt:
         question = self._question
         cases = [question.cases[index] for index in start.followed] if question.cases else []
         ends = dict(zip(question.ends, probes, strict=True))
-        search = self._search = Search(self._observer, cases, start.criterion, self._full, ends)
+        sides = question.has_two_sides and not start.no_answer
+        search = Search(self._observer, cases, start.criterion, self._full, ends, sides)
+        self._search = search
         columns = question.columns(ends)
         if start.expected:
             columns.append(Column("expected", Probe((start.expected,))))

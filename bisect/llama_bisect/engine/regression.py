@@ -38,6 +38,7 @@ class Regression(Question):
     metric: Metric | None = None
     most_runs: int = MOST_RUNS
     """For narrowing down a change under noise."""
+    has_two_sides = True
 
     def names(self) -> tuple[str, str]:
         good, bad = map(short, self.ends)

@@ -10,7 +10,7 @@ from llama_bisect.engine.verdicts import Criterion
 from llama_bisect.inputs.cases import Case
 from llama_bisect.jobs import Job
 from llama_bisect.observations import Probe
-from llama_bisect.results import Step, short
+from llama_bisect.results import Step, short, standing
 from llama_bisect.search.boundaries import Boundary, State, analyse, main_line
 from llama_build.native.options import SHORTCUTS
 from llama_build.sources import History
@@ -32,7 +32,10 @@ class Search:
         criterion: Criterion,
         full: bool,
         ends: Mapping[str, Probe],
+        has_two_sides: bool,
     ) -> None:
+        """`has_two_sides` says that the `ends` are a good and a bad revision, which differ."""
+        self._has_two_sides = has_two_sides
         self.observer, self.cases, self.criterion = observer, cases, criterion
         self.probes: dict[str, Probe] = {}
         self.verdicts: dict[str, int | None] = {}
@@ -139,14 +142,13 @@ class Search:
 
     def _record(self, revision: str, probe: Probe) -> None:
         verdict = self.criterion.verdict(probe)
-        if verdict is None:
-            number, label = None, "skipped"
-        else:
+        number = None
+        if verdict is not None:
             number = self._behaviours.setdefault(verdict, len(self._behaviours))
-            label = f"behaviour {number + 1}"
         summary = probe.results[0].summary
         if verdict is not None and len(self.cases) > 1:
             summary = f"{len(self.cases)} cases"
         self.probes[revision], self.verdicts[revision] = probe, number
         self.path.append(Step(revision, number, summary, probe.level, probe.results[0]))
+        label = standing(self.path[-1], self.path, self._has_two_sides)
         logger.info("%s: %s (%s)", short(revision), summary, label)

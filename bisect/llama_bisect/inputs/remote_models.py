@@ -14,7 +14,7 @@ from llama_bisect.inputs.gguf_writing import write_without_tensors
 from llama_bisect.inputs.model_names import Remote, shard_names
 from llama_build import Host, HostError, InputError, Untestable
 from llama_build.cache import digest
-from llama_build.convert.folders import asking_the_hub
+from llama_build.convert.folders import fetch_from_the_hub
 from llama_build.prebuilt.downloads import Asset, Downloader
 from llama_build.sources.urls import without_secrets
 
@@ -89,12 +89,8 @@ class _File:
 
 
 def _from_the_hub(host: Host, repo: str, first: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    with asking_the_hub(repo):
-        names = shard_names(first)
-        paths = host.runner.abandonable(lambda: [hf_hub_download(repo, name) for name in names])
-    return Path(paths[0])
+    shards = [fetch_from_the_hub(host, repo, name) for name in shard_names(first)]
+    return shards[0]
 
 
 def _whole(host: Host, remote: Remote, key: str) -> Path:

@@ -40,7 +40,7 @@ class VocabularyOracle(TokenOracle):
         )
 
     def advice(self, good: Probe) -> list[str]:
-        return ["try --watch template, for a model that is prompted wrongly"]
+        return ["for a prompt that is rendered wrongly, try --watch template --chat request.json"]
 
     def second_opinion(self, observe: Observe) -> list[str]:
         return []

@@ -5,6 +5,7 @@ from functools import lru_cache
 
 from llama_bisect.jobs import Job, Needs
 from llama_bisect.providers.base import Provider
+from llama_bisect.results import short
 from llama_bisect.settings import Settings
 from llama_build import Build, Builder, BuildOptions, Host, Level, Patch, Source, Tree, upstream
 from llama_build.cache import digest
@@ -12,6 +13,13 @@ from llama_build.devices import Devices
 from llama_build.native.cuda import require_driver
 
 _TREES_KEPT = 8  # a step asks for the same few revisions several times
+
+
+def name_of(job: Job) -> str:
+    """What the log calls its subject."""
+    if isinstance(job.subject, Tree):
+        return "a trial tree"
+    return short(job.subject) if job.subject else "the work tree"
 
 
 def hint_prefix(
@@ -77,6 +85,7 @@ class Compiled(Provider):
             configured_as=job.configured_as,
             reached=needs.reached,
             for_a_command=needs.for_a_command,
+            name=name_of(job),
         )
         if isinstance(job.subject, str) and not job.patch:
             prefix = hint_prefix(self._settings, self.patches, level == Level.FULL, job.backend)

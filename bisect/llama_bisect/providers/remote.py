@@ -3,6 +3,7 @@
 import logging
 import uuid
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,12 +15,13 @@ from llama_bisect.cluster.sending import RemoteBuild
 from llama_bisect.cluster.workers import Wish, Workers
 from llama_bisect.jobs import Job, Needs
 from llama_bisect.providers.base import Provider
-from llama_bisect.providers.compiled import hint_prefix
+from llama_bisect.providers.compiled import hint_prefix, name_of
 from llama_bisect.results import short
 from llama_bisect.settings import Settings
 from llama_build import Build, Host, InputError, Level, Source, Tree
 from llama_build.backends import require_known
 from llama_build.cache import digest
+from llama_build.progress import Progress
 
 logger = logging.getLogger(__name__)
 
@@ -118,7 +120,10 @@ class Remote(Provider):
         order = self._order(job, needs, level)
         wish = self._wish(order)
         unmade = RemoteBuild(Path(), level, wish.backend, order=order, worker="", read=None)
-        (key, sources), worker = self._workers.run(partial(_describe, unmade), wish)
+        offers = self._workers.offers(wish.backend).values()
+        is_new = not any(wish.hint in offer.built for offer in offers)
+        with Progress(f"A worker is building {name_of(job)}") if is_new else nullcontext():
+            (key, sources), worker = self._workers.run(partial(_describe, unmade), wish)
         offer = self._workers.offers(wish.backend).get(worker)
         if offer and not offer.built.issuperset(order.hints):
             offer.built.update(order.hints)

@@ -10,7 +10,17 @@ from llama_bisect.reports import variation
 from llama_bisect.reports.audits import audit_blocks
 from llama_bisect.reports.changes import explanation, location
 from llama_bisect.reports.document import Block, Code, Facts, Grid, Heading, Paragraph, Table
-from llama_bisect.results import Audit, Bisection, Change, Check, Column, Comparison, Result, short
+from llama_bisect.results import (
+    Audit,
+    Bisection,
+    Change,
+    Check,
+    Column,
+    Comparison,
+    Result,
+    short,
+    standing,
+)
 from llama_build.system.shells import users_shell
 
 _MOST_CASES, _CASES_PER_PATTERN, _LOG_LINES = 20, 6, 15
@@ -95,7 +105,7 @@ def _change(
 def _path(result: Bisection) -> Table:
     rows = []
     for number, step in enumerate(result.path, 1):
-        behaviour = "skipped" if step.behaviour is None else str(step.behaviour + 1)
+        behaviour = standing(step, result.path, has_two_sides=bool(result.culprit))
         rows.append([str(number), short(step.revision), behaviour, step.level or "", step.summary])
     return Table(["Step", "Revision", "Behaviour", "Build", "Result"], rows)
 

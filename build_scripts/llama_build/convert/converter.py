@@ -4,7 +4,6 @@ import contextlib
 import filecmp
 import hashlib
 import json
-import logging
 import os
 import re
 import shutil
@@ -24,10 +23,9 @@ from llama_build.convert.weights import Weights
 from llama_build.errors import HostError, InputError, first_error
 from llama_build.host import Host
 from llama_build.process import Finished
+from llama_build.progress import Progress
 from llama_build.tree import File, Tree
 from llama_build.workspace import Workspace
-
-logger = logging.getLogger(__name__)
 
 CONVERTER_FILES = re.compile(r"convert[^/]*\.py$|conversion/|gguf-py/(?!tests|examples).*\.py$")
 _RECIPE = 3  # part of the key: raise it when this package would convert the same files otherwise
@@ -117,8 +115,7 @@ class Converter:
         if not script:
             (out / "convert.log").touch()
             return {"key": "", "error": "it has no converter", "note": ""}
-        logger.info("Converting %s", self.folder.name)
-        with self.host.cache.temporary() as scratch:
+        with Progress(f"Converting {self.folder.name}"), self.host.cache.temporary() as scratch:
             workspace = Workspace(scratch)
             workspace.sync(_naming(tree, self.pre_tokenizer) if self.pre_tokenizer else tree)
             model = shutil.copytree(self.folder.path, scratch.joinpath("models", *names))

@@ -13,6 +13,7 @@ from pathlib import Path
 from llama_build.cache import digest
 from llama_build.errors import HostError, InputError, first_error
 from llama_build.host import Host
+from llama_build.progress import Progress
 from llama_build.system.files import HAS_LINKS, SYSTEM, VENV_PYTHON
 
 logger = logging.getLogger(__name__)
@@ -77,7 +78,8 @@ class Environment:
         python = folder / VENV_PYTHON
         steps = (["ensurepip"], ["pip", "install", "--no-input", "--no-compile", *self._packages])
         for step in steps:
-            done = self._host.runner.run([python, "-I", "-m", *step])
+            with Progress(f"Running {step[0]}"):
+                done = self._host.runner.run([python, "-I", "-m", *step])
             if done.status:
                 raise HostError(
                     f"cannot set up the converter's Python ({first_error(done.log)});"

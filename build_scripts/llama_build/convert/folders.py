@@ -15,6 +15,7 @@ from typing import Any
 from llama_build.cache import digest
 from llama_build.errors import HostError, InputError
 from llama_build.host import Host
+from llama_build.progress import Progress
 
 logger = logging.getLogger(__name__)
 
@@ -92,6 +93,27 @@ def asking_the_hub(model_id: str) -> Iterator[None]:
                 " is it misspelt, private or gated?"
             ) from error
         raise HostError(f"cannot fetch {model_id}: {str(error).splitlines()[0]}") from error
+
+
+def fetch_from_the_hub(host: Host, repo: str, name: str, revision: str | None = None) -> Path:
+    """One large file, into the hub's own cache."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    progress = Progress(f"Downloading {name} of {repo}", unit="bytes")
+
+    class Bar(tqdm):
+        """The hub's own, which `asking_the_hub` has made silent."""
+
+        def update(self, n: float | None = 1) -> None:
+            self.n += int(n or 0)
+            progress.update(self.n, self.total or 0)
+
+    def fetch() -> str:
+        return hf_hub_download(repo, name, revision=revision, tqdm_class=Bar)
+
+    with asking_the_hub(repo), progress:
+        return Path(host.runner.abandonable(fetch))
 
 
 def _download(model_id: str) -> Path:

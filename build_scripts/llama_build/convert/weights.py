@@ -8,7 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llama_build.cache import digest
-from llama_build.convert.folders import ModelFolder, asking_the_hub, refuse_lfs_pointer
+from llama_build.convert.folders import (
+    ModelFolder,
+    asking_the_hub,
+    fetch_from_the_hub,
+    refuse_lfs_pointer,
+)
 from llama_build.errors import HostError, InputError
 from llama_build.host import Host
 from llama_build.system.files import HAS_LINKS
@@ -63,10 +68,7 @@ def _download(host: Host, model_id: str, revision: str) -> list[Path]:
         if missing := sum(plan.file_size or 0 for plan in plans if plan.will_download):
             logger.warning("Fetching the weights of %s (%s MB)", model_id, f"{missing / 1e6:,.0f}")
 
-        def fetch() -> list[Path]:
-            return [Path(hf_hub_download(model_id, name, revision=revision)) for name in names]
-
-        return host.runner.abandonable(fetch)
+    return [fetch_from_the_hub(host, model_id, name, revision) for name in names]
 
 
 def open_weights(host: Host, folder: ModelFolder) -> Weights:

@@ -62,6 +62,7 @@ class Builder:
         configured_as: Tree | None = None,
         reached: Collection[str] = (),
         for_a_command: bool = False,
+        name: str = "a tree",
     ) -> Build:
         """Return a cached or new build, or raise `Untestable` or (below `FULL`) `LeftOut`.
 
@@ -70,7 +71,7 @@ class Builder:
         `inference` it can run such a model too.
         `configured_as` lends a lean build another tree's flags, which makes it only a guess.
         `reached` are the symbols of earlier `LeftOut` errors, which a lean build then has too.
-        Only `for_a_command` can a lean or wide build have programs.
+        Only `for_a_command` can a lean or wide build have programs. The log calls it `name`.
         """
         lacks_programs = programs and not for_a_command
         if level != Level.FULL and (lacks_programs or self.lowest_level == Level.FULL):
@@ -85,9 +86,9 @@ class Builder:
 
         def make(cmake: CMake) -> Build:
             if level == Level.FULL:
-                return build_full(cmake, tree, programs, self.options.backend, self._toolkit)
+                return build_full(cmake, tree, programs, self.options.backend, self._toolkit, name)
             plan = make_plan(cmake, configured_as or tree, programs)
-            return build_lean(cmake, plan, tree, level, scope)
+            return build_lean(cmake, plan, tree, level, scope, name)
 
         return self._with_workarounds(
             make, digest(self._cmake.key, tree.key, level, sorted(programs), self.options.backend)

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from llama_build.errors import HostError, Untestable, blame_host, blame_log, fir
 from llama_build.host import Host
 from llama_build.native.toolchain import VARIABLES, Toolchain
 from llama_build.native.workarounds import Workaround
+from llama_build.progress import Progress
 from llama_build.workspace import Workspace
 
 _ALWAYS = {
@@ -25,6 +26,7 @@ _ALWAYS = {
     "LLAMA_CCACHE": "OFF",
 }
 _NAMES_A_TOOL = re.compile(r"COMPILER|EXECUTABLE|PROGRAM|^(CC|CXX|CUDAHOSTCXX)$")
+_NINJAS_COUNT = re.compile(rb"^\[(\d+)/(\d+)\] ", re.MULTILINE)
 # Of the backends' own needs. A package that an old tree merely likes to have has a workaround.
 _LACKS_A_PACKAGE = re.compile(
     r"Could NOT find (Vulkan|CUDAToolkit).*|No CMAKE_\w+_COMPILER could be found|No CUDA toolset"
@@ -93,14 +95,25 @@ class CMake:
             blame_log("CMake", trials.read_text(errors="replace"))
         return log
 
-    def build(self, workspace: Workspace, targets: Sequence[str]) -> str:
+    def build(self, workspace: Workspace, targets: Sequence[str], progress: Progress) -> str:
+        def count_units(output: bytes) -> None:
+            for done, total in _NINJAS_COUNT.findall(output):
+                progress.update(int(done), int(total))
+
         kind = self.defines.get("CMAKE_BUILD_TYPE", _ALWAYS["CMAKE_BUILD_TYPE"])
         options = ["--config", kind, f"-j{self.host.jobs}"]
-        return self._run(workspace, "--build", "build", *options, "--target", *targets)
+        arguments = ["--build", "build", *options, "--target", *targets]
+        return self._run(workspace, *arguments, on_output=count_units)
 
-    def _run(self, workspace: Workspace, *arguments: str) -> str:
+    def _run(
+        self,
+        workspace: Workspace,
+        *arguments: str,
+        on_output: Callable[[bytes], None] | None = None,
+    ) -> str:
         env = {
             "LC_ALL": "C",
+            "NINJA_STATUS": "[%f/%t] ",
             # No enclosing repository may lend the build its commit id.
             "GIT_CEILING_DIRECTORIES": str(workspace.root),
             # If the user's compiler is ccache: its direct mode misses a header that hides another.
@@ -110,7 +123,8 @@ class CMake:
             if cure.variable.endswith("FLAGS"):
                 before = env.get(cure.variable, os.environ.get(cure.variable, ""))
                 env[cure.variable] = f"{before} {cure.value}"
-        done = self.host.runner.run([self.toolchain.cmake, *arguments], cwd=workspace.root, env=env)
+        command: list[str | Path] = [self.toolchain.cmake, *arguments]
+        done = self.host.runner.run(command, cwd=workspace.root, env=env, on_output=on_output)
         blame_host("the build", done.status, done.log)
         if done.status:
             self.toolchain.check()

@@ -1,7 +1,6 @@
 """The ordinary Release build, gathered into a folder that works from anywhere."""
 
 import contextlib
-import logging
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
@@ -24,11 +23,10 @@ from llama_build.native.cmake import (
 )
 from llama_build.native.headers import write_headers
 from llama_build.native.options import Build, Level
+from llama_build.progress import Progress
 from llama_build.system import compiling, files
 from llama_build.tree import Tree
 from llama_build.workspace import Workspace
-
-logger = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
@@ -96,7 +94,12 @@ def _verify(build: Build) -> None:
 
 
 def build_full(
-    cmake: CMake, tree: Tree, programs: Sequence[str], backend: str, toolkit: cuda.Toolkit | None
+    cmake: CMake,
+    tree: Tree,
+    programs: Sequence[str],
+    backend: str,
+    toolkit: cuda.Toolkit | None,
+    name: str,
 ) -> Build:
     host = cmake.host
     compilers = digest(cmake.toolchain.key, toolkit and toolkit.key)
@@ -108,16 +111,17 @@ def build_full(
         if toolkit:
             toolkit.check()
             defaults |= toolkit.defines
-        logger.info("Making a full %s build; this takes minutes", backend)
         with (
+            Progress(f"Compiling {name} (full {backend} build)") as progress,
             host.checkout(tree, "full") as workspace,
             _reusing_objects(host, workspace, compilers) as launchers,
         ):
             log = cmake.configure(workspace, defaults | launchers)
             targets = read_targets(workspace)
-            named = {name: target_of(name, targets) for name in programs}
+            named = {program: target_of(program, targets) for program in programs}
             roots = ["llama", *named.values()]
-            build.log.write_text(log + cmake.build(workspace, roots), encoding="utf-8")
+            log += cmake.build(workspace, roots, progress)
+            build.log.write_text(log, encoding="utf-8")
             _gather_libraries(workspace, with_dependencies(roots, targets), build.library.parent)
             _gather_programs(workspace, {n: targets[t] for n, t in named.items()}, folder / "bin")
             _gather_shaders(workspace, build)

@@ -1,7 +1,6 @@
 """Lean and wide builds: cached objects, most of them at -O0, linked into one library."""
 
 import json
-import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -16,15 +15,16 @@ from llama_build.native.options import SOURCES, Build, Level, Scope
 from llama_build.native.plan import GENERATED_AT, Plan, Unit
 from llama_build.native.prelude import Prelude
 from llama_build.native.selection import Selection, select, use_for
+from llama_build.progress import Progress
 from llama_build.tree import Tree
 from llama_build.workspace import write_file
-
-logger = logging.getLogger(__name__)
 
 _RECIPE = 2  # part of a build's key: raise it when the same objects would be linked otherwise
 
 
-def _compile_missing(compiler: Compiler, units: list[Unit], prelude: Prelude) -> list[Entry]:
+def _compile_missing(
+    compiler: Compiler, units: list[Unit], prelude: Prelude, progress: Progress
+) -> list[Entry]:
     host, tree = compiler.host, compiler.tree
     generated = {path for path in tree.files if path.startswith(GENERATED_AT)}
     with host.checkout(tree.only(lambda path: path not in generated), "lean") as workspace:
@@ -38,7 +38,9 @@ def _compile_missing(compiler: Compiler, units: list[Unit], prelude: Prelude) ->
 
         def compile_one(unit: Unit) -> Entry:
             header = prelude.header(compiler.flags(unit)) if unit.is_cxx else None
-            return compiler.compile(unit, workspace, header)
+            entry = compiler.compile(unit, workspace, header)
+            progress.advance()
+            return entry
 
         in_order = sorted(units, key=cost, reverse=True)
         # No compiler may outlive the loan of the workspace.
@@ -58,7 +60,9 @@ def _parts(plan: Plan, objects: Mapping[Unit, Entry], prelude: Prelude) -> Parts
     return Parts(library, openmp, programs)
 
 
-def build_lean(cmake: CMake, plan: Plan, tree: Tree, level: Level, scope: Scope) -> Build:
+def build_lean(
+    cmake: CMake, plan: Plan, tree: Tree, level: Level, scope: Scope, name: str
+) -> Build:
     host, toolchain = cmake.host, cmake.toolchain
     scope, tree = replace(scope, use=use_for(scope)), plan.overlay(tree)
     selection = select(plan, tree, scope) if level == Level.LEAN else Selection(plan.units, tree)
@@ -71,8 +75,9 @@ def build_lean(cmake: CMake, plan: Plan, tree: Tree, level: Level, scope: Scope)
 
     found = {unit: entry for unit in units if (entry := compiler.find(unit))}
     if missing := [unit for unit in units if unit not in found]:
-        logger.info("Compiling %d of %d units (%s build)", len(missing), len(units), level)
-        found.update(zip(missing, _compile_missing(compiler, missing, prelude), strict=True))
+        with Progress(f"Compiling {name} ({level} build)", len(missing)) as progress:
+            made = _compile_missing(compiler, missing, prelude, progress)
+        found.update(zip(missing, made, strict=True))
     objects = {unit: found[unit] for unit in units}
 
     def make(folder: Path) -> None:

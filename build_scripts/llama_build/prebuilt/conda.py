@@ -19,6 +19,7 @@ from llama_build.native.options import Build, Level
 from llama_build.prebuilt.base import Listing, Published
 from llama_build.prebuilt.conda_settings import channel_url
 from llama_build.prebuilt.downloads import Asset
+from llama_build.progress import Progress
 from llama_build.sources.urls import without_secrets
 
 logger = logging.getLogger(__name__)
@@ -143,8 +144,8 @@ class CondaForge(Published):
         def make(folder: Path) -> None:
             records = self._solve(revision, backend)
             self._store(records, Event())
-            logger.info("Unpacking %s", revision)
-            self._install(records, folder, cache.folder_of("builds") / key)
+            with Progress(f"Unpacking {revision}"):
+                self._install(records, folder, cache.folder_of("builds") / key)
             (folder / "build.log").write_text("".join(f"{r.file_name}\n" for r in records))
 
         # Its libraries find one another. On a search path they would break the user's programs.

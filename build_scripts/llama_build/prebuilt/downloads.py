@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import logging
 import shutil
 import time
 from collections.abc import Iterator, Mapping
@@ -18,13 +17,11 @@ import httpx2
 from llama_build.cache import digest
 from llama_build.errors import HostError, Untestable
 from llama_build.host import Host
+from llama_build.progress import Progress
 from llama_build.sources.urls import without_secrets
-
-logger = logging.getLogger(__name__)
 
 _TIMEOUT = 120  # a mirror may fetch a file itself before it sends the first byte
 _PAUSES = (0.2, 1.0)  # seconds before each further try, if the last one brought nothing
-_SECONDS_BETWEEN_NEWS = 2
 _WORTH_TELLING = 5_000_000  # bytes
 
 
@@ -143,14 +140,13 @@ class Downloader:
                 part.unlink()
             answer.raise_for_status()
             with part.open("ab" if answer.status_code == 206 else "wb") as file:
-                total = file.tell() + int(answer.headers.get("Content-Length", 0))
-                next_news = 0.0
-                for chunk in answer.iter_raw():
-                    file.write(chunk)
-                    self._host.runner.check()
-                    if unwanted.is_set():
-                        raise Unwanted
-                    if total >= _WORTH_TELLING and time.monotonic() > next_news:
-                        next_news = time.monotonic() + _SECONDS_BETWEEN_NEWS
-                        megabytes = (file.tell() / 1e6, total / 1e6)
-                        logger.info("Downloading %s: %.0f of %.0f MB", asset.name, *megabytes)
+                size = int(answer.headers.get("Content-Length", 0))
+                progress = Progress(f"Downloading {asset.name}", unit="bytes")
+                progress.resume(file.tell(), file.tell() + size)
+                with progress if size >= _WORTH_TELLING or not size else contextlib.nullcontext():
+                    for chunk in answer.iter_raw():
+                        file.write(chunk)
+                        self._host.runner.check()
+                        if unwanted.is_set():
+                            raise Unwanted
+                        progress.advance(len(chunk))

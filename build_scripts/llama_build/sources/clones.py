@@ -9,6 +9,7 @@ from pathlib import Path
 from llama_build.cache import digest
 from llama_build.errors import InputError
 from llama_build.host import Host
+from llama_build.progress import Progress
 from llama_build.sources.base import parse_date
 from llama_build.sources.history import GitSource
 from llama_build.sources.names import split_steps
@@ -47,12 +48,12 @@ class RemoteClone(GitSource):
         self._fresh = False
 
         def clone(folder: Path) -> None:
-            logger.info("Cloning %s (history only)", name)
-            Repository(host, folder).write(
-                f"cannot clone {name}",
-                *("clone", "--bare", "--template=", "--filter=blob:none", "--", url, "git"),
-                settings=[("clone.defaultRemoteName", "origin")],
-            )
+            with Progress(f"Cloning {name} (history only)"):
+                Repository(host, folder).write(
+                    f"cannot clone {name}",
+                    *("clone", "--bare", "--template=", "--filter=blob:none", "--", url, "git"),
+                    settings=[("clone.defaultRemoteName", "origin")],
+                )
             self._fresh = True
 
         while True:

@@ -13,6 +13,7 @@ import unearth
 
 from llama_build.errors import HostError
 from llama_build.host import Host
+from llama_build.progress import Progress
 
 _PROJECT = "llama-cpp-python"
 _TIMEOUT = 120  # a mirror may fetch a file itself before it sends the first byte
@@ -64,12 +65,15 @@ def download(host: Host, listing: Listing, target: Path) -> None:
         with (
             _finder(host).session.get_stream(listing["url"]) as response,
             target.open("wb") as file,
+            Progress(f"Downloading {name}", unit="bytes") as progress,
         ):
             response.raise_for_status()
+            size = int(response.headers.get("Content-Length", 0))
             for chunk in response.iter_bytes(1 << 20):
                 host.runner.check()
                 checksum.update(chunk)
                 file.write(chunk)
+                progress.update(file.tell(), size)
     except httpx2.HTTPError as error:
         raise HostError(f"cannot download {name}: {error}") from error
     if listing["sha256"] not in ("", checksum.hexdigest()):

@@ -156,7 +156,6 @@ class Releases(Source):
         """Download a release and yield its paths, modes and contents. Nothing is extracted."""
         from llama_build.sources.index import download
 
-        logger.info("Downloading llama-cpp-python %s", revision)
         with self._host.cache.temporary() as folder:
             listing, target = self._listing[revision], folder / "release.tar.gz"
             self._host.runner.abandonable(lambda: download(self._host, listing, target))

@@ -106,7 +106,7 @@ class TemplateOracle(Oracle):
         )
 
     def advice(self, good: Probe) -> list[str]:
-        return ["try --watch vocab, for a model that never stops"]
+        return ["for a model that never stops, try --watch vocab"]
 
     def options(self, case: Case) -> list[str]:
         words = ["--watch", self.name, *(case.origin or ["--chat", "CHAT_FILE"])]

@@ -10,6 +10,7 @@ from functools import partial
 from llama_bisect.auditing.corpus import EVERYDAY, corpus_for
 from llama_bisect.facts import differences, stated_by_all
 from llama_bisect.inputs.cases import VOCABULARY, Case, Kind, require_cases
+from llama_bisect.inputs.chat import Request
 from llama_bisect.jobs import Job, Needs
 from llama_bisect.observations import Observation, Probe
 from llama_bisect.oracles.arguments import INLINE, case_options
@@ -43,6 +44,11 @@ class TokenOracle(Oracle):
     name = "tokens"
     aspect = aspects.BY_IDS
     can_be_audited = True
+    _has_rendered_a_chat = False
+
+    def chat_case(self, request: Request) -> Case:
+        self._has_rendered_a_chat = True
+        return super().chat_case(request)
 
     def check_cases(self, cases: Sequence[Case]) -> None:
         if any(case.kind == Kind.CHAT for case in require_cases(cases)):
@@ -118,15 +124,25 @@ class TokenOracle(Oracle):
         )
 
     def advice(self, good: Probe) -> list[str]:
-        ideas = []
-        if good.level in SHORTCUTS:
-            ideas.append("try --full, for a fault that needs the optimiser")
+        """Other symptoms first, and then other ways to a fault in the tokens."""
+        ideas = [
+            "for a prompt that is rendered wrongly, try --watch template --chat request.json",
+            "for wrong generated text, try --watch output and a model with weights; add --backend"
+            " if it is wrong only on a GPU",
+            "for a slowdown try --metric time, and for a crash --exec COMMAND --crashes",
+        ]
+        if self._has_rendered_a_chat:
+            ideas[0] = (
+                "try --watch template: here every revision got one rendering of --chat, and there"
+                " each makes its own"
+            )
         if self.settings.model and self.resources.provider.has_sources:
-            ideas.append("try --convert with the Hugging Face model, for a fault in the converter")
+            ideas.append("for a fault in the converter, try --convert with the Hugging Face model")
         if not self.settings.reference:
-            ideas.append("try --reference, for a fault that was always there")
-        ideas.append("try --watch output, for a fault in what the model generates")
-        return [*ideas, "try the timeline command, for a change that was undone"]
+            ideas.append("for a fault that was always there, try --reference")
+        if good.level in SHORTCUTS:
+            ideas.append("for a fault that needs the optimiser, try --full")
+        return [*ideas, "for a change that was undone, try the timeline command"]
 
     def second_opinion(self, observe: Observe) -> list[str]:
         good, bad = observe(VOCABULARY)

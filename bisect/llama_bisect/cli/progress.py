@@ -1,0 +1,59 @@
+"""Show the log on standard error."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.text import Text
+
+from llama_bisect.cli.outputs import Terminal
+from llama_bisect.quoting import printable
+from llama_build.progress import Progress
+
+
+class _Display(logging.Handler):
+    """On a terminal the search's lines remain, and below them each build or download has one."""
+
+    def __init__(self, console: Console) -> None:
+        super().__init__()
+        self._console = console
+        self._spinner = Spinner("dots")
+        self._running: list[Progress] = []
+        self._passing = ""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        is_news = record.levelno <= logging.INFO
+        progress = getattr(record, "progress", None)
+        if not (self._console.is_terminal and is_news and record.name.startswith("llama_build")):
+            self._passing = ""
+            text = Text(printable(record.getMessage()), "dim" if is_news else "yellow")
+            self._console.print(text, soft_wrap=True)
+        elif not progress:
+            self._passing = record.getMessage()
+        elif progress not in self._running:
+            self._running = [*(each for each in self._running if not each.is_over), progress]
+            self._passing = ""
+
+    def __rich__(self) -> Group:
+        lines = [str(each) for each in self._running if not each.is_over] or [self._passing]
+        first, *others = map(printable, lines)
+        self._spinner.update(text=Text(first or " "))
+        return Group(self._spinner, *(Text(f"  {line}") for line in others))
+
+
+@contextlib.contextmanager
+def showing_progress(quiet: bool) -> Iterator[None]:
+    console = Terminal(stderr=True)
+    display = _Display(console)
+    loggers = [logging.getLogger(name) for name in ("llama_bisect", "llama_build")]
+    with contextlib.ExitStack() as stack:
+        for logger in loggers:
+            logger.setLevel(logging.WARNING if quiet else logging.INFO)
+            logger.addHandler(display)
+            stack.callback(logger.removeHandler, display)
+        if console.is_terminal and not quiet:
+            stack.enter_context(Live(display, console=console, transient=True))
+        yield

@@ -1,0 +1,85 @@
+"""What a user sees while waiting."""
+
+import logging
+import os
+import re
+import subprocess
+
+import pytest
+
+from llama_bisect import Lab, build
+from llama_build import progress
+from llama_build.progress import Progress
+from support.command import COMMAND
+from support.standins import FAULT, cmake
+
+
+@pytest.mark.quick
+def test_a_line_says_what_is_done_spent_and_left(monkeypatch, caplog):
+    now = [0]
+    monkeypatch.setattr(progress.time, "monotonic", lambda: now[0])
+    caplog.set_level(logging.INFO)
+    with Progress("Compiling b1", 100) as units:
+        for now[0] in range(6, 31, 6):
+            units.advance()
+    download = Progress("Downloading b2", unit="bytes")
+    download.resume(400_000_000, 1_500_000_000)
+    now[0] += 400
+    download.advance(100_000_000)
+    assert caplog.messages == [
+        "Compiling b1: 0 of 100 units",
+        "Compiling b1: 2 of 100 units, 0:12 spent, about 9:48 left",
+        "Compiling b1: 4 of 100 units, 0:24 spent, about 9:36 left",
+        "Downloading b2: 500 of 1,500 MB, 6:40 spent, about 1:06:40 left",
+    ]
+
+
+def test_a_full_build_counts_its_units(standin, monkeypatch, caplog):
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setenv("NINJA_STATUS", "%p ")
+    caplog.set_level(logging.INFO)
+    with Lab(repo=standin.path) as lab:
+        build(lab, "master")
+    assert f"Compiling {standin.base[:10]} (full cpu build): 2 of 3 units" in caplog.text
+
+
+def test_steps_are_good_or_bad(standin):
+    standin.notes(1)
+    before = standin.git("rev-parse", "HEAD")
+    fault = standin.commit("Fault", FAULT)
+    standin.notes(1)
+    labels = dict(re.findall(r"(?m)^(\w{10}): 2 tokens \((.*)\)$", standin.bisect().err))
+    assert (labels[before[:10]], labels[fault[:10]]) == ("good", "bad")
+
+
+def test_on_a_terminal_the_time_passes_while_a_unit_takes_long(standin, tmp_path):
+    import pty
+
+    release = tmp_path / "release"
+    wait = f"while [ ! -e '{release}' ]; do sleep 0.1; done"
+    standin.commit("Slow", cmake(f'execute_process(COMMAND sh -c "{wait}")'))
+    ours, theirs = pty.openpty()
+    command = [*COMMAND, "build", "master", "--repo", standin.path]
+    env = {**os.environ, "TERM": "xterm"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=theirs, env=env) as process:
+        os.close(theirs)
+        shown = b""
+        while not re.search(rb"Compiling \w{10} \(full cpu build\): \d+:\d\d spent", shown):
+            shown += os.read(ours, 4096)
+        release.touch()
+        with pytest.raises(OSError):  # the other end is closed
+            while os.read(ours, 4096):
+                pass
+        assert process.stdout.read().endswith(b"libllama.so\n")
+    os.close(ours)
+
+
+def test_a_bisect_that_finds_nothing_suggests_what_fits(standin, tmp_path):
+    standin.notes(1)
+    notes = "\n".join(standin.bisect().json["notes"])
+    for way in ("--watch template --chat", "--watch output", "--metric", "--crashes", "--convert"):
+        assert way in notes
+    (tmp_path / "chat.json").write_text('[{"role": "user", "content": "Hi"}]')
+    (tmp_path / "own.jinja").write_text("{{ messages[0].content }}")
+    chat = ("--chat", tmp_path / "chat.json", "--chat-template", tmp_path / "own.jinja")
+    assert "one rendering of --chat" in standin.bisect(*chat).out
