@@ -99,6 +99,7 @@ class Tokenizer(Loaded):
         file, given = Path(model).absolute(), tuple((overrides or {}).items())
         self._origin = _Origin(file, lib.path, lib.header, given, _stamps(file, lib.path))
         self._allocate = lib.ffi.new_allocator(should_clear_after_alloc=False)
+        self._as_list: Callable[[Any, int], list[int]] = lib.ffi.unpack
         self._calls: dict[str, Callable[..., Any]] = {}
         try:
             if self.vocab_type == "none":  # llama.cpp would abort on the first call
@@ -129,7 +130,7 @@ class Tokenizer(Loaded):
 
         `parse_special=None` parses special tokens where the library can; `True` insists.
         """
-        return self._encode_one(text, add_special, parse_special, self._library.ffi.unpack)
+        return self._encode_one(text, add_special, parse_special, self._as_list)
 
     def encode_to_numpy(
         self, text: str | bytes, *, add_special: bool = True, parse_special: bool | None = None
@@ -177,10 +178,9 @@ class Tokenizer(Loaded):
         items = list(dict.fromkeys(given))  # lines repeat, blank ones most of all
         threads = threads or os.cpu_count() or 1
         size = len(items) // (threads * _BATCH_CHUNKS) + 1
-        as_list = self._library.ffi.unpack
         with self._gate, ThreadPoolExecutor(threads) as pool:
             chunks = pool.map(
-                lambda chunk: self._encode_all(chunk, add_special, parse_special, as_list),
+                lambda chunk: self._encode_all(chunk, add_special, parse_special, self._as_list),
                 (items[start : start + size] for start in range(0, len(items), size)),
             )
             encoded = dict(zip(items, chain.from_iterable(chunks), strict=True))

@@ -56,7 +56,7 @@ class Command(click.Command):
             return super().parse_args(ctx, args)
         except click.NoSuchOption as error:
             if ours := _THEIRS.get(error.option_name):
-                error.possibilities = [ours]
+                raise click.NoSuchOption(error.option_name, None, [ours], ctx) from None
             raise
 
 

@@ -30,6 +30,11 @@ class Guess:
 _CANNOT_TELL, _NOT_THESE_FILES = Guess(is_known=False), Guess(is_known=True)
 
 
+def _between(low: int, high: int, count: int) -> list[int]:
+    """Up to so many places, evenly spread."""
+    return sorted({low + (high - low) * k // (count + 1) for k in range(1, count + 1)} - {low})
+
+
 @dataclass(frozen=True)
 class Grafts:
     observer: Observer
@@ -50,16 +55,15 @@ class Grafts:
             return _CANNOT_TELL
 
     def _bisect(self, base: Tree, old: str, suspects: Sequence[str]) -> Guess:
-        unchanged, last = self._verdicts(base, [old, suspects[-1]])
-        if last is None:
-            return _CANNOT_TELL
-        if last == unchanged:
-            return _NOT_THESE_FILES
+        [unchanged] = self._verdicts(base, [old])
         machines = self.observer.provider.machines
-        parts = (machines if machines > 1 else min(self.observer.cores, _MOST_AT_ONCE)) + 1
-        low, high = -1, len(suspects) - 1
+        width = machines if machines > 1 else min(self.observer.cores, _MOST_AT_ONCE)
+        # The place past the last suspect stands for a cause that is not in these files.
+        low, high = -1, len(suspects)
         while high - low > 1:
-            picks = sorted({low + (high - low) * k // parts for k in range(1, parts)} - {low})
+            picks = _between(low, high, width)
+            if low >= 0 and high == len(suspects):  # nothing has changed so far, so settle that
+                picks = [*_between(low, high - 1, width - 1), high - 1]
             verdicts = self._verdicts(base, [suspects[index] for index in picks])
             for index, verdict in zip(picks, verdicts, strict=True):
                 if verdict is None:
@@ -68,6 +72,8 @@ class Grafts:
                     high = index
                     break
                 low = index
+        if high == len(suspects):
+            return _NOT_THESE_FILES
         return Guess(is_known=True, culprit=suspects[high])
 
     def _verdicts(self, base: Tree, donors: Sequence[str]) -> list[Hashable | None]:
