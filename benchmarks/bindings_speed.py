@@ -1,6 +1,7 @@
-"""`llama_bindings` against llama-cpp-python and a bare C call, on one optimised library."""
+"""`llama_bindings` against a bare C call, llama-cpp-python, `tokenizers` and tiktoken."""
 
 import ctypes
+import json
 import os
 import subprocess
 import sys
@@ -48,6 +49,21 @@ def markdown(lab: Lab, size: int) -> bytes:
     return (text * (size // len(text) + 1))[:size].decode(errors="ignore").encode()
 
 
+def as_tiktoken(ours: Tokenizer, tokenizer_json: Path):
+    """The same vocabulary and the same pattern. Llama 3's ids are tiktoken's ranks."""
+    import tiktoken
+
+    split = json.loads(tokenizer_json.read_bytes())["pre_tokenizer"]["pretokenizers"][0]
+    tokens = range(ours.vocab_size)
+    special = {token for token in tokens if "control" in ours.token_attributes(token)}
+    return tiktoken.Encoding(
+        "llama3",
+        pat_str=split["pattern"]["Regex"],
+        mergeable_ranks={ours.piece(token): token for token in tokens if token not in special},
+        special_tokens={ours.piece(token).decode(): token for token in special},
+    )
+
+
 def measure(work: Path) -> dict[str, float]:
     import tokenizers
 
@@ -64,11 +80,12 @@ def measure(work: Path) -> dict[str, float]:
         llama_cpp.Llama(str(model), vocab_only=True, verbose=False),
         Tokenizer(model, library),
     )
-    reference = tokenizers.Tokenizer.from_file(
-        str(llama3_folder(work / "llama3", model) / "tokenizer.json")
-    )
+    tokenizer_json = llama3_folder(work / "llama3", model) / "tokenizer.json"
+    reference = tokenizers.Tokenizer.from_file(str(tokenizer_json))
+    tiktoken = as_tiktoken(ours, tokenizer_json)
     ids, string, buffer = ours.encode(text), text.decode(), (ctypes.c_int32 * len(text))()
     assert ids == theirs.tokenize(text, special=True)
+    assert ids[1:] == tiktoken.encode(string, allowed_special="all")
 
     unused = [Tokenizer(model, library) for _ in range(ROUNDS)]
     waiting, vocab, size = iter(unused), theirs._model.vocab, len(text)
@@ -79,6 +96,10 @@ def measure(work: Path) -> dict[str, float]:
                 vocab, text, size, buffer, size, True, True
             ),
             "encode": lambda: ours.encode(text),
+            "count": lambda: ours.count(text),
+            "array": lambda: ours.encode_to_numpy(text),
+            "offsets": lambda: ours.offsets(string),
+            "stream": lambda: list(map(ours.decoder().add, ids)),
             "lines": lambda: ours.encode_batch(lines),
             "decode": lambda: ours.decode(ids),
             "first decode": lambda: next(waiting).decode(ids),
@@ -90,6 +111,11 @@ def measure(work: Path) -> dict[str, float]:
             "tokenizers encode": lambda: reference.encode(string),
             "tokenizers lines": lambda: reference.encode_batch(string.splitlines()),
             "tokenizers decode": lambda: reference.decode(ids),
+            "tiktoken encode": lambda: tiktoken.encode(string, allowed_special="all"),
+            "tiktoken lines": lambda: tiktoken.encode_batch(
+                string.splitlines(), allowed_special="all"
+            ),
+            "tiktoken decode": lambda: tiktoken.decode_bytes(ids),
             "llama-bisect --help": lambda: subprocess.check_output(command),
         }
     )

@@ -153,3 +153,10 @@ def plamo3(tmp_path_factory):
 @pytest.fixture(scope="session")
 def converter_history(tmp_path_factory):
     return examples.converter_fault(tmp_path_factory.mktemp("converter") / "llama.cpp")
+
+
+@pytest.fixture
+def llvmpipe(monkeypatch):
+    if not list(Path("/usr/share/vulkan/icd.d").glob("lvp_icd*")):
+        pytest.skip("it needs Debian's mesa-vulkan-drivers")
+    monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "0")

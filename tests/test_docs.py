@@ -3,6 +3,7 @@
 import doctest
 import os
 import re
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -18,7 +19,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SLOW = re.compile(
     "compiling|converter|both sides|patch|real model|Hunt|upgrade|two versions|own comm"
     "|Wrong output|Slower|More memory|comes and goes|get faster|server's reply"
-    "|stops too early|tool call"
+    "|stops too early|tool call|GPU"
 )
 
 
@@ -43,6 +44,8 @@ def folder(tmp_path_factory):
 def test_commands_print_what_the_manual_shows(steps, folder, request):
     if "smollm2-Q8_0.gguf" in steps[0][0]:
         examples.write_with_weights(folder, request.getfixturevalue("torch_python"))
+    if "@vulkan" in steps[0][0]:
+        request.getfixturevalue("llvmpipe")
     for command, shown in steps:
         done = subprocess.run(["bash", "-ec", command], cwd=folder, capture_output=True, text=True)
         assert done.returncode == (1 if command.endswith("# exits 1") else 0), done.stderr
@@ -71,9 +74,36 @@ def test_every_option_is_in_the_manual():
 
 @pytest.mark.quick
 def test_links_lead_somewhere():
+    def anchors(page):
+        titles = re.findall(r"(?m)^#+ (.*)", page.read_text(encoding="utf-8"))
+        return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
     for page in PAGES:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), (page, target)
+        text = page.read_text(encoding="utf-8")
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+            target = page.parent / name if name else page
+            assert target.exists(), (page, name)
+            assert not anchor or anchor in anchors(target), (page, anchor)
+
+
+@pytest.mark.quick
+def test_each_symptom_has_valid_options():
+    rows = re.findall(r"(?m)^\| \[.*recipes\.md#.*\| `(.*)` \|$", PAGES[0].read_text("utf-8"))
+    assert len(rows) > 5
+    for options in rows:
+        cli.commands["run"].make_context("run", ["--bad", "B", *shlex.split(options)])
+
+
+@pytest.mark.quick
+def test_the_map_names_every_module():
+    text = (ROOT / "docs/contributing.md").read_text(encoding="utf-8")
+    rows = dict(re.findall(r"(?m)^\| `(llama_\w+/[\w/]*)` \| (.*) \|$", text))
+    packages = [path.parent for path in ROOT.glob("b*/llama_*/**/__init__.py")]
+    places = {"/".join(path.relative_to(ROOT).parts[1:]) + "/": path for path in packages}
+    assert rows.keys() == places.keys()
+    for place, folder in places.items():
+        modules = {path.stem for path in folder.glob("[a-z]*.py")}
+        assert set(re.findall(r"`(\w+)`", rows[place])) == modules, place
 
 
 @pytest.mark.quick

@@ -119,13 +119,6 @@ def test_a_fault_in_converting_weights(tmp_path, torch_python):
     assert (tensor.name, tensor.operation) == ("Kcur-0", "MUL_MAT")
 
 
-@pytest.fixture
-def llvmpipe(monkeypatch):
-    if not shutil.which("glslc"):
-        pytest.skip("it needs Debian's mesa-vulkan-drivers, libvulkan-dev and glslc")
-    monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "0")
-
-
 @pytest.mark.parametrize("kind", KINDS)
 def test_vulkan_only_rounds_otherwise(kind, smollm2, llvmpipe):
     settings = ("--repo", "conda-forge", "--watch", "output", "--model", smollm2(kind))
@@ -136,6 +129,7 @@ def test_vulkan_only_rounds_otherwise(kind, smollm2, llvmpipe):
         assert done.json["columns"][1]["results"][0]["inference"]["agreement"] == "rounding"
 
 
+@pytest.mark.skipif(not shutil.which("glslc"), reason="it needs libvulkan-dev and glslc")
 def test_a_fault_in_a_vulkan_shader(smollm2, llvmpipe, tmp_path):
     path = "ggml/src/ggml-vulkan/vulkan-shaders/silu.comp"
     settings = {"model": smollm2("f16"), "params": {"n_predict": 8}}

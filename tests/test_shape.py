@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from llama_bisect.cli.commands import cli
 from llama_bisect.oracles import ORACLES
+from llama_build import backends
 
 pytestmark = pytest.mark.quick
 
@@ -59,3 +61,10 @@ def test_no_module_outside_oracles_and_cli_asks_which_oracle_it_has():
     users |= {path for path, node in nodes(MAIN) if tells_oracles_apart(node)}
     assert users
     assert list(filter(is_outside, users)) == []
+
+
+def test_the_command_line_offers_every_oracle_and_backend():
+    """It has its own lists, so that `--help` imports neither."""
+    types = {option.name: option.type for option in cli.commands["run"].params}
+    assert set(types["watch"].choices) == ORACLES.keys() - {"command"}
+    assert tuple(types["backend"].choices) == backends.NAMES
