@@ -1,9 +1,5 @@
 """Real releases: every era of the API, and the changes whose answers are known."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
 from llama_bisect import Lab, read_cases, tokenize
@@ -109,20 +105,3 @@ def test_lean_and_full_builds_pass_all_of_upstreams_vectors(vocabularies):
                 vectors.name
             )
     assert total == 694
-
-
-@slow
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_installed_outside_the_checkout(origin, tmp_path, monkeypatch):
-    monkeypatch.delenv("PYTHONPATH", raising=False)
-    project = Path(__file__).parent.parent
-    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
-    pip, requirement = tmp_path / "venv/bin/pip", f"git+{project.as_uri()}"
-    if origin == "wheel":
-        subprocess.run([pip, "wheel", "-q", "--no-deps", "-w", tmp_path, project], check=True)
-        [requirement] = tmp_path.glob("*.whl")
-    subprocess.run([pip, "install", "-q", "--no-compile", requirement], check=True)
-    command = [tmp_path / "venv/bin/llama-bisect", *HEADLINE, "--report", "report.html"]
-    assert "first bad revision is 0.2.12" in subprocess.check_output(
-        command, cwd=tmp_path, text=True
-    )

@@ -1,4 +1,4 @@
-"""The project, installed with the oldest version of each dependency that it admits."""
+"""The project as users install it, and with the oldest version of each dependency."""
 
 import json
 import os
@@ -20,17 +20,28 @@ ROOT = Path(__file__).parent.parent
 
 
 @pytest.fixture(scope="module")
-def installed(tmp_path_factory):
-    """The `bin` folder of an environment with those versions."""
-    tools, target = tmp_path_factory.mktemp("uv"), tmp_path_factory.mktemp("lowest")
+def install(tmp_path_factory):
+    """Gives the `bin` folder of a new environment."""
+    tools = tmp_path_factory.mktemp("uv")
     subprocess.run([sys.executable, "-m", "venv", tools], check=True)
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", target], check=True)
     subprocess.run([tools / "bin/python", "-m", "pip", "install", "-q", "uv"], check=True)
-    index = os.environ.get("PIP_INDEX_URL")
-    options = ["--default-index", index] if index else []
-    options += ["--python", target / "bin/python", "--resolution", "lowest-direct", "--no-cache"]
-    subprocess.run([tools / "bin/uv", "pip", "install", *options, ROOT], check=True)
-    return target / "bin"
+
+    def install(requirement, resolution):
+        target = tmp_path_factory.mktemp(resolution)
+        subprocess.run([sys.executable, "-m", "venv", "--without-pip", target], check=True)
+        index = os.environ.get("PIP_INDEX_URL")
+        options = ["--default-index", index] if index else []
+        options += ["--python", target / "bin/python", "--resolution", resolution]
+        options += ["--cache-dir", tools / "cache", "-r", ROOT / "pyproject.toml"]
+        subprocess.run([tools / "bin/uv", "pip", "install", *options, requirement], check=True)
+        return target / "bin"
+
+    return install
+
+
+@pytest.fixture(scope="module")
+def installed(install):
+    return install(ROOT, "lowest-direct")
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +76,21 @@ def test_each_bound_can_be_installed(installed):
             [bound] = [Version(s.version) for s in requirement.specifier if s.operator == ">="]
             version = versions[canonicalize_name(requirement.name)]
             assert (version.major, version.minor) == (bound.major, bound.minor), requirement
+
+
+@pytest.mark.parametrize("resolution", ["lowest-direct", "highest"])
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_the_main_job_outside_the_checkout(install, origin, resolution, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    requirement = f"git+{ROOT.as_uri()}"
+    if origin == "wheel":
+        command = [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, ROOT]
+        subprocess.run(command, check=True)
+        [requirement] = tmp_path.glob("*.whl")
+    command = [install(requirement, resolution) / "llama-bisect", "run", "--repo", "pypi", *FOX]
+    command += ["--good", "0.2.0", "--bad", "0.2.18", "--report", "report.html"]
+    shown = subprocess.check_output(command, cwd=tmp_path, text=True)
+    assert "first bad revision is 0.2.12" in shown
 
 
 def test_a_bisect_of_releases(lowest, tmp_path):
