@@ -31,9 +31,13 @@ class LeftOut(BuildError):
     So may a lean build that has `symbol`, if that is given. A path stands for all of its file.
     """
 
-    def __init__(self, reason: str, symbol: str = "") -> None:
-        super().__init__(reason)
-        self.symbol = symbol
+    symbol = ""
+
+    @classmethod
+    def lacking(cls, symbol: str, reason: str) -> "LeftOut":
+        error = cls(reason)
+        error.symbol = symbol
+        return error
 
 
 WITHOUT_TOOLS = "--repo releases and --repo conda-forge need neither git nor a compiler"

@@ -65,7 +65,11 @@ class Outputs(OutputOracle):
         host = SimpleNamespace(jobs=1)
         super().__init__(
             SimpleNamespace(
-                settings=settings, host=host, model=model, model_for=lambda job: (model, [])
+                settings=settings,
+                host=host,
+                provider=SimpleNamespace(run_beside=lambda build, work: work()),
+                model=model,
+                model_for=lambda job: (model, []),
             )
         )
         self._runs, self._traits = _Runs(folder), {"model": Traits(2, None, 1e4, {})}

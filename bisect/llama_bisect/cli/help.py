@@ -56,7 +56,8 @@ class Command(click.Command):
             return super().parse_args(ctx, args)
         except click.NoSuchOption as error:
             if ours := _THEIRS.get(error.option_name):
-                raise click.NoSuchOption(error.option_name, None, [ours], ctx) from None
+                message = f"No such option {error.option_name!r}. Did you mean {ours!r}?"
+                raise click.UsageError(message, ctx) from None
             raise
 
 

@@ -58,7 +58,7 @@ def require_nothing_left_out(output: str) -> None:
     """Raise `LeftOut` if a process says that it met a trap."""
     if LEFT_OUT_MARK in output:
         symbol = output.rpartition(LEFT_OUT_MARK)[2].partition("\n")[0].strip()
-        raise LeftOut(f"it reaches {symbol}", symbol)
+        raise LeftOut.lacking(symbol, f"it reaches {symbol}")
 
 
 def touching(name: str) -> str:

@@ -115,7 +115,7 @@ class Compiler:
         done = self._run(whole, workspace, folder, [*unit.flags, "-fsyntax-only"])
         if not done.status:
             remedy = unit.path if unit.pruned else ""
-            raise LeftOut(f"{unit.path} compiles only in the real build", remedy)
+            raise LeftOut.lacking(remedy, f"{unit.path} compiles only in the real build")
         self.toolchain.check()
         is_sure = " error: " in done.log and not _UNSURE_FAILURE.search(done.log)
         if not is_sure or not (folder / "unit.d").exists():
