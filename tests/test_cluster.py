@@ -149,7 +149,9 @@ def test_the_remote_work_ends_with_the_run(standin, fault, cluster, ending):
     assert standin.tokenize("--scheduler", cluster.address).status == 0
 
 
-@pytest.mark.parametrize("address", ["gopher://127.0.0.1:1", "127.0.0.1", "127.0.0.1:port"])
+@pytest.mark.parametrize(
+    "address", ["gopher://127.0.0.1:1", "127.0.0.1", "127.0.0.1:port", "127.0.0.1:99999"]
+)
 def test_a_bad_address_is_refused(standin, address):
     assert standin.tokenize("--scheduler", address).refused(2, "tcp://HOST:PORT")
 

@@ -172,6 +172,8 @@ def test_text_arrays_and_look_ups(opened):
     assert tokenizer.decode_text(array) == f"<s> {FOX}"
     assert tokenizer.decode_text(array, skip_special=True) == f" {FOX}"
     assert tokenizer.decoder().add(array[1]) == " The"
+    with pytest.raises(TypeError, match="integer"):
+        tokenizer.decoder().add([1, 2])
     half = tokenizer.encode("🙂", add_special=False)[1:3]
     assert tokenizer.decode_text(half) == "\ufffd"
     with pytest.raises(UnicodeDecodeError):

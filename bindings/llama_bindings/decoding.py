@@ -1,6 +1,7 @@
 """Turn tokens into text as they arrive."""
 
 import codecs
+import operator
 from collections.abc import Callable
 
 
@@ -14,7 +15,7 @@ class Decoder:
 
     def add(self, token: int) -> str:
         """The whole characters that this token completes."""
-        return self._characters.decode(self._piece(token))
+        return self._characters.decode(self._piece(operator.index(token)))
 
     def finish(self) -> str:
         """End the stream, and give what `errors` makes of an unfinished character."""

@@ -132,7 +132,9 @@ probing = group(
         type=FILE,
         help="A JSON list of messages, or a request, rendered with the model's template.",
     ),
-    click.option("--chat-template", type=FILE, help="A Jinja file to replace that template."),
+    click.option(
+        "--chat-template", type=FILE, help="A Jinja file to replace the model's chat template."
+    ),
     click.option(
         "--reference",
         metavar="MODEL",
@@ -170,7 +172,11 @@ probing = group(
         metavar="PYTHON",
         help="Convert, and run references, with this interpreter.",
     ),
-    click.option("--scheduler", metavar="ADDRESS", help="Build and probe on this Dask cluster."),
+    click.option(
+        "--scheduler",
+        metavar="ADDRESS",
+        help="Build and probe on the Dask cluster at tcp://HOST:PORT. Needs the extra [cluster].",
+    ),
     click.option(
         "--report",
         "reports",

@@ -32,7 +32,10 @@ class Connection:
         logging.getLogger("distributed").setLevel(logging.CRITICAL)  # we word what matters of it
 
         def connect() -> Any:
-            distributed.comm.get_address_host_port(address)  # a client with a bad one hangs at exit
+            # A client with a bad address hangs at exit.
+            _, port = distributed.comm.get_address_host_port(address)
+            if not 0 < port < 1 << 16:
+                raise ValueError(port)
             return distributed.Client(address, timeout=_SECONDS_TO_CONNECT, set_as_default=False)
 
         try:

@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -108,11 +109,13 @@ class Workers:
         return offers
 
     def _reasons(self, backend: str) -> str:
+        """Each once, with the workers that it holds for."""
+        workers = defaultdict(list)
         for worker in self._present:
             offer = self._offer(worker, backend)
             reason = offer if isinstance(offer, str) else "the search began on another kind"
-            return f" ({worker}: {reason})"
-        return ""
+            workers[reason].append(worker)
+        return "".join(f" ({', '.join(names)}: {reason})" for reason, names in workers.items())
 
     # Who does what
 

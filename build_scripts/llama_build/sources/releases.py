@@ -125,6 +125,7 @@ class Releases(Source):
         """A folder of the release's `ggml-vocab*` files and their test vectors."""
 
         def unpack(folder: Path) -> None:
+            logger.info("Taking upstream's test vocabularies from release %s", revision)
             for path, _, data in self._members(revision):
                 if match := re.fullmatch(rf"{_VENDORED}models/(ggml-vocab[\w.-]+)", path):
                     (folder / match[1]).write_bytes(data)
