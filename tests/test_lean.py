@@ -2,11 +2,13 @@
 
 import random
 import subprocess
+from dataclasses import replace
 
 import gguf
 import pytest
 
-from llama_bisect import Lab, tokenize
+from llama_bisect import Command, Lab, tokenize
+from llama_bisect.jobs import Job
 from llama_build.native import functions
 from llama_build.native.prelude import Prelude
 from llama_build.native.toolchain import Toolchain
@@ -209,7 +211,8 @@ def test_the_kernels_that_a_model_asks_for_give_a_full_builds_bits(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.git
-def test_upstreams_own_program_is_narrowed_on_lean_builds(tmp_path, spm):
+def test_upstreams_program_of_2024_is_bisected_on_full_builds(tmp_path, spm):
+    """Its build-info.cpp is made by a command of the build's own."""
     repo = Repo(tmp_path / "llama.cpp", "0.2.90")
     edit = (VOCAB, "add_space_prefix && is_prev_special", "add_space_prefix && !is_prev_special")
     fault = long_history(repo, edit)
@@ -217,5 +220,13 @@ def test_upstreams_own_program_is_narrowed_on_lean_builds(tmp_path, spm):
     done = cli(
         "run", "--repo", repo, "--good", repo.base, "--bad", "master", "--exec", command, "--json"
     )
-    assert (done.named, set(levels(done))) == ([fault], {"lean"})
+    assert (done.named, set(levels(done))) == ([fault], {"full"})
     assert str(FOX_IDS) in done.json["changes"][0]["before"]["output"]
+
+
+@pytest.mark.slow
+def test_upstreams_later_program_runs_on_a_lean_build(spm):
+    command = Command(f"llama-tokenize -m '{spm}' -p '{FOX[-1]}' --ids --log-disable")
+    with Lab(repo="pypi", command=command) as lab:
+        probe = replace(lab.observer, guesses=True).observe(Job("0.3.16"))
+    assert (probe.level, probe.results[0].output.decode().strip()) == ("lean", str(FOX_IDS))
