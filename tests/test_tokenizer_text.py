@@ -132,7 +132,15 @@ def test_offsets_hold_or_are_refused(opened, name, vocabularies):
             check_offsets(tokenizer, text, add_special=number % 2, parse_special=number % 3)
         except UnsupportedError:
             refused.append(text)
-    assert len(refused) <= 2, refused
+    if tokenizer.vocab_type == "bpe":  # Falcon's lacks the bytes of some control characters
+        for text in refused:
+            assert len(tokenizer.decode(tokenizer.encode(text, add_special=False))) < len(
+                text.encode()
+            )
+    elif tokenizer.vocab_type == "wpm":  # U+2581 is a space within a word, and unknown alone
+        assert all("▁" in text.split() for text in refused), refused
+    else:
+        assert refused == []
 
 
 @pytest.mark.parametrize(("name", "place"), [("gpt-neox", "position 2"), ("bert-bge", "byte 2")])
