@@ -10,7 +10,7 @@ import pytest
 
 from llama_bisect import Lab
 from support.command import cli, wrapper
-from support.standins import FAULT, IDS, TEXT, loading, tokenizing, write_model
+from support.standins import FAULT, IDS, TEXT, cmake, loading, tokenizing, write_model
 
 
 @pytest.fixture
@@ -89,19 +89,34 @@ def test_a_split_model_needs_its_shards_only_for_weights(standin, tmp_path):
     assert cli(*ask).ids == IDS
 
 
-def test_a_really_full_disk(standin, fault, tmp_path):
+@pytest.fixture
+def disk(tmp_path):
     disk = tmp_path / "disk"
     disk.mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16k", "none", disk]).returncode:
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=50m", "none", disk]).returncode:
         pytest.skip("mounting a small disk needs root")
-    try:
-        for size in ("16k", "100k", "250k"):
-            subprocess.run(["mount", "-o", f"remount,size={size}", disk], check=True)
-            assert standin.bisect(LLAMA_BISECT_CACHE=disk).refused(3, "No space left")
-        subprocess.run(["mount", "-o", "remount,size=300m", disk], check=True)
-        assert standin.bisect(LLAMA_BISECT_CACHE=disk).named == [fault]
-    finally:
-        subprocess.run(["umount", disk], check=True)
+    yield disk
+    subprocess.run(["umount", disk], check=True)
+
+
+def test_a_really_full_disk(standin, fault, disk):
+    for size in ("16k", "100k", "250k"):
+        subprocess.run(["mount", "-o", f"remount,size={size}", disk], check=True)
+        assert standin.bisect(LLAMA_BISECT_CACHE=disk).refused(3, "No space left")
+    subprocess.run(["mount", "-o", "remount,size=300m", disk], check=True)
+    assert standin.bisect(LLAMA_BISECT_CACHE=disk).named == [fault]
+
+
+@pytest.mark.parametrize("spare", [0, 56 * 1024])
+def test_a_disk_that_fills_as_cmake_writes_its_files(standin, disk, tmp_path, spare):
+    """With 56 KiB to spare, CMake succeeds and leaves its list of commands empty."""
+    script, filler = tmp_path / "script", disk / "filler"
+    script.write_text(f"cat /dev/zero >'{filler}' 2>/dev/null; truncate -s -{spare} '{filler}'")
+    standin.commit("Run a script", cmake(f'execute_process(COMMAND sh "{script}")'))
+    assert standin.tokenize(LLAMA_BISECT_CACHE=disk).refused(3, "No space left")
+    script.write_text("")
+    filler.unlink()
+    assert standin.tokenize(LLAMA_BISECT_CACHE=disk).ids == IDS
 
 
 def test_runs_share_a_cache_that_is_cleared_meanwhile_and_then_damaged(standin, fault):

@@ -1,6 +1,8 @@
 """Whose fault a failure is: the caller's, this machine's, or the revision's."""
 
 import re
+import shutil
+from pathlib import Path
 
 from llama_build.system import limits, signals
 
@@ -45,6 +47,7 @@ DISK_TROUBLE = re.compile(
     r"No space left on device|Disk quota exceeded|File size limit exceeded|File too large"
     r"|Too many open files|Input/output error|not enough space on the disk"
 )
+_NEARLY_FULL = 10_000_000  # bytes; room for the temporary files that other jobs delete meanwhile
 _MEMORY_TROUBLE = (
     r"cc1\w*: out of memory|virtual memory exhausted|Cannot allocate memory|^MemoryError"
     r"|failed to map segment|Resource temporarily unavailable|cannot execute .(cc1|as|ld)"
@@ -94,6 +97,12 @@ def blame_limits(what: str, wanted: float) -> None:
     """
     if limit := limits.tight_limit(wanted):
         raise HostError(f"{what} failed under `{limit}`, which may be the cause: lift that limit")
+
+
+def blame_disk(what: str, folder: Path) -> None:
+    """Raise `HostError` if a disk is as good as full. For tools that ignore a failed write."""
+    if shutil.disk_usage(folder).free < _NEARLY_FULL:
+        raise HostError(f"{what} failed on this machine: No space left on device")
 
 
 def blame_log(what: str, log: str) -> None:

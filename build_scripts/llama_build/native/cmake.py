@@ -11,7 +11,7 @@ from typing import Any
 
 from llama_build import upstream
 from llama_build.cache import digest
-from llama_build.errors import HostError, Untestable, blame_host, blame_log, first_error
+from llama_build.errors import HostError, Untestable, blame_disk, blame_host, blame_log, first_error
 from llama_build.host import Host
 from llama_build.native.toolchain import VARIABLES, Toolchain
 from llama_build.native.workarounds import Workaround
@@ -126,6 +126,7 @@ class CMake:
         command: list[str | Path] = [self.toolchain.cmake, *arguments]
         done = self.host.runner.run(command, cwd=workspace.root, env=env, on_output=on_output)
         blame_host("the build", done.status, done.log)
+        blame_disk("the build", workspace.root)  # CMake cuts its files short without a word
         if done.status:
             self.toolchain.check()
             if lacking := _LACKS_A_PACKAGE.search(done.log):
