@@ -33,6 +33,11 @@ def pytest_xdist_auto_num_workers(config):
     return os.cpu_count() + 1
 
 
+def pytest_itemcollected(item):
+    if item.get_closest_marker("ci"):
+        item.add_marker("slow")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("git") and os.name != "posix":
         pytest.skip("it needs git on POSIX")

@@ -112,6 +112,7 @@ def test_stepping_back_to_a_good_revision(words, answer):
     assert len(world.jobs) <= 14
 
 
+@pytest.mark.ci
 def test_a_range_needs_no_good_end_where_something_says_what_is_right(standin):
     fault = standin.commit("Fault", FAULT)
     standin.notes(2)

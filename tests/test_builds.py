@@ -206,7 +206,10 @@ def built_by_hand(repo, folder):
 
 @pytest.mark.parametrize(
     ("seed", "commits"),
-    [(1, 12), *(pytest.param(n, 60, marks=pytest.mark.slow) for n in (2, 3, 4))],
+    [
+        pytest.param(1, 12, marks=pytest.mark.ci),
+        *(pytest.param(n, 60, marks=pytest.mark.slow) for n in (2, 3, 4)),
+    ],
 )
 def test_after_random_edits_each_cached_build_behaves_as_one_from_nothing(
     standin, tmp_path, seed, commits

@@ -104,6 +104,7 @@ def test_a_lost_worker_costs_only_its_job(standin, fault, cluster):
     assert "is lost" in done.err
 
 
+@pytest.mark.ci
 def test_unfit_workers_are_refused_by_name(standin, fault, cluster, tmp_path):
     other = tmp_path / "other/llama_bisect"
     shutil.copytree(Path(llama_bisect.__file__).parent, other)
@@ -119,6 +120,7 @@ def test_unfit_workers_are_refused_by_name(standin, fault, cluster, tmp_path):
     assert on_a_gpu.refused(3, "--resources vulkan=1")
 
 
+@pytest.mark.ci
 def test_a_command_stays_on_one_kind_of_machine(standin, fault, cluster, tmp_path):
     version = 'case "$1" in --version) echo "c++ (Another) 99.0"; exit;; esac'
     odd = cluster.worker("odd", **wrapper(tmp_path, "c++", version))

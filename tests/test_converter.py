@@ -40,6 +40,7 @@ def regression(converter_history, llama3):
     )
 
 
+@pytest.mark.ci
 def test_the_converter_regression(regression, converter_history, tmp_path):
     done = cli(*regression, "--report", tmp_path / "report.md")
     assert f"24 tokens: {BEFORE}\n" in done.out
@@ -79,6 +80,7 @@ def test_a_chat_has_exactly_one_bos_and_agrees_with_the_reference(converter_hist
     assert "tokenizers" in result.versions["python packages"]
 
 
+@pytest.mark.ci
 def test_special_tokens_are_treated_alike_on_both_sides(converter_history, llama3):
     with Lab(
         repo=converter_history.path,

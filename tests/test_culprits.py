@@ -193,6 +193,7 @@ def test_check_judges_uncommitted_work_and_never_gives_a_verdict_for_wrong_use(s
         assert check(*wrong) >= 128
 
 
+@pytest.mark.ci
 def test_a_contributors_treeless_clone_is_bisected_and_left_as_it_was(standin, tmp_path):
     faulty = files()[VOCAB].replace(*(text.encode() for text in FAULT[1:]))
     project = make_project(tmp_path / "project", files(), {9_931: {VOCAB: faulty}})

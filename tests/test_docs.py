@@ -15,12 +15,6 @@ from support.command import COMMAND
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-# `.ci/run` runs these sections after the default tests.
-SLOW = re.compile(
-    "compiling|converter|both sides|patch|real model|Hunt|upgrade|two versions|own comm"
-    "|Wrong output|Slower|More memory|comes and goes|get faster|server's reply"
-    "|stops too early|tool call|GPU"
-)
 
 
 def transcripts():
@@ -30,9 +24,8 @@ def transcripts():
             r"(?m)^#+ (.*)\n((?:(?!#+ ).*\n)*)", page.read_text(encoding="utf-8")
         ):
             blocks = "".join(re.findall(r"(?s)```console\n(.*?)```", text)).replace("\\\n", "")
-            marks = [pytest.mark.slow] if SLOW.search(title) else []
             if steps := re.findall(r"(?m)^\$ (.*)\n((?:(?!\$ ).*\n)*)", blocks):
-                yield pytest.param(steps, id=title, marks=marks)
+                yield pytest.param(steps, id=title)
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +33,7 @@ def folder(tmp_path_factory):
     return examples.write_all(tmp_path_factory.mktemp("recipes"))
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("steps", list(transcripts()))
 def test_commands_print_what_the_manual_shows(steps, folder, request):
     if "smollm2-Q8_0.gguf" in steps[0][0]:
@@ -55,6 +49,7 @@ def test_commands_print_what_the_manual_shows(steps, folder, request):
             assert re.search(pattern, output), f"{line}\n{done.stdout}{done.stderr}"
 
 
+@pytest.mark.ci
 def test_the_python_examples(folder, monkeypatch):
     monkeypatch.chdir(folder)
     text = (ROOT / "docs/python.md").read_text(encoding="utf-8").replace("```", "")

@@ -56,6 +56,7 @@ def test_a_command_knows_its_revision_and_an_output_that_both_share_is_shown(sta
     assert "File Not Found" in cli("run", *standin.ends(), "--exec", "echo File Not Found").out
 
 
+@pytest.mark.ci
 def test_output_that_varies_is_refused_until_it_is_narrowed(standin, fault):
     noisy = f"{LINE}; echo seed $$"
     assert standin.bisect_command(noisy).json["status"] == "unstable"

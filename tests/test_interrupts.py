@@ -151,7 +151,9 @@ def test_after_ctrl_c_a_reference_answers_the_next_text_and_not_the_last(plamo3,
         assert ids(b"oooo") == right
 
 
-@pytest.mark.parametrize("count", [4, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "count", [pytest.param(4, marks=pytest.mark.ci), pytest.param(200, marks=pytest.mark.slow)]
+)
 def test_interrupts_at_random_moments(standin, tmp_path, count):
     """Most runs start from an empty cache, and the others from what an interrupted one left."""
     for number in range(4):

@@ -119,6 +119,7 @@ def test_a_disk_that_fills_as_cmake_writes_its_files(standin, disk, tmp_path, sp
     assert standin.tokenize(LLAMA_BISECT_CACHE=disk).ids == IDS
 
 
+@pytest.mark.ci
 def test_runs_share_a_cache_that_is_cleared_meanwhile_and_then_damaged(standin, fault):
     with ThreadPoolExecutor() as pool:
         runs = [pool.submit(standin.bisect) for _ in range(2)]

@@ -70,6 +70,7 @@ def test_a_fault_is_found_behind_rounding_and_check_agrees(tmp_path, tiny_llama)
         assert cli("check", "--good", repo.base, *watch).status == status
 
 
+@pytest.mark.ci
 def test_nan_is_a_behaviour(published, tmp_path):
     weights = llamas.random_weights()
     weights["output"][7, 0] = np.nan

@@ -118,6 +118,7 @@ def releases(standin, mirror):
     return commits
 
 
+@pytest.mark.ci
 def test_every_command_takes_published_builds(standin, releases, mirror):
     given = ("--repo", "releases", *standin.input, "--json")
     done = on_releases(1, 10, *standin.input, "--explain")
@@ -144,6 +145,7 @@ def test_prebuilt_compiles_only_between_two_builds(standin, releases):
     assert (as_fix.named, as_fix.json["is_fix"]) == ([releases[6]], True)
 
 
+@pytest.mark.ci
 def test_prebuilt_does_not_miss_a_change_before_the_first_build(standin, mirror):
     first = standin.commit("Fault", FAULT)
     mirror.publish(1, built(standin), commit=standin.notes(1))
