@@ -9,6 +9,7 @@ import pytest
 
 from llama_bisect import Lab, build
 from llama_build import progress
+from llama_build.convert.folders import fetch_from_the_hub
 from llama_build.progress import Progress
 from support.command import COMMAND
 from support.standins import FAULT, cmake
@@ -32,6 +33,22 @@ def test_a_line_says_what_is_done_spent_and_left(monkeypatch, caplog):
         "Compiling b1: 4 of 100 units, 0:24 spent, about 9:36 left",
         "Downloading b2: 500 of 1,500 MB, 6:40 spent, about 1:06:40 left",
     ]
+
+
+@pytest.mark.quick
+def test_a_hub_download_with_two_counts_never_goes_back(host, monkeypatch, caplog):
+    def download(repo, name, revision, tqdm_class):
+        arrived, written = (tqdm_class(total=90_000_000, disable=True) for _ in range(2))
+        for bar, megabytes in ((arrived, 30), (written, 10), (arrived, 58), (written, 80)):
+            bar.update(megabytes * 1_000_000)
+            arrived.total *= 2
+        return name
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
+    caplog.set_level(logging.INFO)
+    fetch_from_the_hub(host, "some/model", "model.gguf")
+    assert re.findall(r"(\d+) of 90 MB", caplog.text) == ["30", "30", "88", "90"]
 
 
 def test_a_full_build_counts_its_units(standin, monkeypatch, caplog):

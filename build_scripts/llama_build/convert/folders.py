@@ -101,13 +101,19 @@ def fetch_from_the_hub(host: Host, repo: str, name: str, revision: str | None = 
     from huggingface_hub.utils.tqdm import tqdm
 
     progress = Progress(f"Downloading {name} of {repo}", unit="bytes")
+    done = size = 0
 
     class Bar(tqdm):
-        """The hub's own, which `asking_the_hub` has made silent."""
+        """The hub's own, which `asking_the_hub` has made silent.
+
+        A download by Xet has two, for what has arrived and what is written. The first may grow.
+        """
 
         def update(self, n: float | None = 1) -> None:
+            nonlocal done, size
             self.n += int(n or 0)
-            progress.update(self.n, self.total or 0)
+            done, size = max(done, self.n), size or self.total or 0
+            progress.update(done, size)
 
     def fetch() -> str:
         return hf_hub_download(repo, name, revision=revision, tqdm_class=Bar)
