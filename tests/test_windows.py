@@ -38,6 +38,23 @@ int main(int, char ** argv) {
     for (int i = 0; i < count; i++) printf("%d ", ids[i]);
 }
 """
+TOKENIZING = """
+import json, multiprocessing, pathlib, sys
+import llama_bindings, llama_bisect
+
+model, text = sys.argv[1], "The quick brown fox \\U0001f999"
+tok = llama_bisect.tokenizer(model, "b6", repo="releases")
+with llama_bisect.Lab(repo="releases") as lab:
+    other = llama_bindings.Tokenizer(model, llama_bisect.build(lab, "b8").prefix)
+with multiprocessing.Pool(1) as pool:
+    [in_a_pool] = pool.map(tok.encode, [text])
+stream = tok.decoder(skip_special=True)
+print(json.dumps({
+    "ids": [ids[:6] for ids in (tok.encode_to_numpy(text).tolist(), in_a_pool, other.encode(text))],
+    "parts": [text[start:end] for start, end in tok.offsets(text)],
+    "stream": "".join(map(stream.add, tok.encode(text, add_special=False))),
+}))
+"""
 
 
 def start(*arguments, **env):
@@ -171,6 +188,13 @@ def test_a_command_runs_in_cmd_and_leaves_nothing(bisect, spm):
         wait_until(True)
         process.kill()
         wait_until(False)
+
+
+def test_the_tokenizer_in_python(bisect, spm):
+    found = python("-c", TOKENIZING, f"Z:{spm}").json
+    assert found["ids"] == [FOX_IDS, FOX_IDS, FOX_WRONG_IDS]
+    assert found["parts"] == ["", "The", " quick", " brown", " fo", "x", " ", *"🦙" * 4]
+    assert found["stream"] == " The quick brown fox 🦙"
 
 
 def test_compiling_without_a_compiler_names_the_way_that_needs_none(standin):
