@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from llama_build import InputError, Patch, Tree, Untestable
 from llama_build.hunks import Difference
 from llama_build.tree import File
-from llama_build.workspace import read_file
+from support.files import read_file
 from support.repos import Repo
 
 pytestmark = [pytest.mark.quick, pytest.mark.git]

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from llama_build import Host, Tree, Untestable
 from llama_build.system.files import HAS_LINKS
 from llama_build.tree import EXECUTABLE, LINK, REGULAR, File
-from llama_build.workspace import read_file
+from support.files import read_file
 
 pytestmark = pytest.mark.quick
 

@@ -27,13 +27,6 @@ def mode_of(path: Path) -> str | None:
     return EXECUTABLE if is_executable(path) else REGULAR
 
 
-def read_file(path: Path) -> File | None:
-    """A file on disk as a tree would hold it; None if there is none."""
-    if not (mode := mode_of(path)):
-        return None
-    return File.of(os.fsencode(path.readlink()) if mode == LINK else path.read_bytes(), mode)
-
-
 def write_file(path: Path, data: bytes, mode: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     if mode == LINK and HAS_LINKS:  # otherwise a file holds its target, as git would have it
