@@ -198,6 +198,26 @@ def test_a_steady_difference_of_under_one_percent_counts_only_for_a_regular_expr
     assert told(printing(world, lambda word: {"x": float(word)})) == "found 2"
 
 
+@pytest.mark.parametrize(
+    ("metric", "factor", "is_said"),
+    [
+        ("time", 2, False),
+        ("time", 0.5, True),
+        ("bench", 2, True),
+        ("bench", 0.5, False),
+        ("(x)", 0.5, False),
+    ],
+)
+def test_a_bad_end_that_is_the_better_one_is_pointed_out(metric, factor, is_said):
+    result = printing(line(f"1*3 {factor}*3"), lambda word: {"n": float(word)}, metric)
+    assert (told(result), "the better one" in result.message) == ("found 3", is_said)
+
+
+def test_more_runs_are_not_suggested_where_they_would_not_be_made():
+    result = printing(line("1 1"), lambda word: {"n": 1}, "memory", repeat=40)
+    assert (result.status, "--repeat" in result.notes[0]) == ("no-change", False)
+
+
 def test_a_number_may_be_zero_or_negative():
     for words, scale in (
         ("0*3 5*3", "difference"),

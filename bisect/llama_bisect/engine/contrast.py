@@ -148,7 +148,7 @@ def contrast(
         if _is_over(reckonings, effort, clock() - start):
             break
         if clock() - told > _SECONDS_BETWEEN_NEWS:
-            logger.info("Not clear yet after %d pairs", len(pairs))
+            logger.info("Not clear yet after %d pairs, of about %d", len(pairs), effort.most)
             told = clock()
     followed = max(_ranked(reckonings), key=lambda each: (each.is_established, bool(each.values)))
     return Contrast(old, new, followed, [each for each in reckonings if each is not followed])

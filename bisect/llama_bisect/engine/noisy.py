@@ -39,7 +39,11 @@ def follow_a_number(question: Regression, metric: Metric) -> Bisection:
     least, most = _LEAST_PAIRS, _MOST_PAIRS
     if question.repeat:
         least = most = max(question.repeat, _PAIRS_FOR_A_PROOF)
-    return _search(question, sampler, gauges, Effort(least, most, ALLOWED_DOUBT), result)
+    result = _search(question, sampler, gauges, Effort(least, most, ALLOWED_DOUBT), result)
+    if result.culprit and metric.is_better(result.effects[0].after, result.effects[0].before):
+        result.message += " But by this number, the bad endpoint is the better one."
+    result.notes += question.observer.oracle.remarks_on_a_metric()
+    return result
 
 
 def follow_a_rate(question: Regression, unstable: Bisection) -> Bisection:
@@ -67,6 +71,8 @@ def follow_a_rate(question: Regression, unstable: Bisection) -> Bisection:
     result = _search(question, sampler, gauges, effort, result)
     if result.status == Status.UNSTABLE:
         result.endpoints = unstable.endpoints
+    if result.effects and result.effects[0].quantity == OtherAnswers.quantity:
+        result.notes.append('"other answers" are any but the good revision\'s usual one')
     return result
 
 
@@ -148,8 +154,10 @@ def _require_a_difference(ends: Reckoning) -> None:
             message = f"The endpoints differ by under {least}, which counts as none. {seen}"
         scope = (
             "watched: the median of that number; not watched: what the runs answer, rare slow or"
-            " failing runs, and other inputs; a larger --repeat N makes more pairs of runs"
+            " failing runs, and other inputs"
         )
+        if not ends.is_within(0):  # otherwise the runs stopped because they had settled it
+            scope += "; a larger --repeat N makes more pairs of runs"
         raise NoAnswer(Status.NO_CHANGE, message, notes=[scope])
 
 

@@ -46,6 +46,12 @@ class Metric:
             return "it prints no llama-bench results as Markdown, CSV or JSON"
         return "--metric captures no number in what it prints"
 
+    def is_better(self, value: float, other: float) -> bool:
+        """False for a regular expression, of whose number nothing is known."""
+        if self.text == "bench":
+            return value > other
+        return self.text in _NAMED and value < other
+
     def read(self, seconds: float, peak_bytes: int, printed: str = "") -> tuple[Reading, ...]:
         """Empty if what was printed holds no number."""
         if self.text == "time":

@@ -186,6 +186,10 @@ class Oracle(ABC):
         """What to try when the endpoints agree."""
         return []
 
+    def remarks_on_a_metric(self) -> list[str]:
+        """What a user might wrongly take `--metric` to have measured."""
+        return []
+
     def second_opinion(self, observe: Observe) -> list[str]:
         """For endpoints that agree: notes on something close by in which they do not."""
         return []

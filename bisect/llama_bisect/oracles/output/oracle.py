@@ -203,7 +203,9 @@ class OutputOracle(Oracle):
         ]
         if self.settings.tolerance is None:
             ideas.append("if the model is quantised, try its f16, in which rounding hides far less")
-            ideas.append("try --tolerance 0, to find the commit that changes any bit")
+            ideas.append(
+                "where there is rounding, try --tolerance 0 to find the commit that brings it"
+            )
         if good.level in SHORTCUTS:
             ideas.append("try --full, for a fault that needs the optimiser outside the backend")
         return ideas

@@ -123,13 +123,19 @@ class TokenOracle(Oracle):
             f" {unwatched}"
         )
 
+    def remarks_on_a_metric(self) -> list[str]:
+        return [
+            "only tokenizing was measured; for generation, try --metric bench or --watch output"
+        ]
+
     def advice(self, good: Probe) -> list[str]:
         """Other symptoms first, and then other ways to a fault in the tokens."""
         ideas = [
             "for a prompt that is rendered wrongly, try --watch template --chat request.json",
             "for wrong generated text, try --watch output and a model with weights; add --backend"
             " if it is wrong only on a GPU",
-            "for a slowdown try --metric time, and for a crash --exec COMMAND --crashes",
+            'for a slowdown, try --metric bench --exec "llama-bench -m MODEL -r 1"',
+            "for a crash, try --crashes --exec COMMAND",
         ]
         if self._has_rendered_a_chat:
             ideas[0] = (
