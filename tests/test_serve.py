@@ -48,6 +48,7 @@ def test_ids_and_timings_do_not_count_and_all_else_does(form):
         call = {"id": f"call{run}", "function": {"arguments": '{"id": "kept"}'}}
         choice = {"content": text, "tool_calls": [call], "logprobs": [{"id": token}]}
         passing = {"id": f"c-{run}", "created": run, "system_fingerprint": f"b{run}"}
+        passing["media_marker"] = f"<__media_{run}__>"
         body = {**passing, "choices": [choice], "timings": {"predicted_ms": run}}
         return without_passing_fields(form.format(json.dumps(body, indent=run or None)).encode())
 

@@ -7,7 +7,7 @@ from llama_bisect.inputs.embedded_json import split_at_objects
 
 _TIMES = {"created", "created_at", "completed_at", "timings", "time_ms"}
 _BUILD = {"system_fingerprint", "build_info"}
-_IDS = {"id", "call_id", "item_id", "tool_call_id"}
+_IDS = {"id", "call_id", "item_id", "tool_call_id", "media_marker"}
 
 
 def _is_passing(key: str, value: Any) -> bool:
