@@ -94,6 +94,11 @@ def test_a_command_that_uses_nothing_of_the_build_is_warned_about(standin, fault
     assert "uses nothing of the build" in " ".join(done.json["notes"])
 
 
+def test_a_model_that_a_program_cannot_load_is_named(standin, fault):
+    line = "(echo \"failed to load model 'typo.gguf'\"; echo no context) >&2; exit 1"
+    assert "typo.gguf" in standin.bisect_command(line, "--crashes").json["message"]
+
+
 def test_the_day_on_which_llama_cli_became_a_chat_is_not_blamed(standin):
     good = standin.commit("Add it", program("llama-cli"))
     (standin.path / "tools/completion").mkdir()

@@ -23,6 +23,7 @@ if TYPE_CHECKING:  # it loads an HTTP client, for which other commands must not 
 
 _SKIP = 125
 _LOG_LINES = 15
+_NAMES_THE_MODEL = re.compile(r".*failed to load model '.*")
 _PORT_TAKEN = re.compile(r"couldn't bind|Address already in use")
 _NO_LAYERS = re.compile(r"(-ngl|gpu-layers)[ =]+0\b")  # a device then still takes large batches
 _ENOUGH_MEMORY = 4 << 30  # under a lower limit, no failure is believed
@@ -142,6 +143,8 @@ def _observation(command: Command, build: Build, done: Finished) -> Observation:
         )
     if status < 0:
         return Observation(Outcome.CRASH, signal=signals.ending(status), detail=detail)
+    if status and (refusal := _NAMES_THE_MODEL.search(errors)):
+        detail = refusal[0]  # upstream's last line tells only of what followed from it
     if command.ignores_output:
         if status == _SKIP:
             return Observation(Outcome.UNTESTABLE, detail=f"the command exited with {_SKIP}")
