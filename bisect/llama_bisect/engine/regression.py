@@ -120,6 +120,8 @@ def verdict(source: Source, culprit: Boundary, is_fix: bool) -> str:
     commits = source.commits_between(culprit.before[0], culprit.after)
     if commits and commits > 1:
         message += f" The cause is among the {commits} commits after {culprit.before[0]}."
+    elif commits is None and source.describe(culprit.after).upstream:
+        message += f" The cause is among the llama.cpp commits after {culprit.before[0]}."
     return message
 
 
