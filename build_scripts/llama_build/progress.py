@@ -62,6 +62,6 @@ class Progress:
         if spent >= 1:
             parts.append(f"{_clock(spent)} spent")
         done_now, to_do = self._done - self._done_earlier, self._total - self._done
-        if spent >= _SECONDS_FOR_A_GUESS and done_now > 0 and to_do > 0:
+        if spent >= _SECONDS_FOR_A_GUESS and done_now > 1 and to_do > 0:
             parts.append(f"about {_clock(spent * to_do / done_now)} left")
         return f"{self._what}: {', '.join(parts)}" if parts else self._what
