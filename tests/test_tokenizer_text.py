@@ -190,6 +190,34 @@ def test_text_arrays_and_look_ups(opened):
     assert list(map(tokenizer.piece_id, [" The", "a", b"\xf0", "▁The"])) == [450, 29874, 243, None]
 
 
+@pytest.mark.parametrize(
+    ("method", "given", "cause"),
+    [
+        ("encode", None, "not NoneType"),
+        ("count", ["a"], "use encode_batch"),
+        ("encode_batch", ["a", 1.5], "text 1 .* float"),
+        ("decode", "ab", "integer"),
+        ("decode", numpy.array([[1, 2]]), "one dimension"),
+        ("decode_text", b"ab", "takes ids"),
+    ],
+)
+def test_a_wrong_type_is_named(opened, method, given, cause):
+    with pytest.raises(TypeError, match=cause):
+        getattr(opened("llama-spm"), method)(given)
+
+
+@pytest.mark.ci
+def test_a_newer_revision_that_meets_an_older_ggml_says_what_to_do():
+    code = (
+        "import sys, llama_bisect\n"
+        "for name in sys.argv[1:]: llama_bisect.tokenizer('vocab:qwen2', name, repo='conda-forge')"
+    )
+    command = [sys.executable, "-c", code]
+    failed = subprocess.run([*command, "b7423", "b9222"], capture_output=True)
+    assert b"open the newer revision first" in failed.stderr
+    assert subprocess.run([*command, "b9222", "b7423"]).returncode == 0
+
+
 def test_a_pickle_works_in_a_pool_and_each_copy_closes_alone(library, spm, monkeypatch):
     monkeypatch.chdir(spm.parent)
     tokenizer = Tokenizer(spm.name, library(RELEASE), overrides={"tokenizer.ggml.bos_token_id": 2})
@@ -241,6 +269,9 @@ def test_a_tokenizer_of_a_revision(standin):
         assert tokenizer.encode(TEXT) == IDS
     with pytest.raises(llama_bisect.InputError, match="cannot read the model"):
         llama_bisect.tokenizer("missing.gguf", "master", repo=standin.path)
+    assert "tokenizer" in dir(llama_bisect)
+    with pytest.raises(TypeError, match="such as 'b9222'"):
+        llama_bisect.tokenizer(standin.model, 9222, repo=standin.path)
     standin.commit("Crash", loading("abort();"))
     with pytest.raises(llama_bisect.Untestable, match=r"cannot open .*crash"):
         llama_bisect.tokenizer(standin.model, "master", repo=standin.path)

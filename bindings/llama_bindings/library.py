@@ -58,6 +58,10 @@ _NAMES = [name for names in FUNCTIONS.values() for name in names]
 _TYPES = ["struct llama_model_kv_override"]  # which the functions only have pointers to
 _REQUIRED = ("params", "tokenize", "piece", "size")
 _LEVELS = {"error": logging.ERROR, "warn": logging.WARNING, "info": logging.INFO}
+_ONE_GGML = (
+    ". This process holds another revision's libggml, even after a close:"
+    " open the newer revision first, or each in a process of its own"
+)
 
 
 class Library:
@@ -73,7 +77,9 @@ class Library:
             exported = linking.load(path)
             self._lib = self.ffi.dlopen(str(path))
         except OSError as error:
-            raise LibraryError(f"cannot open the library: {error}") from error
+            is_second = _opened and "undefined symbol" in str(error)
+            hint = _ONE_GGML if is_second else ""
+            raise LibraryError(f"cannot open the library: {error}{hint}") from error
         self._names = {
             job: declared[0]
             for job, names in FUNCTIONS.items()

@@ -1,5 +1,6 @@
 """What a tokenizer and a model share: llama.cpp's handles, from the load until they are freed."""
 
+import operator
 import weakref
 from collections.abc import Callable
 from typing import Any, Self
@@ -37,6 +38,6 @@ class Loaded:
         return self._library.bind(job, *offered, **self._handles)
 
     def _checked(self, token: int) -> int:
-        if not 0 <= token < self.vocab_size:
+        if not 0 <= operator.index(token) < self.vocab_size:
             raise TokenRangeError(f"token id {token} is not in 0..{self.vocab_size - 1}")
         return token

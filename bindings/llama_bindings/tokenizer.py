@@ -60,12 +60,14 @@ def _reopened(origin: _Origin) -> "Tokenizer":
 
 def _as_bytes(text: str | bytes) -> bytes:
     if not isinstance(text, str | bytes):
-        raise TypeError(f"expected one str or bytes, not a {type(text).__name__}")
+        raise TypeError(f"expected a str or bytes, not {type(text).__name__}")
     return text.encode() if isinstance(text, str) else text
 
 
 def _ids_of(ids: Iterable[int]) -> Iterable[int]:
     """numpy's own numbers are ten times slower to look up."""
+    if getattr(ids, "ndim", 1) != 1:
+        raise TypeError("the ids must be an array of one dimension")
     return ids.tolist() if hasattr(ids, "tolist") else ids
 
 
@@ -175,6 +177,9 @@ class Tokenizer(Loaded):
         if isinstance(texts, str | bytes):
             raise TypeError("encode_batch takes several texts; use encode for one")
         given = list(texts)
+        for index, text in enumerate(given):
+            if not isinstance(text, (str, bytes)):
+                raise TypeError(f"text {index} is no str or bytes, but {type(text).__name__}")
         items = list(dict.fromkeys(given))  # lines repeat, blank ones most of all
         threads = threads or os.cpu_count() or 1
         size = len(items) // (threads * _BATCH_CHUNKS) + 1
@@ -203,6 +208,8 @@ class Tokenizer(Loaded):
         self, ids: Iterable[int], *, errors: str = "replace", skip_special: bool = False
     ) -> str:
         """`decode` as UTF-8. `skip_special` leaves out control tokens, such as BOS."""
+        if isinstance(ids, str | bytes):
+            raise TypeError(f"decode_text takes ids, not {type(ids).__name__}")
         if skip_special:
             ids = [token for token in _ids_of(ids) if token not in self._control_ids]
         return self.decode(ids).decode(errors=errors)
@@ -348,10 +355,10 @@ class Tokenizer(Loaded):
         parse_special: bool | None,
         read: Callable[[Any, int], T],
     ) -> T:
-        if not isinstance(text, str | bytes):
+        if isinstance(text, list | tuple):
             raise TypeError("this takes one str or bytes; use encode_batch for several")
         with self._gate:
-            return self._encode_all([text], add_special, parse_special, read)[0]
+            return self._encode_all([_as_bytes(text)], add_special, parse_special, read)[0]
 
     def _encode_all(
         self,

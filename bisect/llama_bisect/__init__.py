@@ -12,3 +12,7 @@ def __getattr__(name: str) -> Any:
     if name.startswith("_") and name != "__all__":
         raise AttributeError(name)
     return getattr(import_module("llama_bisect.api"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__getattr__("__all__"))

@@ -28,6 +28,8 @@ def tokenizer(
 
     Raises `Untestable` if the revision does not build, or crashes on loading the model.
     """
+    if not isinstance(revision, str):
+        raise TypeError(f"a revision is a str, such as 'b9222', not {revision!r}")
     with Lab(
         repo=repo,
         model=model,

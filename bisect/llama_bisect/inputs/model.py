@@ -159,7 +159,8 @@ def open_model(host: Host, model: str | Path, with_weights: bool = False) -> Mod
         start, key = _identify(path)
     except OSError as error:
         hint = (
-            f"; write vocab:{name} for a test vocabulary, or ollama:{name}"
+            f"; if it is one of llama.cpp's test vocabularies or Ollama's, write vocab:{name}"
+            f" or ollama:{name}"
             if re.fullmatch(r"[a-z][a-z\d-]*", name)
             else ""
         )
