@@ -148,7 +148,9 @@ def contrast(
         if _is_over(reckonings, effort, clock() - start):
             break
         if clock() - told > _SECONDS_BETWEEN_NEWS:
-            logger.info("Not clear yet after %d pairs, of about %d", len(pairs), effort.most)
+            logger.info(
+                "Not clear yet after %d pairs; the usual limit is %d", len(pairs), effort.most
+            )
             told = clock()
     followed = max(_ranked(reckonings), key=lambda each: (each.is_established, bool(each.values)))
     return Contrast(old, new, followed, [each for each in reckonings if each is not followed])
