@@ -77,6 +77,7 @@ def test_the_switch_comes_from_the_tree(version, switches):
         assert [switch(lab.tree(version), name) for name in backends.BACKENDS] == switches.split()
 
 
+@pytest.mark.ci
 def test_a_backend_is_built_and_must_find_a_device(standin):
     good = standin.commit("Add Vulkan", *ADD_VULKAN)
     fault = standin.commit("Fault", FAULT)

@@ -96,6 +96,7 @@ def test_a_difference_between_workers_is_blamed_on_no_commit(standin, cluster):
     assert (done.status, done.named) == (1, [])
 
 
+@pytest.mark.ci
 def test_a_lost_worker_costs_only_its_job(standin, fault, cluster):
     doomed, _ = cluster.worker("doomed"), cluster.worker("other")
     command = f"[ $WORKER = other ] || kill -9 {doomed.process.pid}; llama-tokenize ab"
@@ -132,7 +133,9 @@ def test_a_command_stays_on_one_kind_of_machine(standin, fault, cluster, tmp_pat
 
 
 @pytest.mark.parametrize(
-    "ending", [signal.SIGINT, pytest.param(9, marks=pytest.mark.slow)], ids=["Ctrl-C", "kill"]
+    "ending",
+    [pytest.param(signal.SIGINT, marks=pytest.mark.ci), pytest.param(9, marks=pytest.mark.slow)],
+    ids=["Ctrl-C", "kill"],
 )
 def test_the_remote_work_ends_with_the_run(standin, fault, cluster, ending):
     worker = cluster.worker("a")

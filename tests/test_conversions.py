@@ -17,6 +17,7 @@ from support.command import cli
 from support.models import SHAPE, llama2_folder, write_json
 
 slow = pytest.mark.slow
+ci = pytest.mark.ci
 GPT2 = "openai-community/gpt2"
 QWEN_CODE = """
 from transformers import PreTrainedTokenizerFast
@@ -72,7 +73,8 @@ def test_a_phi3_finetune_strips_the_spaces_after_its_special_tokens(llama2):
 
 
 @pytest.mark.parametrize(
-    "version", ["0.3.6", *(pytest.param(v, marks=slow) for v in ("0.2.20", "0.3.38"))]
+    "version",
+    [pytest.param("0.3.6", marks=ci), *(pytest.param(v, marks=slow) for v in ("0.2.20", "0.3.38"))],
 )
 def test_the_metadata_is_that_of_the_users_own_folder(conversions, llama2, tmp_path, version):
     (llama2 / "README.md").write_text("---\nmodel_name: Kettle\nlicense: mit\n---\n")
@@ -102,7 +104,9 @@ def test_a_new_name_or_model_card_is_a_new_conversion(conversions, tmp_path):
         assert conversions.of_tree(tree, model).path.read_text() == model.name + card
 
 
-@pytest.mark.parametrize("version", ["0.3.6", pytest.param("0.3.16", marks=slow)])
+@pytest.mark.parametrize(
+    "version", [pytest.param("0.3.6", marks=ci), pytest.param("0.3.16", marks=slow)]
+)
 def test_a_hub_model_is_named_as_its_clone_would_be(conversions, version):
     metadata = conversions.metadata(version, GPT2)
     assert metadata["general.name"] == b"Gpt2"
@@ -110,6 +114,7 @@ def test_a_hub_model_is_named_as_its_clone_would_be(conversions, version):
     assert metadata["tokenizer.ggml.tokens"][15496] == b"Hello"
 
 
+@ci
 def test_llama_converts_where_the_general_script_lacks_it(conversions, llama2, spm):
     conversion = conversions.of_tree(conversions.source.tree("0.2.18"), llama2)
     assert (conversion.error, conversion.note) == ("", "converted with convert.py")
@@ -126,6 +131,7 @@ def test_an_architecture_converts_with_its_own_script(conversions, gpt2):
     assert metadata["tokenizer.ggml.tokens"][15496] == b"Hello"
 
 
+@ci
 def test_qwen_1_converts(conversions, gpt2):
     own = {"architectures": ["QWenLMHeadModel"], "vocab_size": 50257, "rotary_emb_base": 1}
     write_json(
@@ -138,6 +144,7 @@ def test_qwen_1_converts(conversions, gpt2):
     assert [token.decode() for token in tokens[:3]] == ["a", "Ġ", "Ġa"]
 
 
+@ci
 def test_packages_that_are_only_imported_are_not_needed(conversions, tmp_path):
     tree = tree_of(
         convert_hf_to_gguf="import sys, torch\n"
@@ -153,7 +160,7 @@ def test_a_converter_gets_its_own_gguf_py(conversions, llama2, monkeypatch):
     assert len(conversions.metadata("0.2.11", llama2)["tokenizer.ggml.tokens"]) == 32000
 
 
-def case(code, words, name, marks=()):
+def case(code, words, name, marks=ci):
     return pytest.param(code, words, id=name, marks=marks)
 
 

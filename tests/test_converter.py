@@ -70,6 +70,7 @@ def test_explain_finds_the_one_line(regression):
     assert "add_special_tokens=False" in hunk["diff"]
 
 
+@pytest.mark.ci
 def test_a_chat_has_exactly_one_bos_and_agrees_with_the_reference(converter_history, llama3):
     with Lab(repo=converter_history.path, convert=llama3, reference=llama3) as lab:
         result = compare(lab, ["good"], lab.chat(MESSAGES))
@@ -97,6 +98,7 @@ def test_special_tokens_are_treated_alike_on_both_sides(converter_history, llama
     )
 
 
+@pytest.mark.ci
 def test_another_vocabulary_is_warned_about_and_is_no_regression(llama3):
     ends = ("--repo", "pypi", "--good", "0.2.11", "--bad", "0.2.12")
     result = cli(
@@ -106,6 +108,7 @@ def test_another_vocabulary_is_warned_about_and_is_no_regression(llama3):
     assert "different vocabularies" in " ".join(result["notes"])
 
 
+@pytest.mark.ci
 def test_a_failed_conversion_is_an_observation_with_its_log(tmp_path):
     folder = write_json(tmp_path / "model", config={"architectures": ["NoSuchForCausalLM"]})
     with Lab(repo="pypi", convert=folder) as lab:
@@ -115,6 +118,7 @@ def test_a_failed_conversion_is_an_observation_with_its_log(tmp_path):
     assert "Loading model" in probe.log
 
 
+@pytest.mark.ci
 def test_a_models_own_code_runs_only_when_trusted(plamo3, tmp_path):
     folder, mark = shutil.copytree(plamo3, tmp_path / "model"), tmp_path / "ran"
     with (folder / "own_tokenizer.py").open("a") as file:
@@ -165,7 +169,7 @@ def test_the_plamo3_fix_needs_both_sides(plamo3):
 @pytest.mark.parametrize(
     "model",
     [
-        "openai-community/gpt2",
+        pytest.param("openai-community/gpt2", marks=pytest.mark.ci),
         pytest.param("google-bert/bert-base-uncased", marks=slow),
         pytest.param("google-t5/t5-small", marks=slow),
         pytest.param("FacebookAI/xlm-roberta-base", marks=slow),
@@ -198,6 +202,7 @@ def test_real_models_agree_with_their_reference(model, tmp_path):
     assert "different vocabularies" not in " ".join(result["notes"])
 
 
+@pytest.mark.ci
 def test_a_reference_that_departs_from_its_own_file_says_so(llama3, tmp_path):
     folder = shutil.copytree(llama3, tmp_path / "model")
     write_json(

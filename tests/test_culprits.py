@@ -144,6 +144,7 @@ def test_timeline_sees_a_change_that_is_undone(standin):
     assert changes_listed(standin, "--exhaustive").named == seen + unseen
 
 
+@pytest.mark.ci
 def test_timeline_tests_the_files_that_once_held_the_tokenizer_or_its_table(standin):
     model = "src/llama-model.cpp"
     seen = made_and_undone(standin, OUTSIDE_FAULT)

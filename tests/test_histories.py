@@ -23,6 +23,7 @@ def test_run_names_a_fault_behind_a_merge_and_leaves_the_clone_alone(history):
     assert fingerprint(history.path) == before
 
 
+@pytest.mark.ci
 def test_git_bisect_run_names_the_same_commit(history, tmp_path):
     history.git("clone", "-q", ".", tmp_path / "clone")
 

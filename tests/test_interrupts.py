@@ -105,6 +105,7 @@ def test_a_child_that_was_being_started_at_ctrl_c_is_ended_too(host):
     assert started[0].wait(HUNG) == -SIGKILL
 
 
+@pytest.mark.ci
 @SIGNALS
 def test_interrupted_during_a_download(standin, how, monkeypatch):
     good = files()
@@ -134,6 +135,7 @@ def test_interrupted_during_a_conversion(llama3, tmp_path, how):
     assert cli(*arguments, "--json").ids == [128000, 13347]
 
 
+@pytest.mark.ci
 def test_after_ctrl_c_a_reference_answers_the_next_text_and_not_the_last(plamo3, monkeypatch):
     def interrupted(_file):
         raise KeyboardInterrupt

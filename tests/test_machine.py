@@ -19,6 +19,7 @@ def fault(standin):
     return standin.commit("Fault", FAULT)
 
 
+@pytest.mark.ci
 def test_a_failing_compiler_is_never_a_skip(standin, fault, tmp_path):
     trouble = tmp_path / "trouble"
     env = wrapper(tmp_path, "c++", f'case "$*" in *llama-vocab.cpp*) . "{trouble}";; esac')
@@ -99,6 +100,7 @@ def disk(tmp_path):
     subprocess.run(["umount", disk], check=True)
 
 
+@pytest.mark.ci
 def test_a_really_full_disk(standin, fault, disk):
     for size in ("16k", "100k", "250k"):
         subprocess.run(["mount", "-o", f"remount,size={size}", disk], check=True)

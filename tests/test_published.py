@@ -27,6 +27,7 @@ def on_releases(good, bad, *more, **env):
     return cli("run", "--repo", "releases", "--good", good, "--bad", bad, *more, "--json", **env)
 
 
+@pytest.mark.ci
 def test_conda_forges_builds_need_neither_git_nor_a_compiler():
     ends = ("run", "--repo", "conda-forge", "--good", "b7700", "--bad", "8224")
     [change] = cli(*ends, *STOP_TOKEN, **NO_TOOLS).json["changes"]
@@ -135,6 +136,7 @@ def test_every_command_takes_published_builds(standin, releases, mirror):
         assert cli("tokenize", "b4", *given, *option).refused(2, "needs sources")
 
 
+@pytest.mark.ci
 def test_prebuilt_compiles_only_between_two_builds(standin, releases):
     done = standin.bisect("--prebuilt", good=releases[1], bad=releases[10])
     assert done.named == [releases[6]]
@@ -175,6 +177,7 @@ def test_without_tools_the_error_names_the_way_that_needs_none(standin):
     assert standin.bisect(**NO_TOOLS).refused(3, "--repo releases")
 
 
+@pytest.mark.ci
 def test_a_build_that_lacks_its_own_library_is_a_skip_and_one_of_the_systems_is_not(
     standin, mirror, tmp_path
 ):

@@ -72,7 +72,8 @@ def test_known_fixes(tmp_path, vocabulary, text, releases, before, after):
 @pytest.mark.parametrize(
     "version",
     [
-        *("0.1.30", "0.1.79", "0.2.0", "0.2.11", "0.2.12", "0.3.38"),
+        *("0.2.0", "0.2.11", "0.2.12", "0.3.38"),
+        *(pytest.param(v, marks=pytest.mark.ci) for v in ("0.1.30", "0.1.79")),
         *(pytest.param(v, marks=slow) for v in ("0.2.7", "0.2.56", "0.2.64", "0.2.82", "0.3.7")),
     ],
 )

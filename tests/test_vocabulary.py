@@ -62,6 +62,7 @@ def test_differences_are_summarised_by_kind():
     ]
 
 
+@pytest.mark.ci
 def test_a_lost_stop_token_shows_in_every_command(standin):
     good = standin.commit("Stop", *STOPS)
     fault = standin.commit("Never stop", NEVER_STOPS)

@@ -72,7 +72,11 @@ def see_tensors(model_path, library):
 
 
 @pytest.mark.parametrize(
-    "version", ["0.2.11", *(pytest.param(v, marks=pytest.mark.slow) for v in LATER_ERAS.split())]
+    "version",
+    [
+        pytest.param("0.2.11", marks=pytest.mark.ci),
+        *(pytest.param(v, marks=pytest.mark.slow) for v in LATER_ERAS.split()),
+    ],
 )
 def test_every_era_computes_a_llama(version, tiny_llama):
     library = compiled(version)
