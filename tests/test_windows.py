@@ -21,6 +21,10 @@ PYTHON = os.environ.get("LLAMA_TEST_WINDOWS_PYTHON")
 ROOT = Path(__file__).parent.parent
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not PYTHON, reason="no Windows Python is named")]
 
+# Debian's Wine has no preloader to reserve Windows' addresses. Where the heap's place is random,
+# about one process in 4,000 finds them taken and fails to start, with error 1359.
+WINE = ["setarch", "--addr-no-randomize", "wine"]
+
 MISCHIEF = r"""
     if (raw_text == "crash") *(volatile int *) 0 = 0;
     if (raw_text == "hang") for (;;) Sleep(1000);
@@ -60,7 +64,7 @@ print(json.dumps({
 def start(*arguments, **env):
     packages = (f"Z:{ROOT / name}" for name in ("bindings", "build_scripts", "bisect"))
     return subprocess.Popen(
-        ["wine", PYTHON, *map(str, arguments)],
+        [*WINE, PYTHON, *map(str, arguments)],
         cwd=ROOT,
         env={
             **os.environ,
