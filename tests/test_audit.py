@@ -12,8 +12,8 @@ from hypothesis import strategies
 
 from llama_bisect import Case, Lab, Observation, Outcome, build, read_cases, write_cases
 from llama_bisect.auditing.causes import disagreement
-from llama_bisect.auditing.corpus import make_corpus
 from llama_bisect.inputs.gguf_metadata import read_metadata
+from llama_bisect.oracles.tokens.corpus import make_corpus
 from llama_bisect.quoting import visible
 from support.command import cli
 from support.models import llama2_folder

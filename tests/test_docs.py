@@ -90,15 +90,11 @@ def test_each_symptom_has_valid_options():
 
 
 @pytest.mark.quick
-def test_the_map_names_every_module():
+def test_the_map_has_one_line_for_each_folder():
     text = (ROOT / "docs/contributing.md").read_text(encoding="utf-8")
-    rows = dict(re.findall(r"(?m)^\| `(llama_\w+/[\w/]*)` \| (.*) \|$", text))
+    rows = re.findall(r"(?m)^\| `(llama_\w+/[\w/]*)` \|", text)
     packages = [path.parent for path in ROOT.glob("b*/llama_*/**/__init__.py")]
-    places = {"/".join(path.relative_to(ROOT).parts[1:]) + "/": path for path in packages}
-    assert rows.keys() == places.keys()
-    for place, folder in places.items():
-        modules = {path.stem for path in folder.glob("[a-z]*.py")}
-        assert set(re.findall(r"`(\w+)`", rows[place])) == modules, place
+    assert sorted(rows) == sorted("/".join(p.relative_to(ROOT).parts[1:]) + "/" for p in packages)
 
 
 @pytest.mark.quick

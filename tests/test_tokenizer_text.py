@@ -16,8 +16,8 @@ import pytest
 
 import llama_bisect
 from llama_bindings import ClosedError, LibraryError, LoadError, Tokenizer, UnsupportedError
-from llama_bisect.auditing import samples
 from llama_bisect.inputs.cases import read_cases
+from llama_bisect.oracles.tokens import samples
 from support.command import FOX_IDS
 from support.standins import IDS, TEXT, loading
 

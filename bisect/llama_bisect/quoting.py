@@ -66,3 +66,7 @@ def quoted(data: bytes, limit: int = 120) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"1 {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def short(revision: str) -> str:
+    return revision[:10] if len(revision) >= 40 else revision

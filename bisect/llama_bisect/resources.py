@@ -17,8 +17,9 @@ from llama_bisect.jobs import Job
 from llama_bisect.observations import ConversionFailed, Observation, Outcome, Probe
 from llama_bisect.providers import Provider
 from llama_bisect.providers.compiled import Compiled
+from llama_bisect.quoting import short
 from llama_bisect.reference.client import Reference
-from llama_bisect.results import Column, short
+from llama_bisect.results import Column
 from llama_bisect.settings import Settings
 from llama_build import Host, InputError, Source, open_source
 from llama_build.convert.converter import Converter
@@ -48,7 +49,7 @@ def _keep(model: Path, folder: Path, job: Job) -> None:
 def _on_a_cluster(host: Host, settings: Settings, here: Provider) -> Provider:
     if not find_spec("distributed"):
         raise InputError("--scheduler needs Dask: install llama-bisect with its extra [cluster]")
-    from llama_bisect.providers.remote import Remote
+    from llama_bisect.cluster.provider import Remote
 
     return Remote(host, settings, here)
 

@@ -7,16 +7,13 @@ from dataclasses import dataclass, field
 from llama_bisect.effects import Effect
 from llama_bisect.inputs.cases import Case
 from llama_bisect.observations import Observation, Probe
+from llama_bisect.quoting import short
 from llama_build import Level, Revision
 from llama_build.hunks import Hunk
 from llama_build.sources import UPSTREAM
 
 NO_INPUT = Case(b"", add_special=True, parse_special=True)
 """A result's case where the oracle takes none."""
-
-
-def short(revision: str) -> str:
-    return revision[:10] if len(revision) >= 40 else revision
 
 
 class Status(enum.StrEnum):

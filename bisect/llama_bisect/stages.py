@@ -9,7 +9,8 @@ from dataclasses import replace
 from typing import Protocol
 
 from llama_bisect.lab import Lab
-from llama_bisect.results import Bisection, Status, short
+from llama_bisect.quoting import short
+from llama_bisect.results import Bisection, Status
 from llama_bisect.search.boundaries import main_line
 from llama_build import InputError
 

@@ -11,13 +11,13 @@ from typing import Any
 from rich.console import Console
 
 from llama_bisect.cli import streams
+from llama_bisect.commands.subjects import split_subject
 from llama_bisect.inputs.cases import is_pair
 from llama_bisect.reports.data import to_json
 from llama_bisect.reports.formats import render
 from llama_bisect.reports.pages import page
 from llama_bisect.reports.terminal import show
 from llama_bisect.results import Result
-from llama_bisect.subjects import split_subject
 from llama_build import Build, InputError
 
 _FILES = ("files", "chats", "patches", "expectations", "model", "chat_template", "reference")

@@ -8,14 +8,14 @@ from pathlib import Path
 
 from llama_bisect.auditing.hunt import Hunt
 from llama_bisect.auditing.stops import check_stop_tokens
-from llama_bisect.costs import Costs
+from llama_bisect.commands.costs import Costs
+from llama_bisect.commands.subjects import Subject
 from llama_bisect.inputs.cases import VOCABULARY, Case, Kind
 from llama_bisect.lab import Lab
 from llama_bisect.observations import Probe
 from llama_bisect.quoting import counted
 from llama_bisect.resources import Cases
 from llama_bisect.results import Audit
-from llama_bisect.subjects import Subject
 from llama_build import InputError, Untestable
 from llama_build.native.options import SHORTCUTS
 

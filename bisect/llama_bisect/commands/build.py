@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from llama_bisect.commands.subjects import Subject
 from llama_bisect.jobs import Needs
 from llama_bisect.lab import Lab
-from llama_bisect.subjects import Subject
 from llama_build import Build, InputError
 
 

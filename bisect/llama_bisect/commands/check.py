@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from llama_bisect.costs import Costs
+from llama_bisect.commands.costs import Costs
+from llama_bisect.commands.subjects import Subject
 from llama_bisect.engine.verdicts import forgotten_specials
 from llama_bisect.inputs.cases import Case, require_cases
 from llama_bisect.jobs import Job
@@ -10,7 +11,6 @@ from llama_bisect.lab import Lab
 from llama_bisect.observations import Probe
 from llama_bisect.resources import Cases
 from llama_bisect.results import Check, Column
-from llama_bisect.subjects import Subject
 from llama_build import InputError
 from llama_build.native.options import SHORTCUTS
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from llama_bisect.costs import Costs
+from llama_bisect.commands.costs import Costs
+from llama_bisect.commands.subjects import Subject
 from llama_bisect.inputs.cases import require_cases
 from llama_bisect.lab import Lab
 from llama_bisect.resources import Cases
 from llama_bisect.results import Column, Comparison
-from llama_bisect.subjects import Subject
 
 
 def compare(lab: Lab, revisions: Sequence[str], cases: Cases) -> Comparison:

@@ -3,18 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from llama_bisect.command_line import command_line
-from llama_bisect.costs import Costs
+from llama_bisect.commands.command_line import command_line
+from llama_bisect.commands.costs import Costs
+from llama_bisect.commands.subjects import split_range
 from llama_bisect.engine.regression import MOST_RUNS, Regression
 from llama_bisect.engine.routes import bisect
 from llama_bisect.engine.stepping_back import step_back
 from llama_bisect.inputs.cases import Case
 from llama_bisect.inputs.metric import Metric
 from llama_bisect.lab import Lab
+from llama_bisect.quoting import short
 from llama_bisect.resources import Cases
-from llama_bisect.results import Bisection, short
+from llama_bisect.results import Bisection
 from llama_bisect.stages import search_in_two_stages
-from llama_bisect.subjects import split_range
 from llama_build import InputError
 
 

@@ -1,13 +1,13 @@
 """List every change of behaviour in a range, including those that are later undone."""
 
-from llama_bisect.costs import Costs
+from llama_bisect.commands.costs import Costs
+from llama_bisect.commands.subjects import split_range
 from llama_bisect.engine.pipeline import answer
 from llama_bisect.engine.survey import Survey
 from llama_bisect.jobs import Job
 from llama_bisect.lab import Lab
 from llama_bisect.resources import Cases
 from llama_bisect.results import Bisection
-from llama_bisect.subjects import split_range
 from llama_build import InputError
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from llama_bindings import Tokenizer
 from llama_bindings.loading import Overrides
 from llama_bisect.commands.build import build
+from llama_bisect.commands.subjects import Subject
 from llama_bisect.lab import Lab
 from llama_bisect.observations import Outcome
-from llama_bisect.subjects import Subject
 from llama_build import Untestable
 
 

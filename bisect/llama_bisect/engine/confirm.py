@@ -10,7 +10,8 @@ from llama_bisect.engine.search import Search
 from llama_bisect.jobs import Job
 from llama_bisect.observations import Probe
 from llama_bisect.oracles.base import Oracle, Repeats
-from llama_bisect.results import Column, Status, short
+from llama_bisect.quoting import short
+from llama_bisect.results import Column, Status
 from llama_bisect.search.boundaries import Boundary
 from llama_build import Level
 from llama_build.native.options import SHORTCUTS

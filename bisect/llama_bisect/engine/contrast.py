@@ -8,7 +8,7 @@ from functools import cached_property
 from llama_bisect.effects import Effect
 from llama_bisect.engine.gauges import Gauge
 from llama_bisect.engine.sampler import Pair, Sampler
-from llama_bisect.results import short
+from llama_bisect.quoting import short
 from llama_bisect.search import paired
 
 logger = logging.getLogger(__name__)

@@ -9,7 +9,8 @@ from llama_bisect.engine.pipeline import Start, cannot_be_tested
 from llama_bisect.engine.verdicts import Criterion, forgotten_specials, is_right
 from llama_bisect.observations import Observation, Outcome, Probe
 from llama_bisect.oracles.base import Aspect, Oracle
-from llama_bisect.results import Status, short
+from llama_bisect.quoting import short
+from llama_bisect.results import Status
 
 
 class _Kind(enum.Enum):

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from llama_bisect.results import Column, Status, short
+from llama_bisect.quoting import short
+from llama_bisect.results import Column, Status
 
 
 class Interrupted(KeyboardInterrupt):

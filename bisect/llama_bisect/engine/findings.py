@@ -11,8 +11,8 @@ from llama_bisect.engine.regression import Regression, verdict
 from llama_bisect.engine.sampler import Sampler
 from llama_bisect.engine.steps import Found, Steps
 from llama_bisect.observations import Observation
-from llama_bisect.quoting import counted
-from llama_bisect.results import Bisection, Change, Status, Step, short
+from llama_bisect.quoting import counted, short
+from llama_bisect.results import Bisection, Change, Status, Step
 from llama_bisect.search.boundaries import descendants
 
 

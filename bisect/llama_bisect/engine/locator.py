@@ -10,7 +10,7 @@ from llama_bisect.engine.errors import Interrupted
 from llama_bisect.engine.guide import touching
 from llama_bisect.engine.sampler import Sampler
 from llama_bisect.observations import NOT_RUN
-from llama_bisect.results import short
+from llama_bisect.quoting import short
 from llama_bisect.search.boundaries import Boundary, analyse, main_line
 from llama_bisect.search.culprit import find_culprit
 from llama_bisect.search.posterior import Posterior, Tally

@@ -18,7 +18,8 @@ from llama_bisect.inputs.cases import Case
 from llama_bisect.inputs.metric import Metric
 from llama_bisect.jobs import Job
 from llama_bisect.observations import Reading
-from llama_bisect.results import NO_INPUT, Bisection, Status, short
+from llama_bisect.quoting import short
+from llama_bisect.results import NO_INPUT, Bisection, Status
 from llama_build import Level
 
 logger = logging.getLogger(__name__)

@@ -16,7 +16,8 @@ from llama_bisect.inputs.cases import Case
 from llama_bisect.jobs import Job
 from llama_bisect.observations import Observation, Probe
 from llama_bisect.oracles.base import Repeats
-from llama_bisect.results import NO_INPUT, Bisection, Change, Column, Status, short
+from llama_bisect.quoting import short
+from llama_bisect.results import NO_INPUT, Bisection, Change, Column, Status
 from llama_bisect.search.boundaries import Boundary
 from llama_build.sources import History
 

@@ -10,7 +10,8 @@ from llama_bisect.engine.pipeline import Question, Side, Start
 from llama_bisect.engine.search import Search
 from llama_bisect.inputs.metric import Metric
 from llama_bisect.observations import Observation, Probe
-from llama_bisect.results import Bisection, Status, short
+from llama_bisect.quoting import short
+from llama_bisect.results import Bisection, Status
 from llama_bisect.search.boundaries import Boundary
 from llama_bisect.search.culprit import find_culprit
 from llama_build import Source

@@ -10,7 +10,8 @@ from llama_bisect.engine.verdicts import Criterion
 from llama_bisect.inputs.cases import Case
 from llama_bisect.jobs import Job
 from llama_bisect.observations import Probe
-from llama_bisect.results import Step, short, standing
+from llama_bisect.quoting import short
+from llama_bisect.results import Step, standing
 from llama_bisect.search.boundaries import Boundary, State, analyse, main_line
 from llama_build.native.options import SHORTCUTS
 from llama_build.sources import History

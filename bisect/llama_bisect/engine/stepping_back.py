@@ -8,8 +8,8 @@ from llama_bisect.engine.verdicts import forgotten_specials, is_right, was_not_r
 from llama_bisect.inputs.cases import Case
 from llama_bisect.jobs import Job
 from llama_bisect.observations import SETUP_FAILURES, Observation, Probe
-from llama_bisect.quoting import counted
-from llama_bisect.results import NO_INPUT, Bisection, Column, Status, Step, short
+from llama_bisect.quoting import counted, short
+from llama_bisect.results import NO_INPUT, Bisection, Column, Status, Step
 
 logger = logging.getLogger(__name__)
 

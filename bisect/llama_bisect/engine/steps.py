@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from llama_bisect.engine.contrast import Contrast, Effort, Reckoning, contrast
 from llama_bisect.engine.locator import ALLOWED_DOUBT, Locator, all_between
 from llama_bisect.engine.sampler import Sampler
-from llama_bisect.results import short
+from llama_bisect.quoting import short
 from llama_bisect.search.boundaries import Boundary
 
 logger = logging.getLogger(__name__)

@@ -11,8 +11,8 @@ from llama_bisect.engine.search import Search
 from llama_bisect.engine.verdicts import Criterion, is_right
 from llama_bisect.inputs.cases import VOCABULARY, Case
 from llama_bisect.observations import SETUP_FAILURES, Observation, Probe
-from llama_bisect.quoting import counted
-from llama_bisect.results import Bisection, Column, Status, short
+from llama_bisect.quoting import counted, short
+from llama_bisect.results import Bisection, Column, Status
 from llama_bisect.search.boundaries import main_line
 from llama_build.sources import History
 

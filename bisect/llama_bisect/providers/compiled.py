@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from llama_bisect.jobs import Job, Needs
 from llama_bisect.providers.base import Provider
-from llama_bisect.results import short
+from llama_bisect.quoting import short
 from llama_bisect.settings import Settings
 from llama_build import Build, Builder, BuildOptions, Host, Level, Patch, Source, Tree, upstream
 from llama_build.cache import digest

@@ -4,10 +4,11 @@ import os
 from collections.abc import Iterator
 
 from llama_bisect.oracles import ORACLES
+from llama_bisect.quoting import short
 from llama_bisect.reports import variation
 from llama_bisect.reports.changes import explanation, location
 from llama_bisect.reports.document import Block, Code, Facts, Heading, Paragraph
-from llama_bisect.results import Bisection, Change, short
+from llama_bisect.results import Bisection, Change
 from llama_build.system import files
 from llama_build.system.shells import users_shell
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from llama_bisect.inputs.cases import Case
 from llama_bisect.oracles import ORACLES, Oracle
-from llama_bisect.quoting import counted, quoted
+from llama_bisect.quoting import counted, quoted, short
 from llama_bisect.reports import variation
 from llama_bisect.reports.audits import audit_blocks
 from llama_bisect.reports.changes import explanation, location
@@ -18,7 +18,6 @@ from llama_bisect.results import (
     Column,
     Comparison,
     Result,
-    short,
     standing,
 )
 from llama_build.system.shells import users_shell

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from llama_bisect.effects import Effect, Scale, as_confidence, figure
+from llama_bisect.quoting import short
 from llama_bisect.reports.document import Block, Facts, Samples, Strip, Table
-from llama_bisect.results import Bisection, Change, short
+from llama_bisect.results import Bisection, Change
 
 _WORTH_TELLING = 0.15  # a share nearer to the whole than this is all of it, as far as runs can say
 

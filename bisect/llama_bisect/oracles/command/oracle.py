@@ -8,8 +8,8 @@ from llama_bisect.inputs.metric import Metric
 from llama_bisect.jobs import Job, Needs
 from llama_bisect.observations import Observation, Probe
 from llama_bisect.oracles.base import ROUNDS_AGAINST_LUCK, Aspect, Oracle, Paths, Repeats, Sides
-from llama_bisect.oracles.command import view
 from llama_bisect.oracles.command.trial import Trial
+from llama_bisect.reports import texts as view
 from llama_bisect.reports.document import Block
 from llama_bisect.resources import Resources
 from llama_bisect.settings import Settings

@@ -13,12 +13,13 @@ from llama_bisect.jobs import Job, Needs
 from llama_bisect.observations import Inference, Observation, Outcome, Probe
 from llama_bisect.oracles.arguments import case_options
 from llama_bisect.oracles.base import ROUNDS_AGAINST_LUCK, Aspect, Oracle, Paths, Repeats, Sides
-from llama_bisect.oracles.output import models, view
+from llama_bisect.oracles.output import models
 from llama_bisect.oracles.output.reproduction import upstream_command
 from llama_bisect.oracles.output.running import Run, Runs, Setup, WrongInput, threads_on
 from llama_bisect.oracles.output.tasks import BATCH, Task
 from llama_bisect.oracles.tokens.aspects import behaviour
 from llama_bisect.quoting import counted
+from llama_bisect.reports import outputs as view
 from llama_bisect.reports.document import Block
 from llama_bisect.resources import Resources
 from llama_bisect.results import Bisection, Change, Departure

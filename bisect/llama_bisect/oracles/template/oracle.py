@@ -13,11 +13,12 @@ from llama_bisect.inputs.model import ModelFile
 from llama_bisect.jobs import Job, Needs
 from llama_bisect.observations import Observation, Probe
 from llama_bisect.oracles.base import ROUNDS_AGAINST_LUCK, Aspect, Oracle, Paths, Repeats, Sides
-from llama_bisect.oracles.command.view import server_logs, text_diff
 from llama_bisect.oracles.template.conversations import CONVERSATIONS
-from llama_bisect.oracles.tokens import aspects, view
+from llama_bisect.oracles.tokens import aspects
 from llama_bisect.quoting import counted, quoted
+from llama_bisect.reports import tokens as view
 from llama_bisect.reports.document import Block, Code, Facts
+from llama_bisect.reports.texts import server_logs, text_diff
 from llama_build import Build, InputError, upstream
 from llama_build.cache import digest
 from llama_build.system.shells import users_shell

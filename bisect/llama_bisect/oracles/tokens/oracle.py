@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from llama_bisect.auditing.corpus import EVERYDAY, corpus_for
 from llama_bisect.facts import differences, stated_by_all
 from llama_bisect.inputs.cases import VOCABULARY, Case, Kind, require_cases
 from llama_bisect.inputs.chat import Request
@@ -23,9 +22,11 @@ from llama_bisect.oracles.base import (
     Repeats,
     Sides,
 )
-from llama_bisect.oracles.tokens import aspects, view
+from llama_bisect.oracles.tokens import aspects
+from llama_bisect.oracles.tokens.corpus import EVERYDAY, corpus_for
 from llama_bisect.oracles.tokens.library import LibraryProber
 from llama_bisect.quoting import counted
+from llama_bisect.reports import tokens as view
 from llama_bisect.reports.document import Block
 from llama_bisect.results import Change
 from llama_build import Build, InputError, upstream

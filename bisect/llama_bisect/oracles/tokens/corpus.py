@@ -7,10 +7,10 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from llama_bisect.auditing import samples
 from llama_bisect.inputs.cases import Case
 from llama_bisect.inputs.gguf_metadata import Metadata
 from llama_bisect.jobs import Job
+from llama_bisect.oracles.tokens import samples
 from llama_bisect.resources import Resources
 from llama_build import Untestable
 

@@ -16,7 +16,7 @@ from llama_bisect.cluster.workers import Wish, Workers
 from llama_bisect.jobs import Job, Needs
 from llama_bisect.providers.base import Provider
 from llama_bisect.providers.compiled import hint_prefix, name_of
-from llama_bisect.results import short
+from llama_bisect.quoting import short
 from llama_bisect.settings import Settings
 from llama_build import Build, Host, InputError, Level, Source, Tree
 from llama_build.backends import require_known

@@ -7,10 +7,10 @@ from dataclasses import replace
 from llama_bisect.inputs.cases import Case
 from llama_bisect.observations import Candidate, Inference
 from llama_bisect.oracles.base import Sides
-from llama_bisect.oracles.tokens.view import aligned
-from llama_bisect.quoting import quoted
+from llama_bisect.quoting import quoted, short
 from llama_bisect.reports.document import Block, Facts, Paragraph, Plot, Table
-from llama_bisect.results import Bisection, short
+from llama_bisect.reports.tokens import aligned
+from llama_bisect.results import Bisection
 
 _MARK = " ≠ "
 _LONGEST_TEXT = 600
