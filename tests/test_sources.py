@@ -1,5 +1,6 @@
 """Clones of every shape, URLs and releases. Nothing here is built."""
 
+import base64
 import os
 import signal
 import subprocess
@@ -12,8 +13,10 @@ import psutil
 import pytest
 
 from llama_build import Host, HostError, InputError, Untestable, open_source
+from llama_build.cache import digest
 from support.command import SIGKILL, cli
 from support.contributor import GitTrace, add_remote
+from support.mirrors import files_that_hold
 from support.repos import Repo, fingerprint
 from support.servers import Index, git_host, serve
 
@@ -315,14 +318,15 @@ def test_a_url_follows_branches_and_tags_that_are_replaced(host, small):
         source.resolve("a/b")
 
 
+def ask_for_a_password(request):
+    request.send_response(401)
+    request.send_header("WWW-Authenticate", "Basic")
+    request.end_headers()
+
+
 @pytest.mark.parametrize("login", ["s3cret", "s3cret:", "me:s3cret", "s3cret:x-oauth-basic"])
 def test_a_login_is_in_no_name_log_or_error(host, small, caplog, login):
     caplog.set_level("DEBUG")
-
-    def ask_for_a_password(request):
-        request.send_response(401)
-        request.send_header("WWW-Authenticate", "Basic")
-        request.end_headers()
 
     with git_host(small.path.parent) as server:
         source = open_source(host, server.url.replace("//", f"//{login}@") + "/project")
@@ -332,6 +336,57 @@ def test_a_login_is_in_no_name_log_or_error(host, small, caplog, login):
     with serve(ask_for_a_password) as server, pytest.raises(HostError) as refused:
         open_source(host, server.url.replace("//", f"//{login}@") + "/project")
     assert "s3cret" not in f"{offline.value} {refused.value} {caplog.text}"
+
+
+def test_a_login_is_used_for_each_fetch_and_is_never_in_the_cache(host, small):
+    logins, stored = ["me:s3cret"], []
+
+    def guard(request):
+        stored.extend(files_that_hold("s3cret", host.cache.root))  # as a killed run would leave it
+        expected = f"Basic {base64.b64encode(logins[-1].encode()).decode()}"
+        if request.headers.get("Authorization") == expected:
+            answer(request)
+        else:
+            ask_for_a_password(request)
+
+    with git_host(small.path.parent) as server:
+        handler = server.RequestHandlerClass
+        answer, handler.do_GET, handler.do_POST = handler.do_GET, guard, guard
+        for login in ("me:s3cret", "me:renewed=s3cret"):
+            logins.append(login)
+            new = small.commit("Later", ("later.c", None, login[:4]))
+            source = open_source(host, server.url.replace("//", f"//{login}@") + "/project")
+            assert source.resolve("master") == new
+            assert contents(source.tree(new))["later.c"].endswith(login[:4].encode())
+    assert stored + files_that_hold("s3cret", host.cache.root) == []
+    assert len(host.cache.keys("clones")) == 1
+
+
+def test_a_cached_clone_that_holds_a_login_is_removed(host, small):
+    url = "https://me:s3cret@host.invalid/project"
+
+    def clone_with_the_login(folder):
+        small.git("clone", "-q", "--bare", small.path, folder / "git")
+        small.git("-C", folder / "git", "remote", "set-url", "origin", url)
+
+    host.cache.ensure("clones", digest(url), clone_with_the_login, growing=True)
+    open_source(host, small.path.as_uri())
+    assert files_that_hold("s3cret", host.cache.root) == []
+
+
+def test_an_indexs_login_is_used_for_downloads_and_is_never_in_the_cache(host, monkeypatch):
+    index = Index({"0.9": {"a.c": b"fine"}})
+
+    def guard(request):
+        if request.headers.get("Authorization") == "Basic bWU6czNjcmV0":
+            index(request)
+        else:
+            request.send_error(403)
+
+    with serve(guard) as server:
+        monkeypatch.setenv("PIP_INDEX_URL", server.url.replace("//", "//me:s3cret@"))
+        assert contents(open_source(host, "pypi").tree("0.9")) == {"a.c": b"fine"}
+    assert files_that_hold("s3cret", host.cache.root) == []
 
 
 def test_a_mistyped_url_is_refused_without_its_token():

@@ -1,6 +1,8 @@
-"""A mirror of upstream's releases on loopback."""
+"""A mirror of upstream's releases, or of conda-forge, on loopback."""
 
+import bz2
 import contextlib
+import gzip
 import hashlib
 import io
 import json
@@ -113,6 +115,32 @@ class Mirror:
 def mirrored(monkeypatch):
     mirror = Mirror()
     with serve(mirror) as server:
-        mirror.url = server.url
+        mirror.url, handler = server.url, server.RequestHandlerClass
+        handler.do_HEAD = handler.do_GET  # or rattler tries again for seconds
         monkeypatch.setenv("LLAMA_BISECT_RELEASES_MIRROR", server.url)
         yield mirror
+
+
+def conda_channel(system, builds):
+    """The files, by path, of a conda-forge whose llama.cpp builds all need one other package."""
+    files, records = {}, {}
+    for name, version in [("runtime", 1), *(("llama.cpp", number) for number in builds)]:
+        record = {"name": name, "version": str(version), "build": "cpu_0", "build_number": 0}
+        record |= {"subdir": system, "depends": [] if name == "runtime" else ["runtime"]}
+        members = {
+            "info/index.json": json.dumps(record).encode(),
+            "info/files": f"bin/{name}\n".encode(),
+            f"bin/{name}": str(version).encode(),
+        }
+        data = bz2.compress(gzip.decompress(archive(".tar.gz", members)))
+        file_name = f"{name}-{version}-cpu_0.tar.bz2"
+        files[f"/conda-forge/{system}/{file_name}"] = data
+        records[file_name] = record | {"sha256": hashlib.sha256(data).hexdigest()}
+    for folder, packages in ((system, records), ("noarch", {})):
+        files[f"/conda-forge/{folder}/repodata.json"] = json.dumps({"packages": packages}).encode()
+    return files
+
+
+def files_that_hold(secret, folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return [path.relative_to(folder) for path in files if secret.encode() in path.read_bytes()]

@@ -6,14 +6,14 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from llama_build.cache import digest
+from llama_build.cache import Cache, Entry, digest
 from llama_build.errors import InputError
 from llama_build.host import Host
 from llama_build.progress import Progress
 from llama_build.sources.base import parse_date
 from llama_build.sources.history import GitSource
 from llama_build.sources.names import split_steps
-from llama_build.sources.repository import GitRefused, Repository
+from llama_build.sources.repository import GitRefused, Repository, Setting
 from llama_build.sources.urls import without_secrets
 from llama_build.sources.work_tree import WorkTree
 from llama_build.tree import Tree
@@ -42,24 +42,48 @@ class LocalClone(GitSource):
         return WorkTree(Path(self._top), committed, self._repository.host.cache.root).read()
 
 
+def _login_of(host: Host, url: str) -> list[Setting]:
+    """Settings under which git goes to `url` when it is given that URL without its login."""
+    if (name := without_secrets(url)) == url:
+        return []
+    # git rewrites a URL only once, so the user's own rules have to be applied first.
+    with host.cache.temporary() as folder:
+        target = Repository(host, folder).write(
+            f"cannot clone {name}",
+            *("ls-remote", "--get-url", "llama-bisect"),
+            settings=[("remote.llama-bisect.url", url)],
+        )
+    return [(f"url.{target.strip()}.insteadOf", name)]
+
+
+def _discard_clones_with_logins(cache: Cache) -> None:
+    """A cache may come from a version that stored them."""
+    for path in cache.folder_of("clones").glob("*/git/config"):
+        with contextlib.suppress(FileNotFoundError):  # another run was faster
+            settings = path.read_text(errors="replace")
+            if without_secrets(settings) != settings:
+                cache.discard(Entry(path.parent.parent, None))
+
+
 class RemoteClone(GitSource):
     def __init__(self, host: Host, url: str) -> None:
-        name = without_secrets(url)
+        name, login = without_secrets(url), _login_of(host, url)
+        _discard_clones_with_logins(host.cache)
         self._fresh = False
 
         def clone(folder: Path) -> None:
             with Progress(f"Cloning {name} (history only)"):
-                Repository(host, folder).write(
+                Repository(host, folder, login=login).write(
                     f"cannot clone {name}",
-                    *("clone", "--bare", "--template=", "--filter=blob:none", "--", url, "git"),
+                    *("clone", "--bare", "--template=", "--filter=blob:none", "--", name, "git"),
                     settings=[("clone.defaultRemoteName", "origin")],
                 )
             self._fresh = True
 
         while True:
-            entry = host.cache.ensure("clones", digest(url), clone, growing=True)
+            entry = host.cache.ensure("clones", digest(name), clone, growing=True)
             folder = entry.path / "git"
-            repository = Repository(host, folder, {"GIT_DIR": str(folder)})
+            repository = Repository(host, folder, {"GIT_DIR": str(folder)}, login)
             if self._fresh or repository.ask("rev-list", "-1", "--branches"):
                 break
             host.cache.discard(entry)  # damaged

@@ -50,8 +50,16 @@ class GitRefused(HostError):
 class Repository:
     """Ask it with plumbing commands only: users' settings reshape the output of the others."""
 
-    def __init__(self, host: Host, folder: Path, env: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        host: Host,
+        folder: Path,
+        env: Mapping[str, str] | None = None,
+        login: Sequence[Setting] = (),
+    ) -> None:
+        """`login` holds settings for reaching a remote, which are never written to the disk."""
         self.host = host
+        self._login = login
         self.folder = folder
         self.env = {**_ALWAYS, **(env or {})}
 
@@ -126,7 +134,7 @@ class Repository:
         self, attempt: str, *arguments: str, stdin: str = "", settings: Sequence[Setting] = ()
     ) -> str:
         """Run a command that may write and reach a remote. Never use it on a user's clone."""
-        env = {**self.env, **_as_variables(settings)}
+        env = {**self.env, **_as_variables([*self._login, *settings])}
         done = self.host.runner.run(self._command(arguments, env), env=env, stdin=stdin.encode())
         if done.status:
             raise GitRefused(attempt, done.log)
