@@ -9,6 +9,8 @@ import subprocess
 import pytest
 
 from llama_bisect import Lab, tokenize
+from llama_build import Level
+from llama_build.native.toolchain import Toolchain
 from support.command import cli, wrapper
 from support.standins import IDS, SHIFTED, TEXT, VOCAB, cmake, tokenizing
 
@@ -252,6 +254,68 @@ def test_a_build_for_another_processor_is_not_reused(standin, tmp_path):
     env = wrapper(tmp_path, "c++", 'set -- "-DPROCESSOR=$PROCESSOR" "$@"')
     seen = [standin.tokenize("--full", **env, PROCESSOR=number).ids for number in (0, 1)]
     assert seen == [IDS, SHIFTED]
+
+
+@pytest.mark.parametrize("level", [Level.LEAN, Level.FULL])
+def test_a_changed_system_header_gives_a_new_build(standin, tmp_path, monkeypatch, level):
+    header = tmp_path / "system/sys/amount.h"
+    header.parent.mkdir(parents=True)
+    monkeypatch.setenv("CPLUS_INCLUDE_PATH", str(tmp_path / "system"))
+    standin.commit("Prepare", tokenizing("\n#include <sys/amount.h>\n"))
+    for amount, right in ((0, IDS), (1, SHIFTED)):
+        header.write_text(f"shift += {amount};\n")
+        with Lab(repo=standin.path, model=standin.model, full=level == Level.FULL) as lab:
+            probe = tokenize(lab, "master", TEXT).columns[0].probe
+        assert (probe.level, list(probe.results[0].ids)) == (level, right)
+
+
+@pytest.mark.parametrize(
+    ("variables", "defines"),
+    [
+        ({"C_INCLUDE_PATH": "{}/include"}, {}),
+        ({"CXXFLAGS": "-isystem {}/include"}, {}),
+        ({}, {"CMAKE_CXX_FLAGS": "-I{}/include"}),
+        ({"CMAKE_PREFIX_PATH": "{}"}, {}),
+        ({}, {"CMAKE_PREFIX_PATH": "/nowhere;{}"}),
+        ({"VULKAN_SDK": "{}"}, {}),
+    ],
+    ids=str,
+)
+def test_headers_count_wherever_a_build_may_find_them(
+    host, tmp_path, monkeypatch, variables, defines
+):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value.format(tmp_path))
+    defines = {name: value.format(tmp_path) for name, value in defines.items()}
+    (tmp_path / "include").mkdir()
+    (tmp_path / "include/loop").symlink_to(".")
+    (tmp_path / "include/linked.h").symlink_to("../elsewhere.h")
+    keys = [Toolchain(host, defines, "vulkan").key for _ in range(2)]
+    (tmp_path / "elsewhere.h").touch()
+    assert keys[0] == keys[1] != Toolchain(host, defines, "vulkan").key
+
+
+def test_the_current_folder_and_the_cache_hold_no_system_headers(host, tmp_path, monkeypatch):
+    """An empty part of a search path, which `CPATH=$CPATH:...` leaves, means the current folder."""
+    for folder in (tmp_path / "work", host.cache.root / "more"):
+        folder.mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    monkeypatch.setenv("CPATH", f":{host.cache.root}")
+    before = Toolchain(host, {}).key
+    for folder in (tmp_path / "work", host.cache.root / "more"):
+        (folder / "new.h").touch()
+    assert Toolchain(host, {}).key == before
+
+
+def test_a_variable_counts_if_it_can_change_a_build(host, monkeypatch):
+    def counts(name):
+        with monkeypatch.context() as patch:
+            patch.setenv(name, "1")
+            return Toolchain(host, {}).key != usual
+
+    usual = Toolchain(host, {}).key
+    weighty = ["LD_RUN_PATH", "CMAKE_LIBRARY_PATH", "PKG_CONFIG_PATH", "NVCC_APPEND_FLAGS"]
+    assert list(filter(counts, [*weighty, "CMAKE_BUILD_PARALLEL_LEVEL", "EDITOR"])) == weighty
 
 
 def test_where_a_build_was_made_does_not_show_in_its_output(standin):

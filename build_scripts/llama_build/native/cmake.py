@@ -13,7 +13,8 @@ from llama_build import upstream
 from llama_build.cache import digest
 from llama_build.errors import HostError, Untestable, blame_disk, blame_host, blame_log, first_error
 from llama_build.host import Host
-from llama_build.native.toolchain import VARIABLES, Toolchain
+from llama_build.native.toolchain import Toolchain
+from llama_build.native.variables import build_variables
 from llama_build.native.workarounds import Workaround
 from llama_build.progress import Progress
 from llama_build.workspace import Workspace
@@ -25,7 +26,7 @@ _ALWAYS = {
     "GGML_CCACHE": "OFF",  # objects are reused by `launcher`, alike for every era
     "LLAMA_CCACHE": "OFF",
 }
-_NAMES_A_TOOL = re.compile(r"COMPILER|EXECUTABLE|PROGRAM|^(CC|CXX|CUDAHOSTCXX)$")
+_NAMES_A_TOOL = re.compile(r"COMPILER|EXECUTABLE|PROGRAM|^(CC|ASM|OBJC|RC|NVCC_CCBIN|[A-Z]*CXX)$")
 _NINJAS_COUNT = re.compile(rb"^\[(\d+)/(\d+)\] ", re.MULTILINE)
 # Of the backends' own needs. A package that an old tree merely likes to have has a workaround.
 _LACKS_A_PACKAGE = re.compile(
@@ -55,7 +56,7 @@ class CMake:
     @property
     def outside_files(self) -> list[str]:
         """The user's own files that the settings name. What those read in turn cannot be known."""
-        settings = {name: os.environ.get(name, "") for name in VARIABLES} | dict(self.defines)
+        settings = build_variables() | dict(self.defines)
         words = [*self.toolchain.cc[1:], *self.toolchain.cxx[1:]]
         for name, value in settings.items():
             if not _NAMES_A_TOOL.search(name):

@@ -10,6 +10,7 @@ from pathlib import Path
 from llama_build.cache import digest
 from llama_build.errors import HostError, first_error
 from llama_build.host import Host
+from llama_build.native import system_headers
 from llama_build.native.options import BuildOptions
 from llama_build.system.compiling import CMAKE_FINDS_COMPILERS
 from llama_build.system.files import CUDA_DRIVER
@@ -55,7 +56,11 @@ class Toolkit:
             or options.defines.get("CMAKE_CUDA_ARCHITECTURES")
             or self._local_arch()
         )
-        self.key = digest(str(self._nvcc), host.runner.run([nvcc, "--version"]).log, self._arch)
+        root = self._nvcc.resolve().parent.parent
+        folders = map(str, [root / "include", *root.glob("targets/*/include")])
+        headers = system_headers.fingerprint(folders, host.cache.root)
+        version = host.runner.run([nvcc, "--version"]).log
+        self.key = digest(str(self._nvcc), version, self._arch, headers)
 
     def _local_arch(self) -> str:
         if shutil.which("nvidia-smi"):

@@ -10,18 +10,15 @@ from pathlib import Path
 
 from llama_build.backends import BACKENDS
 from llama_build.cache import digest
-from llama_build.errors import WITHOUT_TOOLS, HostError, blame_signal, first_error
+from llama_build.errors import WITHOUT_TOOLS, HostError, InputError, blame_signal, first_error
 from llama_build.host import Host
+from llama_build.native import system_headers
+from llama_build.native.variables import build_variables
 from llama_build.system import compiling
 from llama_build.system.files import PROGRAM_SUFFIX
 
 _HOW = f"{compiling.HOW_TO_GET_A_COMPILER}. {WITHOUT_TOOLS}"
-# What CMake or the compilers read from the environment.
-VARIABLES = (
-    *("CC", "CXX", "CFLAGS", "CXXFLAGS", "CUDAFLAGS", "CUDAHOSTCXX", "LDFLAGS"),
-    *("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "CMAKE_PREFIX_PATH"),
-    *("CMAKE_TOOLCHAIN_FILE", "VULKAN_SDK", "ROCM_PATH", "HIP_PATH", "HIPCXX", "ONEAPI_ROOT"),
-)
+_FOUND_ON_PATH = ("as", "ld", "glslc")  # by the compiler or by CMake
 
 
 def _compiler(defined: str | None, variable: str, default: str) -> list[str]:
@@ -38,6 +35,11 @@ def _compiler(defined: str | None, variable: str, default: str) -> list[str]:
     raise HostError(f"no compiler named {setting}: {how}")
 
 
+def _other_tools() -> list[tuple[str, int, int]]:
+    paths = filter(None, map(shutil.which, _FOUND_ON_PATH))
+    return [(os.path.realpath(p), os.stat(p).st_size, os.stat(p).st_mtime_ns) for p in paths]
+
+
 class Toolchain:
     """`cc` and `cxx` are empty where Visual Studio's generator chooses them."""
 
@@ -45,7 +47,8 @@ class Toolchain:
         self._host = host
         self.cc: list[str] = []
         self.cxx: list[str] = []
-        settings = [os.environ.get(name) for name in VARIABLES]
+        settings = build_variables(), _other_tools()
+        folders = system_headers.searched_by_cmake(defines, backend)
         is_chosen = backend == "sycl" or "CMAKE_CXX_COMPILER" in defines or "CXX" in os.environ
         if (
             compiling.CMAKE_FINDS_COMPILERS
@@ -53,7 +56,9 @@ class Toolchain:
             and (found := compiling.visual_studio())
         ):
             self.version, self.is_gcc = f"Visual Studio {found}", False
-            self.key = digest(self.version, settings, platform.processor())
+            kits = compiling.windows_kits()
+            headers = system_headers.fingerprint(folders, host.cache.root)
+            self.key = digest(self.version, settings, platform.processor(), headers, kits)
             return
         cc, cxx = ("icx", "icpx") if backend == "sycl" else ("cc", "c++")
         self.cc = _compiler(defines.get("CMAKE_C_COMPILER"), "CC", cc)
@@ -61,12 +66,25 @@ class Toolchain:
         versions = [self._ask(*tool, "--version") for tool in (self.cc, self.cxx)]
         self.version = versions[1].partition("\n")[0].strip()
         self.is_gcc = "Free Software Foundation" in versions[1]
-        self.key = digest(self.cc, self.cxx, versions, settings, self._processor())
+        for tool, language, name in ((self.cc, "c", "C"), (self.cxx, "c++", "CXX")):
+            flags = os.environ.get(f"{name}FLAGS", ""), defines.get(f"CMAKE_{name}_FLAGS", "")
+            folders += self._include_path([*tool, f"-x{language}"], " ".join(flags))
+        headers = system_headers.fingerprint(folders, host.cache.root)
+        self.key = digest(self.cc, self.cxx, versions, settings, self._processor(), headers)
 
-    def _ask(self, *command: str) -> str:
-        done = self._host.runner.run(command, env={"LC_ALL": "C"})
+    def _ask(self, *command: str, cwd: Path | None = None) -> str:
+        done = self._host.runner.run(command, cwd=cwd, env={"LC_ALL": "C"})
         blame_signal("the compiler", done.status)
         return done.log
+
+    def _include_path(self, compiler: list[str], flags: str) -> list[str]:
+        try:
+            words = shlex.split(flags)
+        except ValueError as error:
+            raise InputError(f"cannot understand the compiler flags {flags}: {error}") from error
+        with self._host.cache.temporary() as folder:  # the user's flags may write files
+            log = self._ask(*compiler, *words, "-E", "-v", os.devnull, cwd=folder)
+        return system_headers.searched_by_compiler(log)
 
     def _processor(self) -> list[str]:
         """What `native` means here. llama.cpp builds for it, and machines can share a cache."""

@@ -33,3 +33,9 @@ def visual_studio() -> str:
     wanted = ["-products", "*", "-requires", "Microsoft.VisualStudio.Component.VC.Tools.*"]
     command = [str(finder), "-latest", *wanted, "-property", "installationVersion"]
     return subprocess.run(command, capture_output=True, text=True).stdout.strip()
+
+
+def windows_kits() -> list[str]:
+    """The versions of Windows' SDK, which holds the system's headers."""
+    folder = Path(os.environ.get("PROGRAMFILES(X86)", ""), "Windows Kits/10/Include")
+    return sorted(path.name for path in folder.glob("*"))
