@@ -171,11 +171,47 @@ def test_a_download_that_is_called_off_is_resumed_and_one_that_ends_is_not_repea
 def test_past_the_apis_limit_names_are_guessed_where_they_can_be(source, mirror):
     for number in (1, 2):
         publish(mirror, number, "win-avx2-x64")
-    mirror.spoil = lambda request: "/tags/" in request.path and not request.send_error(403)
+    limit_the_api(mirror)
     assert fetched(source, "b1") and fetched(source, "b2")
     assert len(mirror.asked_for("/releases/tags/")) == 1
     with pytest.raises(HostError, match="cannot be guessed"):
         source.fetch("b1", "cuda")
+
+
+def limit_the_api(mirror):
+    mirror.spoil = lambda request: "/tags/" in request.path and not request.send_error(403)
+
+
+def test_a_download_without_a_digest_is_replaced_if_the_digest_later_differs(host, mirror):
+    path = publish(mirror, 1)
+    right, mirror.files[path] = mirror.files[path], archive(".zip", {"llama-cli": b"another"})
+    limit_the_api(mirror)
+    unverified = open_source(host, "releases").fetch("b1", "cpu")
+    mirror.files[path], mirror.spoil = right, None
+    source = open_source(host, "releases")
+    assert fetched(source)
+    assert source.fetch("b1", "cpu").key != unverified.key  # or its probes would be reused
+    assert not unverified.prefix.exists()
+
+
+def test_a_download_without_a_digest_is_kept_and_is_checked_once_the_api_answers(host, mirror):
+    path = publish(mirror, 1)
+
+    def questions_of_a_run():
+        mirror.seen.clear()
+        source = open_source(host, "releases")
+        assert fetched(source) and fetched(source)
+        assert source.fetched("cpu") == {"b1"}
+        return mirror.asked_for("/releases/")
+
+    limit_the_api(mirror)
+    assert path in questions_of_a_run()
+    assert questions_of_a_run() == ["/releases/tags/b1"]
+    mirror.spoil = lambda request: True  # the connection is closed without an answer
+    assert questions_of_a_run() == ["/releases/tags/b1"]
+    mirror.spoil = None
+    assert questions_of_a_run() == ["/releases/tags/b1"]
+    assert questions_of_a_run() == []
 
 
 @pytest.mark.parametrize("is_github", [True, False])

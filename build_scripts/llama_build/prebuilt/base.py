@@ -57,10 +57,10 @@ class Published(Source):
 
     @abstractmethod
     def _key(self, revision: str, backend: str) -> str:
-        """Of the build's entry in the cache."""
+        """The key of the build's entry in the cache, up to any `-`."""
 
     def fetched(self, backend: str) -> set[str]:
-        keys = set(self._host.cache.keys("builds"))
+        keys = {key.partition("-")[0] for key in self._host.cache.keys("builds")}
         return {name for name in self._numbered(backend) if self._key(name, backend) in keys}
 
     @cached_property

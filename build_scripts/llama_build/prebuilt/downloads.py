@@ -46,7 +46,7 @@ class Unwanted(Exception):
     """A download was called off. What has arrived is kept."""
 
 
-def _sha256(path: Path) -> str:
+def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -106,7 +106,7 @@ class Downloader:
                 self._host.runner.abandonable(lambda: self._persist(asset, part, unwanted))
                 part.rename(whole)
                 self._host.counts["downloads"] += 1
-            if not asset.sha256 or _sha256(whole) == asset.sha256:
+            if not asset.sha256 or sha256_of(whole) == asset.sha256:
                 return whole
             whole.unlink()
         raise Untestable(f"{asset.name} is damaged: it does not have the published digest")

@@ -28,7 +28,7 @@ class Project:
 
     def __init__(self, host: Host, downloader: Downloader) -> None:
         self._host, self._downloader = host, downloader
-        self._is_limited = False
+        self._is_limited = self._is_unreachable = False
 
     @staticmethod
     def address() -> str:
@@ -68,6 +68,22 @@ class Project:
         digests = {name: asset.sha256 for name, asset in assets.items()}
         self._host.cache.ensure("assets", digest(self.address(), tag), lambda _: digests)
 
+    def contradicts(self, tag: str, name: str, sha256: str) -> bool:
+        """Whether a release is known not to hold this file. A listing that agrees is kept."""
+        if self._is_unreachable:
+            return False
+        try:
+            assets = self.assets(tag)
+        except HostError:  # a build that is in the cache needs no network
+            self._is_unreachable = True
+            return False
+        if assets is None:
+            return False
+        if name not in assets or assets[name].sha256 not in ("", sha256):
+            return True
+        self.remember(tag, assets)
+        return False
+
     def _ask_for_digests(self, tag: str) -> dict[str, str] | None:
         if self._is_limited:
             return None
@@ -80,7 +96,10 @@ class Project:
         if answer.status_code == 401 and token:
             raise HostError("GitHub refuses the token in GITHUB_TOKEN or GH_TOKEN")
         if answer.status_code in (403, 429) or answer.headers.get("x-ratelimit-remaining") == "0":
-            logger.warning("The API's limit is reached, so downloads have no digest from now on")
+            logger.warning(
+                "GitHub's API limit is reached, so archives are checked only against their own"
+                " checksums for now; GITHUB_TOKEN raises the limit"
+            )
             self._is_limited = True
         if answer.status_code == 404 and is_github:
             return {}

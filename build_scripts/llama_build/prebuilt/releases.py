@@ -1,21 +1,24 @@
 """Upstream's own binaries."""
 
 import fnmatch
+import logging
 from functools import partial
 from pathlib import Path
 from threading import Event
 
 from llama_build import upstream
-from llama_build.cache import digest
+from llama_build.cache import Entry, digest
 from llama_build.errors import HostError, InputError, Untestable
 from llama_build.host import Host
 from llama_build.native.options import Build, Level
 from llama_build.prebuilt.archives import unpack
 from llama_build.prebuilt.base import Listing, Published
-from llama_build.prebuilt.downloads import Asset, Missing
+from llama_build.prebuilt.downloads import Asset, Missing, sha256_of
 from llama_build.prebuilt.github import Project
 from llama_build.sources.base import History
 from llama_build.system import files
+
+logger = logging.getLogger(__name__)
 
 _EXTENSIONS = (".zip",) if files.SYSTEM == "windows" else (".tar.gz", ".zip")
 
@@ -37,6 +40,7 @@ class UpstreamBuilds(Published):
     def __init__(self, host: Host, backend: str = "cpu") -> None:
         super().__init__(host, backend, Project.address())
         self._project = Project(host, self._downloader)
+        self._accepted: dict[str, Entry] = {}
 
     def _list(self) -> Listing:
         return self._project.tags()
@@ -60,7 +64,7 @@ class UpstreamBuilds(Published):
             raise InputError(f"upstream publishes no {backend} builds for {files.SYSTEM}")
 
     def _key(self, revision: str, backend: str) -> str:
-        return digest(self._address, self._listing[revision], _variants(backend))
+        return digest(self._address, self._listing[revision], _variants(backend))[:20]
 
     def _guess(self, revision: str, backend: str) -> dict[str, Asset]:
         names = [name for name in _patterns(revision, backend) if "*" not in name]
@@ -92,23 +96,41 @@ class UpstreamBuilds(Published):
         self._store(revision, backend, unwanted)
 
     def fetch(self, revision: str, backend: str) -> Build:
-        def make(folder: Path) -> list[str] | None:
-            archive, runtime = self._store(revision, backend, Event())
-            self._unpack(archive, folder)
-            if (
-                files.HAS_LINKS
-            ):  # so that scripts find the libraries where every other build has them
+        key = self._key(revision, backend)
+        with self._host.cache.making("builds", key):
+            if key not in self._accepted:
+                self._accepted[key] = self._cached(revision, key) or self._make(revision, backend)
+        entry = self._accepted[key]
+        folders = [entry.path / "bin"]
+        if runtime := entry.facts["runtime"]:
+            folders.append(self._runtime(self._project.asset(revision, *runtime)))
+        return Build(entry.path, Level.DOWNLOADED, backend, folders)
+
+    def _cached(self, revision: str, key: str) -> Entry | None:
+        cache = self._host.cache
+        for entry in filter(None, (cache.get("builds", k) for k in cache.keys("builds", key))):
+            if not self._project.contradicts(revision, *entry.facts["archive"]):
+                return entry
+            logger.warning("The cached %s is not the published one, and is fetched again", revision)
+            cache.discard(entry)
+        return None
+
+    def _make(self, revision: str, backend: str) -> Entry:
+        archive, runtime = self._store(revision, backend, Event())
+        with self._host.cache.temporary() as folder:
+            sha256 = self._unpack(archive, folder)
+            if files.HAS_LINKS:  # scripts then find the libraries where other builds have them
                 (folder / "lib").symlink_to("bin")
             if Build(folder, Level.DOWNLOADED).library.exists():
                 self._project.write_headers(revision, folder / "include")
             (folder / "build.log").write_text(f"Unpacked from {archive.name}\n")
-            return [runtime.name, runtime.sha256] if runtime else None
-
-        entry = self._host.cache.ensure("builds", self._key(revision, backend), make)
-        folders = [entry.path / "bin"]
-        if entry.facts:
-            folders.append(self._runtime(self._project.asset(revision, *entry.facts)))
-        return Build(entry.path, Level.DOWNLOADED, backend, folders)
+            facts = {
+                "archive": [archive.name, sha256],
+                "runtime": runtime and [runtime.name, runtime.sha256],
+            }
+            # With the digest in the key, no probe of a wrong archive passes for the right one's.
+            key = f"{self._key(revision, backend)}-{sha256[:12]}"
+            return self._host.cache.put("builds", key, folder, facts)
 
     def _runtime(self, archive: Asset) -> Path:
         """Hundreds of megabytes, which every release with the same CUDA version uploads again."""
@@ -119,8 +141,10 @@ class UpstreamBuilds(Published):
             raise HostError(f"cannot get the CUDA runtime: {error}") from error
         return entry.path / "bin"
 
-    def _unpack(self, archive: Asset, folder: Path) -> None:
+    def _unpack(self, archive: Asset, folder: Path) -> str:
+        """Return the archive's digest. Unpacking checks it against its own checksums."""
         with self._host.cache.temporary() as scratch:
             path = scratch / Path(archive.name).name
             self._downloader.take(archive, path)
             unpack(path, folder / "bin")
+            return archive.sha256 or sha256_of(path)
