@@ -1,10 +1,14 @@
 """Getting published builds: listings, downloads and archives. Nothing here is run."""
 
 import logging
+import os
 import random
+import subprocess
+import sys
 from threading import Event
 
 import pytest
+import rattler
 
 from llama_build import HostError, InputError, Untestable, open_source
 from llama_build.prebuilt import downloads, github
@@ -12,7 +16,8 @@ from llama_build.prebuilt.archives import unpack
 from llama_build.prebuilt.conda_settings import channel_url
 from llama_build.sources import names_published_builds
 from llama_build.system import files
-from support.mirrors import archive
+from support.command import cli
+from support.mirrors import archive, conda_channel, files_that_hold
 
 pytestmark = pytest.mark.quick
 
@@ -284,3 +289,54 @@ def test_pixis_mirror_is_used_and_a_broken_condarc_is_named(tmp_path, monkeypatc
     monkeypatch.setenv("CONDARC", str(tmp_path / "rc"))
     with pytest.raises(InputError, match=r"cannot understand .*rc"):
         channel_url()
+
+
+# rattler hands over each answer from a thread of its own. A busy machine can hold that thread up
+# until Python ends, and this does so every time.
+BUSY_MACHINE = """
+import asyncio, time
+hand_over = asyncio.BaseEventLoop.call_soon_threadsafe
+
+def hand_over_and_linger(*arguments, **options):
+    hand_over(*arguments, **options)
+    for _ in range(3000):
+        time.sleep(0.001)
+
+asyncio.BaseEventLoop.call_soon_threadsafe = hand_over_and_linger
+"""
+
+
+@pytest.mark.parametrize("trouble", ["No space left", "cannot read the channel"])
+def test_a_failure_while_conda_forge_is_listed_ends_with_status_3(mirror, tmp_path, trouble):
+    (tmp_path / "sitecustomize.py").write_text(BUSY_MACHINE)
+    (tmp_path / "disk").mkdir()
+    shell = None
+    if trouble == "No space left":
+        shell = """unshare -m sh -c 'mount -t tmpfs -o size=99k none disk && "$@"' - "$@" """
+        if os.name != "posix" or subprocess.call(["sh", "-c", shell, "-", "true"], cwd=tmp_path):
+            pytest.skip("mounting a small disk needs root")
+        mirror.files[f"/conda-forge/{rattler.Subdir.current()}/repodata.json"] = b" " * 200_000
+    done = cli(
+        *("build", "b1", "--repo", "conda-forge"),
+        cwd=tmp_path,
+        shell=shell,
+        CONDA_CHANNEL_ALIAS=mirror.url,
+        LLAMA_BISECT_CACHE="disk",
+        PYTHONPATH=os.pathsep.join([str(tmp_path), *sys.path]),
+    )
+    assert done.refused(3, trouble)
+
+
+def test_a_channels_login_is_used_and_is_never_in_the_cache(host, mirror, monkeypatch):
+    def guard(request):
+        is_known = request.headers.get("Authorization") == "Basic bWU6czNjcmV0"
+        return not is_known and not request.send_error(403)
+
+    mirror.files, mirror.spoil = conda_channel(str(rattler.Subdir.current()), [1, 2]), guard
+    monkeypatch.setenv("CONDA_CHANNEL_ALIAS", mirror.url.replace("//", "//me:s3cret@"))
+    source = open_source(host, "conda-forge")
+    for number in "12":
+        programs = source.fetch(source.resolve(number), "cpu").prefix / "bin"
+        assert [(programs / name).read_text() for name in ("llama.cpp", "runtime")] == [number, "1"]
+    assert sum("runtime" in path for path, _ in mirror.seen) == 1
+    assert files_that_hold("s3cret", host.cache.root) == []

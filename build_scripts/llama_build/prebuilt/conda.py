@@ -1,43 +1,47 @@
 """conda-forge's builds. Each is an environment, whose files are hard links to shared packages."""
 
-import asyncio
+import json
 import logging
 import re
-from collections.abc import Callable, Coroutine, Sequence
-from functools import cached_property
+import sys
+from base64 import b64encode
 from pathlib import Path
 from threading import Event
-from typing import Any, TypeVar
+from typing import Any
+from urllib.parse import unquote, urlsplit
 
 import rattler
-from rattler.exceptions import GatewayError, InstallerError, SolverError
 
 from llama_build.cache import digest
-from llama_build.errors import HostError, InputError, Untestable
+from llama_build.errors import HostError, InputError, Untestable, blame_host, first_error
 from llama_build.host import Host
 from llama_build.native.options import Build, Level
+from llama_build.prebuilt import conda_child
 from llama_build.prebuilt.base import Listing, Published
+from llama_build.prebuilt.conda_child import Package
 from llama_build.prebuilt.conda_settings import channel_url
 from llama_build.prebuilt.downloads import Asset
+from llama_build.process import import_path
 from llama_build.progress import Progress
 from llama_build.sources.urls import without_secrets
 
 logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
-Record = rattler.RepoDataRecord
 
 _PACKAGE = "llama.cpp"
 # How a package's build string starts. Most CPU builds since March 2026 have Vulkan too.
 _KINDS = {"cpu": "cpu", "cuda": "cuda", "vulkan": "vulkan", "mps": "metal", "rocm": "hip"}
 
 
-def _asset(record: Record) -> Asset:
-    return Asset(record.url, record.sha256.hex() if record.sha256 else "")
+def _unsolvable(revision: str, cause: str) -> HostError | Untestable:
+    # A name with two underscores stands for something of the machine's, such as a driver.
+    if lacking := re.search(r"\b__([a-z]+)[^,\n]*", cause):
+        need = "an NVIDIA driver" if lacking[1] == "cuda" else "something"
+        return HostError(f"{revision} needs {need} that this machine lacks ({lacking[0]})")
+    return Untestable(f"its dependencies are gone: {_one_line(cause)}")
 
 
-def _one_line(error: Exception) -> str:
-    return without_secrets(" ".join(str(error).split()))[:400]
+def _one_line(message: str) -> str:
+    return without_secrets(" ".join(message.split()))[:400]
 
 
 class CondaForge(Published):
@@ -45,38 +49,61 @@ class CondaForge(Published):
 
     def __init__(self, host: Host, backend: str = "cpu") -> None:
         self._channel, self._system = channel_url(), rattler.Subdir.current()
+        self._login = urlsplit(self._channel).netloc.rpartition("@")[0]
         super().__init__(host, backend, f"{self._channel}/{self._system}")
 
-    def _wait(self, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        """In a thread of its own, since our caller may be running an event loop."""
-        try:
-            return self._host.runner.abandonable(lambda: asyncio.run(start()))
-        except GatewayError as error:
-            where = without_secrets(self._channel)
-            raise HostError(f"cannot read the channel {where}: {_one_line(error)}") from error
+    def _ask(self, job: str, about: str = "", **arguments: object) -> Any:
+        """Have a child do one of the jobs of `conda_child`, for the revision `about`."""
+        request = json.dumps({"job": job, "arguments": arguments}, default=str).encode()
+        command = [sys.executable, "-P", conda_child.__file__]
+        done = self._host.runner.run(command, env=import_path(), stdin=request)
+        if done.status:
+            blame_host("reading conda-forge", done.status, done.log)
+            raise HostError(f"reading conda-forge failed: {_one_line(first_error(done.log))}")
+        match json.loads(done.output):
+            case {"error": "SolverError", "message": cause}:
+                raise _unsolvable(about, cause)
+            case {"error": "InstallerError", "message": cause}:
+                raise HostError(f"cannot unpack conda-forge's build: {_one_line(cause)}")
+            case {"message": cause}:
+                where = without_secrets(self._channel)
+                raise HostError(f"cannot read the channel {where}: {_one_line(cause)}")
+            case answer:
+                return answer["result"]
+
+    def _ask_the_channel(self, job: str, about: str = "", **arguments: object) -> list[Package]:
+        """rattler writes URLs into its cache, so it gets the login as a header."""
+        headers = {}
+        if self._login:
+            user, _, password = map(unquote, self._login.partition(":"))
+            headers["Authorization"] = "Basic " + b64encode(f"{user}:{password}".encode()).decode()
+        channel = self._channel.replace(f"//{self._login}@", "//", 1)
+        listings = self._folder("listings") / "data"
+        return list(
+            self._ask(job, about, channel=channel, listings=listings, headers=headers, **arguments)
+        )
+
+    def _asset(self, package: Package) -> Asset:
+        url = package["url"]
+        if self._login and urlsplit(url).hostname == urlsplit(self._channel).hostname:
+            url = url.replace("//", f"//{self._login}@", 1)
+        return Asset(url, package.get("sha256", ""))
 
     def _folder(self, name: str) -> Path:
         """One that rattler fills, and checks itself."""
         return self._host.cache.ensure("conda", name, lambda _: None, growing=True).path
 
-    @cached_property
-    def _gateway(self) -> rattler.Gateway:
-        client = rattler.Client.default_client()
-        return rattler.Gateway(self._folder("listings") / "data", client=client)
-
     def _list(self) -> Listing:
         """For each build and backend, a spec that finds its packages."""
         logger.info("Listing conda-forge's builds")
-        found = self._wait(
-            lambda: self._gateway.query([self._channel], [self._system], [_PACKAGE], False)
-        )
         listing: Listing = {}
-        for record in (record for records in found for record in records):
-            kind = next(filter(str(record.build).startswith, _KINDS), None)
-            if kind and re.fullmatch(r"[1-9]\d*", str(record.version)):
-                specs = listing.setdefault(f"b{record.version}", {})
-                specs[_KINDS[kind]] = f"{_PACKAGE} =={record.version} {kind}*"
-                if kind == "cpu" and any("libvulkan" in need for need in record.depends):
+        for package in self._ask_the_channel("search", name=_PACKAGE):
+            kind = next(filter(package["build"].startswith, _KINDS), None)
+            version = package["version"]
+            if kind and re.fullmatch(r"[1-9]\d*", version):
+                specs = listing.setdefault(f"b{version}", {})
+                specs[_KINDS[kind]] = f"{_PACKAGE} =={version} {kind}*"
+                if kind == "cpu" and any("libvulkan" in n for n in package.get("depends", ())):
                     specs.setdefault("vulkan", specs["cpu"])
         if not listing:
             where = without_secrets(self._address)
@@ -93,43 +120,24 @@ class CondaForge(Published):
     def _key(self, revision: str, backend: str) -> str:
         return digest(self._address, self._listing[revision][backend])
 
-    def _solve(self, revision: str, backend: str) -> list[Record]:
-        def solve() -> Coroutine[Any, Any, list[Record]]:
-            spec, machine = self._listing[revision][backend], rattler.VirtualPackage.detect()
-            return rattler.solve([self._channel], [spec], self._gateway, virtual_packages=machine)
+    def _solve(self, revision: str, backend: str) -> list[Package]:
+        return self._ask_the_channel("solve", revision, spec=self._listing[revision][backend])
 
-        try:
-            return self._wait(solve)
-        except SolverError as error:
-            # A name with two underscores stands for something of the machine's, such as a driver.
-            if lacking := re.search(r"\b__([a-z]+)[^,\n]*", str(error)):
-                need = "an NVIDIA driver" if lacking[1] == "cuda" else "something"
-                raise HostError(
-                    f"{revision} needs {need} that this machine lacks ({lacking[0]})"
-                ) from error
-            raise Untestable(f"its dependencies are gone: {_one_line(error)}") from error
+    def _lacking(self, packages: list[Package]) -> list[Package]:
+        """The packages that are not unpacked yet, largest first."""
+        found = self._ask("lacking", packages=packages, cache=self._folder("packages") / "data")
+        return sorted(found, key=lambda package: -package.get("size", 0))
 
-    @cached_property
-    def _packages(self) -> rattler.PackageCache:
-        layer = rattler.PackageCacheLayer(self._folder("packages") / "data")
-        return rattler.PackageCache.from_layers(
-            [layer.with_validation_mode(rattler.ValidationMode.full())]
-        )
-
-    def _lacking(self, records: Sequence[Record]) -> list[Record]:
-        index = self._wait(self._packages.index)
-        return [record for record in records if not index.contains_record(record)]
-
-    def _store(self, records: Sequence[Record], unwanted: Event) -> None:
-        def store(record: Record) -> None:
+    def _store(self, packages: list[Package], unwanted: Event) -> None:
+        def store(package: Package) -> None:
             try:
-                self._downloader.store(_asset(record), unwanted)
+                self._downloader.store(self._asset(package), unwanted)
             except Untestable as error:
-                if record.name.normalized == _PACKAGE:
+                if package["name"] == _PACKAGE:
                     raise
                 raise HostError(f"cannot get a dependency: {error}") from error
 
-        self._host.each(store, sorted(self._lacking(records), key=lambda r: -(r.size or 0)))
+        self._host.each(store, self._lacking(packages))
 
     def prefetch(self, revision: str, backend: str, unwanted: Event) -> None:
         self._store(self._solve(revision, backend), unwanted)
@@ -142,36 +150,27 @@ class CondaForge(Published):
         cache, key = self._host.cache, self._key(revision, backend)
 
         def make(folder: Path) -> None:
-            records = self._solve(revision, backend)
-            self._store(records, Event())
+            packages = self._solve(revision, backend)
+            self._store(packages, Event())
             with Progress(f"Unpacking {revision}"):
-                self._install(records, folder, cache.folder_of("builds") / key)
-            (folder / "build.log").write_text("".join(f"{r.file_name}\n" for r in records))
+                self._install(packages, folder, cache.folder_of("builds") / key)
+            (folder / "build.log").write_text("".join(p["fn"] + "\n" for p in packages))
 
         # Its libraries find one another. On a search path they would break the user's programs.
         return Build(cache.ensure("builds", key, make).path, Level.DOWNLOADED, backend, [])
 
-    def _install(self, records: list[Record], folder: Path, final_place: Path) -> None:
-        def install() -> Coroutine[Any, Any, None]:
-            return rattler.install(
-                records,
-                folder,
-                execute_link_scripts=False,
-                show_progress=False,
-                client=rattler.Client.default_client(),
-                alternative_target_prefix=final_place,
-                package_cache=self._packages,
+    def _install(self, packages: list[Package], folder: Path, final_place: Path) -> None:
+        shared = self._folder("packages")
+        with self._host.locked(shared / "lock"), self._host.cache.temporary() as archives:
+            urls = {package["fn"]: without_secrets(package["url"]) for package in packages}
+            for package in self._lacking(packages):
+                path = archives / Path(package["fn"]).name
+                self._downloader.take(self._asset(package), path)
+                urls[package["fn"]] = path.as_uri()
+            self._ask(
+                "install",
+                packages=[{**package, "url": urls[package["fn"]]} for package in packages],
+                cache=shared / "data",
+                folder=folder,
+                final_place=final_place,
             )
-
-        with (
-            self._host.locked(self._folder("packages") / "lock"),
-            self._host.cache.temporary() as archives,
-        ):
-            for record in self._lacking(records):
-                path = archives / Path(record.file_name).name
-                self._downloader.take(_asset(record), path)
-                record.url = path.as_uri()
-            try:
-                self._wait(install)
-            except InstallerError as error:
-                raise HostError(f"cannot unpack conda-forge's build: {_one_line(error)}") from error
