@@ -10,8 +10,8 @@ from threading import Event
 import pytest
 import rattler
 
-from llama_build import HostError, InputError, Untestable, open_source
-from llama_build.prebuilt import downloads, github
+from llama_build import HostError, InputError, Untestable, net, open_source
+from llama_build.prebuilt import github
 from llama_build.prebuilt.archives import unpack
 from llama_build.prebuilt.conda_settings import channel_url
 from llama_build.sources import names_published_builds
@@ -29,7 +29,7 @@ def on_windows_x64(monkeypatch):
     """Only the names depend on it, and Windows has the most of those."""
     monkeypatch.setattr(files, "SYSTEM", "windows")
     monkeypatch.setattr(files, "processor", lambda: "x64")
-    monkeypatch.setattr(downloads, "_PAUSES", (0, 0))
+    monkeypatch.setattr(net, "_PAUSES", (0, 0))
 
 
 @pytest.fixture
@@ -160,11 +160,11 @@ def test_a_download_resumes_within_a_run_and_in_the_next(host, source, mirror):
 def test_a_download_that_is_called_off_is_resumed_and_one_that_ends_is_not_repeated(
     source, mirror, monkeypatch, caplog
 ):
-    monkeypatch.setattr(downloads, "_WORTH_TELLING", 0)
+    monkeypatch.setattr(net, "_WORTH_TELLING", 0)
     caplog.set_level(logging.INFO)
     path, unwanted = publish(mirror, 1), Event()
     unwanted.set()
-    with pytest.raises(downloads.Unwanted):
+    with pytest.raises(net.Unwanted):
         source.prefetch("b1", "cpu", unwanted)
     source.prefetch("b1", "cpu", Event())
     assert "Range" in mirror.seen[-1][1]

@@ -27,7 +27,7 @@ from llama_build.convert.environment import Environment
 from llama_build.convert.folders import open_folder
 from llama_build.convert.weights import open_weights
 from llama_build.sources import names_published_builds
-from llama_build.sources.urls import without_secrets
+from llama_build.urls import without_secrets
 
 Cases = Iterable[Case | str | bytes] | Case | str | bytes
 

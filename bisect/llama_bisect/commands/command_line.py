@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from llama_bisect.inputs.cases import Case
 from llama_bisect.lab import Lab
-from llama_build.sources.urls import without_secrets
 from llama_build.system.shells import users_shell
+from llama_build.urls import without_secrets
 
 
 def command_line(lab: Lab, task: Sequence[str], case: Case) -> str:

@@ -116,7 +116,7 @@ def _ollama_copy(name: re.Match[str]) -> Path | None:
 
 
 def _in_ollamas_registry(host: Host, name: re.Match[str]) -> Remote:
-    from llama_build.prebuilt.downloads import Downloader
+    from llama_build.net import Downloader
 
     registry, path, tag = _ollama_parts(name)
     address = f"{name['scheme'] or 'https://'}{registry}/v2/{path}"

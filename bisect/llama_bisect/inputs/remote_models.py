@@ -15,8 +15,8 @@ from llama_bisect.inputs.model_names import Remote, shard_names
 from llama_build import Host, HostError, InputError, Untestable
 from llama_build.cache import digest
 from llama_build.convert.folders import fetch_from_the_hub
-from llama_build.prebuilt.downloads import Asset, Downloader
-from llama_build.sources.urls import without_secrets
+from llama_build.net import Asset, Downloader
+from llama_build.urls import without_secrets
 
 logger = logging.getLogger(__name__)
 

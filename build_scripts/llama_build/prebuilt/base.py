@@ -13,7 +13,7 @@ from llama_build.cache import digest
 from llama_build.errors import InputError
 from llama_build.host import Host
 from llama_build.native.options import Build
-from llama_build.prebuilt.downloads import Downloader
+from llama_build.net import Downloader
 from llama_build.sources import UPSTREAM
 from llama_build.sources.base import History, Revision, Source
 from llama_build.sources.spellings import stated_version, tell

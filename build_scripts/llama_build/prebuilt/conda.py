@@ -16,14 +16,14 @@ from llama_build.cache import digest
 from llama_build.errors import HostError, InputError, Untestable, blame_host, first_error
 from llama_build.host import Host
 from llama_build.native.options import Build, Level
+from llama_build.net import Asset
 from llama_build.prebuilt import conda_child
 from llama_build.prebuilt.base import Listing, Published
 from llama_build.prebuilt.conda_child import Package
 from llama_build.prebuilt.conda_settings import channel_url
-from llama_build.prebuilt.downloads import Asset
 from llama_build.process import import_path
 from llama_build.progress import Progress
-from llama_build.sources.urls import without_secrets
+from llama_build.urls import without_secrets
 
 logger = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from llama_build import upstream
 from llama_build.cache import digest
 from llama_build.errors import HostError, InputError
 from llama_build.host import Host
-from llama_build.prebuilt.downloads import Asset, Downloader
+from llama_build.net import Asset, Downloader
 from llama_build.sources import UPSTREAM
-from llama_build.sources.urls import without_secrets
+from llama_build.urls import without_secrets
 
 logger = logging.getLogger(__name__)
 

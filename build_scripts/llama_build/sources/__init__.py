@@ -6,7 +6,7 @@ from pathlib import Path
 from llama_build.errors import InputError
 from llama_build.host import Host
 from llama_build.sources.base import History, Revision, Source
-from llama_build.sources.urls import without_secrets
+from llama_build.urls import without_secrets
 
 __all__ = ["UPSTREAM", "History", "Revision", "Source", "open_source"]
 

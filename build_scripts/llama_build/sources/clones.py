@@ -14,9 +14,9 @@ from llama_build.sources.base import parse_date
 from llama_build.sources.history import GitSource
 from llama_build.sources.names import split_steps
 from llama_build.sources.repository import GitRefused, Repository, Setting
-from llama_build.sources.urls import without_secrets
 from llama_build.sources.work_tree import WorkTree
 from llama_build.tree import Tree
+from llama_build.urls import without_secrets
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from llama_build.cache import digest
 from llama_build.sources.remotes import Remotes
 from llama_build.sources.repository import GitRefused, Repository, Setting
-from llama_build.sources.urls import without_secrets
+from llama_build.urls import without_secrets
 
 # The settings that say where a remote is, and how to get in.
 _TRANSPORT = re.compile(

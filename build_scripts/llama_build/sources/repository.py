@@ -10,8 +10,8 @@ from typing import IO, Any, cast
 from llama_build.errors import WITHOUT_TOOLS, HostError, first_error
 from llama_build.host import Host
 from llama_build.process import GIT_LOCATIONS
-from llama_build.sources.urls import without_secrets
 from llama_build.system.children import Child
+from llama_build.urls import without_secrets
 
 try:
     import git

@@ -18,7 +18,7 @@ from llama_build.cache import digest
 from llama_build.errors import HostError, Untestable
 from llama_build.host import Host
 from llama_build.progress import Progress
-from llama_build.sources.urls import without_secrets
+from llama_build.urls import without_secrets
 
 _TIMEOUT = 120  # a mirror may fetch a file itself before it sends the first byte
 _PAUSES = (0.2, 1.0)  # seconds before each further try, if the last one brought nothing
