@@ -99,6 +99,21 @@ def test_a_url_that_gives_no_model(host, tiny_llama, tmp_path):
 
 
 @pytest.mark.quick
+@pytest.mark.parametrize("status", [404, 500])
+def test_a_token_in_a_urls_query_is_in_no_error(host, tiny_llama, monkeypatch, status):
+    monkeypatch.setattr("llama_build.net._PAUSES", ())
+    files = Files({"m.gguf": tiny_llama})
+
+    def give_parts_only(request):
+        return files(request) if "Range" in request.headers else request.send_error(status)
+
+    with serve(give_parts_only) as server, pytest.raises((HostError, InputError)) as caught:
+        open_model(host, f"{server.url}/m.gguf?token=secret", with_weights=True)
+    said = {404: "m.gguf is missing", 500: "cannot download m.gguf: status 500"}
+    assert str(caught.value) == said[status]
+
+
+@pytest.mark.quick
 def test_a_file_that_is_cut_after_its_metadata_does_but_for_weights(host, tiny_llama, tmp_path):
     end = 24 + sum(map(len, read_entries(tiny_llama).by_key.values()))
     for size in (end, end + 10, end + 5000):

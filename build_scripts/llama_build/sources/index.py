@@ -1,22 +1,20 @@
 """List and download llama-cpp-python's source releases through the user's package index."""
 
-import hashlib
 import os
 import re
 import sys
 from functools import lru_cache
 from pathlib import Path
-from typing import TypedDict
+from typing import TypedDict, cast
 
 import httpx2
 import unearth
 
-from llama_build.errors import HostError
+from llama_build.errors import HostError, Untestable
 from llama_build.host import Host
-from llama_build.progress import Progress
+from llama_build.net import TIMEOUT, Asset, Downloader
 
 _PROJECT = "llama-cpp-python"
-_TIMEOUT = 120  # a mirror may fetch a file itself before it sends the first byte
 
 
 class Listing(TypedDict):
@@ -36,7 +34,7 @@ def _finder(host: Host) -> unearth.PackageFinder:
     finder = unearth.PackageFinder(
         index_urls=[url] if url else [], no_binary=[_PROJECT], ignore_compatibility=True
     )
-    finder.session.timeout = _TIMEOUT  # type: ignore[attr-defined]
+    finder.session.timeout = TIMEOUT  # type: ignore[attr-defined]
     return finder
 
 
@@ -59,23 +57,9 @@ def list_releases(host: Host) -> dict[str, Listing]:
 
 
 def download(host: Host, listing: Listing, target: Path) -> None:
-    name = listing["url"].rpartition("/")[2]
-    checksum = hashlib.sha256()
+    """The index's own logins are used, from its URL, `.netrc` or the keyring."""
+    auth = cast(httpx2.Client, _finder(host).session).auth
     try:
-        with (
-            _finder(host).session.get_stream(listing["url"]) as response,
-            target.open("wb") as file,
-            Progress(f"Downloading {name}", unit="bytes") as progress,
-        ):
-            response.raise_for_status()
-            size = int(response.headers.get("Content-Length", 0))
-            for chunk in response.iter_bytes(1 << 20):
-                host.runner.check()
-                checksum.update(chunk)
-                file.write(chunk)
-                progress.update(file.tell(), size)
-    except httpx2.HTTPError as error:
-        raise HostError(f"cannot download {name}: {error}") from error
-    if listing["sha256"] not in ("", checksum.hexdigest()):
-        raise HostError(f"the download of {name} is damaged: its checksum is wrong")
-    host.counts["downloads"] += 1
+        Downloader(host, auth).take(Asset(listing["url"], listing["sha256"]), target)
+    except Untestable as error:  # a release is on the index whole, or not at all
+        raise HostError(f"cannot download from the package index: {error}") from error

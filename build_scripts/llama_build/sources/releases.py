@@ -158,8 +158,8 @@ class Releases(Source):
         from llama_build.sources.index import download
 
         with self._host.cache.temporary() as folder:
-            listing, target = self._listing[revision], folder / "release.tar.gz"
-            self._host.runner.abandonable(lambda: download(self._host, listing, target))
+            target = folder / "release.tar.gz"
+            download(self._host, self._listing[revision], target)
             try:
                 with tarfile.open(target, "r:gz") as archive:
                     for member in archive:
