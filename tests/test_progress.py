@@ -1,5 +1,6 @@
 """What a user sees while waiting."""
 
+import contextlib
 import logging
 import os
 import re
@@ -8,6 +9,7 @@ import subprocess
 import pytest
 
 from llama_bisect import Lab, build
+from llama_bisect.cli.progress import showing_progress
 from llama_build import progress
 from llama_build.convert.folders import fetch_from_the_hub
 from llama_build.progress import Progress
@@ -23,16 +25,37 @@ def test_a_line_says_what_is_done_spent_and_left(monkeypatch, caplog):
     with Progress("Compiling b1", 100) as units:
         for now[0] in range(6, 31, 6):
             units.advance()
-    download = Progress("Downloading b2", unit="bytes")
-    download.resume(400_000_000, 1_500_000_000)
-    now[0] += 400
-    download.advance(100_000_000)
+    download = Progress("Downloading b2", 1_500_000_000, "bytes", done=400_000_000)
+    for _ in range(2):
+        now[0] += 200
+        download.advance(50_000_000)
     assert caplog.messages == [
         "Compiling b1: 0 of 100 units",
         "Compiling b1: 2 of 100 units, 0:12 spent, about 9:48 left",
         "Compiling b1: 4 of 100 units, 0:24 spent, about 9:36 left",
+        "Downloading b2: 450 of 1,500 MB, 3:20 spent",
         "Downloading b2: 500 of 1,500 MB, 6:40 spent, about 1:06:40 left",
     ]
+
+
+@pytest.mark.quick
+def test_a_terminal_draws_a_bar_for_each_job_and_keeps_the_lines_of_the_search(
+    monkeypatch, capsys, caplog
+):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.delenv("TTY_COMPATIBLE", raising=False)
+    for name in ("llama_bisect", "llama_build"):
+        caplog.set_level(logging.INFO, name)  # which puts the levels back afterwards
+    with contextlib.ExitStack() as jobs, showing_progress(quiet=False):
+        with Progress("Over"):
+            logging.getLogger("llama_bisect.engine").info("b1 is good")
+        jobs.enter_context(Progress("Compiling [b2]", 4)).advance()
+        jobs.enter_context(Progress("Compiling b3", 8))
+    shown = re.sub(r"\x1b\[[\d;?]*[A-Za-z]", "", capsys.readouterr().err)
+    assert "b1 is good\n" in shown
+    bars = re.findall(r"[━╸╺-]{4} +(Compiling .*? units|Over)", shown)
+    assert bars[-2:] == ["Compiling [b2]: 1 of 4 units", "Compiling b3: 0 of 8 units"]
 
 
 @pytest.mark.quick

@@ -195,8 +195,8 @@ class Downloader:
             answer.raise_for_status()
             with part.open("ab" if answer.status_code == 206 else "wb") as file:
                 size = int(answer.headers.get("Content-Length", 0))
-                progress = Progress(f"Downloading {asset.name}", unit="bytes")
-                progress.resume(file.tell(), file.tell() + size)
+                total = file.tell() + size if size else 0
+                progress = Progress(f"Downloading {asset.name}", total, "bytes", file.tell())
                 with progress if size >= _WORTH_TELLING or not size else contextlib.nullcontext():
                     for chunk in answer.iter_raw():
                         file.write(chunk)

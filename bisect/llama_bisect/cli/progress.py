@@ -4,7 +4,8 @@ import contextlib
 import logging
 from collections.abc import Iterator
 
-from rich.console import Console, Group
+import rich.progress
+from rich.console import Console, RenderableType
 from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
@@ -14,13 +15,19 @@ from llama_bisect.quoting import printable
 from llama_build.progress import Progress
 
 
+class _Line(rich.progress.ProgressColumn):
+    def render(self, task: rich.progress.Task) -> Text:
+        return Text(printable(str(task.fields["progress"])))
+
+
 class _Display(logging.Handler):
-    """On a terminal the search's lines remain, and below them each build or download has one."""
+    """On a terminal the search's lines remain, and below them each long job has a bar."""
 
     def __init__(self, console: Console) -> None:
         super().__init__()
         self._console = console
         self._spinner = Spinner("dots")
+        self._bars = rich.progress.Progress(rich.progress.BarColumn(16), _Line(), console=console)
         self._running: list[Progress] = []
         self._passing = ""
 
@@ -37,11 +44,11 @@ class _Display(logging.Handler):
             self._running = [*(each for each in self._running if not each.is_over), progress]
             self._passing = ""
 
-    def __rich__(self) -> Group:
-        lines = [str(each) for each in self._running if not each.is_over] or [self._passing]
-        first, *others = map(printable, lines)
-        self._spinner.update(text=Text(first or " "))
-        return Group(self._spinner, *(Text(f"  {line}") for line in others))
+    def __rich__(self) -> RenderableType:
+        if tasks := [each.task for each in self._running if not each.is_over]:
+            return self._bars.make_tasks_table(tasks)
+        self._spinner.update(text=Text(printable(self._passing) or " "))
+        return self._spinner
 
 
 @contextlib.contextmanager
