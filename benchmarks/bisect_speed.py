@@ -11,7 +11,7 @@ import baselines
 import history
 from llama_bisect import Lab
 from llama_build import Host
-from llama_build.sources.releases import Releases
+from llama_build.sources.pypi.versions import Releases
 from support.command import FOX_IDS, cli
 from support.llamas import write_llama
 from support.models import llama3_folder

@@ -11,7 +11,7 @@ from hypothesis import settings
 
 from llama_bisect import Lab
 from llama_build import Host, Level
-from llama_build.sources.releases import Releases
+from llama_build.sources.pypi.versions import Releases
 from support import examples, llamas, models
 from support.mirrors import mirrored
 from support.repos import Repo

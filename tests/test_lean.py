@@ -9,8 +9,8 @@ import pytest
 
 from llama_bisect import Command, Lab, tokenize
 from llama_bisect.jobs import Job
-from llama_build.native import functions
-from llama_build.native.prelude import Prelude
+from llama_build.native.lean import functions
+from llama_build.native.lean.prelude import Prelude
 from llama_build.native.toolchain import Toolchain
 from support.command import FOX, FOX_IDS, cli
 from support.llamas import write_llama

@@ -26,7 +26,7 @@ class Search(Protocol):
 
 def search_in_two_stages(lab: Lab, good: str, bad: str, search: Search) -> Bisection:
     from llama_build.prebuilt.releases import UpstreamBuilds
-    from llama_build.sources.history import GitSource
+    from llama_build.sources.git.history import GitSource
 
     def compile_everything(reason: str) -> Bisection:
         logger.info("Compiling the whole range, since %s", reason)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from llama_bisect import Lab
 from llama_bisect.oracles.template.conversations import CONVERSATIONS
-from llama_build.sources.releases import Releases
+from llama_build.sources.pypi.versions import Releases
 from support import faults, llamas, models
 from support.repos import BREAK, SPACE_FAULT, Repo, undo
 

@@ -8,7 +8,7 @@ import tarfile
 
 from llama_bisect import Lab
 from llama_build import Host
-from llama_build.sources.index import download, list_releases
+from llama_build.sources.pypi.index import download, list_releases
 from llama_build.workspace import Workspace
 
 # Edits to the tree of 0.2.11, which is small enough to build in seconds.

@@ -82,7 +82,7 @@ class ModelFile:
 
 
 def _upstream_vocabulary(host: Host, name: str) -> Path:
-    from llama_build.sources.releases import Releases
+    from llama_build.sources.pypi.versions import Releases
 
     files: dict[str, Path] = {}
     for release in VOCABULARY_RELEASES:

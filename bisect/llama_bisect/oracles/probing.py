@@ -12,7 +12,7 @@ from typing import Any
 from llama_bisect.observations import Observation, Outcome
 from llama_build import Build, Host, HostError, Untestable
 from llama_build.errors import blame_limits, blame_loader, blame_log, blame_signal, first_error
-from llama_build.native.link import LEFT_OUT_MARK, require_nothing_left_out
+from llama_build.native.lean.link import LEFT_OUT_MARK, require_nothing_left_out
 from llama_build.process import Finished, import_path
 from llama_build.system.signals import OUR_FAULT, TIMED_OUT, ending
 

@@ -13,9 +13,9 @@ from llama_build.host import Host
 from llama_build.native import cuda
 from llama_build.native.cmake import CMake
 from llama_build.native.full import build_full
-from llama_build.native.lean import build_lean
+from llama_build.native.lean.build import build_lean
+from llama_build.native.lean.plan import make_plan
 from llama_build.native.options import Build, BuildOptions, Level, Scope, Use
-from llama_build.native.plan import make_plan
 from llama_build.native.toolchain import Toolchain
 from llama_build.native.workarounds import WORKAROUNDS, cure
 from llama_build.tree import Tree

@@ -47,10 +47,10 @@ def open_source(host: Host, repo: str | Path | None = None, backend: str = "cpu"
     if names_published_builds(repo):
         return _open_published(host, repo, backend)
     if repo == "pypi":
-        from llama_build.sources.releases import Releases
+        from llama_build.sources.pypi.versions import Releases
 
         return Releases(host)
-    from llama_build.sources.clones import LocalClone, RemoteClone
+    from llama_build.sources.git.clones import LocalClone, RemoteClone
 
     location = str(repo or _enclosing_clone() or UPSTREAM)
     if Path(location).is_dir():

@@ -14,8 +14,8 @@ from llama_bisect.reports.document import Block
 from llama_bisect.resources import Resources
 from llama_bisect.settings import Settings
 from llama_build import Build, InputError, Level, upstream
+from llama_build.native.lean.selection import runs_a_model
 from llama_build.native.options import SHORTCUTS
-from llama_build.native.selection import runs_a_model
 from llama_build.system.shells import users_shell
 
 logger = logging.getLogger(__name__)

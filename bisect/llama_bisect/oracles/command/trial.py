@@ -11,7 +11,7 @@ from llama_bisect.inputs.metric import Metric
 from llama_bisect.observations import Observation
 from llama_bisect.oracles.command.running import run_command
 from llama_build import Build, Host, HostError, LeftOut
-from llama_build.native.link import LEFT_OUT_FILE, require_nothing_left_out
+from llama_build.native.lean.link import LEFT_OUT_FILE, require_nothing_left_out
 from llama_build.native.options import SHORTCUTS
 from llama_build.system.files import write_alias
 

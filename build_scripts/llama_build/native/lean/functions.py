@@ -7,7 +7,7 @@ A mistake costs time only: the result does not compile, or something is left out
 import re
 from collections.abc import Callable
 
-from llama_build.native.link import touching
+from llama_build.native.lean.link import touching
 
 _FUNCTION = re.compile(
     r"^(?P<head>(?![\s#/}])[^\n;{}()=]*?(?P<name>\w+)\s*\([^;{}]*?\)[\w\s]*\{)[ \t]*\n"

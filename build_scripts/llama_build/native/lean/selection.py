@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
 from llama_build import upstream
-from llama_build.native import functions
+from llama_build.native.lean import functions
+from llama_build.native.lean.plan import Plan, Unit
 from llama_build.native.options import Scope, Use
-from llama_build.native.plan import Plan, Unit
 from llama_build.tree import File, Tree
 
 _NAME_OF_A_MODEL = re.compile(r"\b(?:llama_model|llm_build|llm)_(\w+)")

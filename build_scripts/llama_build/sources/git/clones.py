@@ -11,10 +11,10 @@ from llama_build.errors import InputError
 from llama_build.host import Host
 from llama_build.progress import Progress
 from llama_build.sources.base import parse_date
-from llama_build.sources.history import GitSource
-from llama_build.sources.names import split_steps
-from llama_build.sources.repository import GitRefused, Repository, Setting
-from llama_build.sources.work_tree import WorkTree
+from llama_build.sources.git.history import GitSource
+from llama_build.sources.git.names import split_steps
+from llama_build.sources.git.repository import GitRefused, Repository, Setting
+from llama_build.sources.git.work_tree import WorkTree
 from llama_build.tree import Tree
 from llama_build.urls import without_secrets
 

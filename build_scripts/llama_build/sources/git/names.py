@@ -6,9 +6,9 @@ from datetime import UTC, datetime, timedelta
 
 from llama_build.errors import InputError
 from llama_build.sources.base import parse_date
-from llama_build.sources.build_numbers import number_builds
-from llama_build.sources.remotes import Branch, Remotes
-from llama_build.sources.repository import Repository
+from llama_build.sources.git.build_numbers import number_builds
+from llama_build.sources.git.remotes import Branch, Remotes
+from llama_build.sources.git.repository import Repository
 
 logger = logging.getLogger(__name__)
 

@@ -9,12 +9,12 @@ from llama_build.cache import Entry, digest
 from llama_build.errors import LeftOut
 from llama_build.native.cmake import CMake
 from llama_build.native.headers import public_functions, public_headers, write_headers
-from llama_build.native.link import Parts, link
-from llama_build.native.objects import Compiler
+from llama_build.native.lean.link import Parts, link
+from llama_build.native.lean.objects import Compiler
+from llama_build.native.lean.plan import GENERATED_AT, Plan, Unit
+from llama_build.native.lean.prelude import Prelude
+from llama_build.native.lean.selection import Selection, select, use_for
 from llama_build.native.options import SOURCES, Build, Level, Scope
-from llama_build.native.plan import GENERATED_AT, Plan, Unit
-from llama_build.native.prelude import Prelude
-from llama_build.native.selection import Selection, select, use_for
 from llama_build.progress import Progress
 from llama_build.tree import Tree
 from llama_build.workspace import write_file

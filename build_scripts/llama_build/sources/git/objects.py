@@ -5,8 +5,8 @@ from collections.abc import Collection
 from pathlib import Path
 
 from llama_build.cache import digest
-from llama_build.sources.remotes import Remotes
-from llama_build.sources.repository import GitRefused, Repository, Setting
+from llama_build.sources.git.remotes import Remotes
+from llama_build.sources.git.repository import GitRefused, Repository, Setting
 from llama_build.urls import without_secrets
 
 # The settings that say where a remote is, and how to get in.

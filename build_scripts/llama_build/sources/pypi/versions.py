@@ -24,7 +24,7 @@ from llama_build.sources.spellings import stated_version
 from llama_build.tree import EXECUTABLE, LINK, REGULAR, File, Tree, blob_id, is_relevant
 
 if TYPE_CHECKING:
-    from llama_build.sources.index import Listing
+    from llama_build.sources.pypi.index import Listing
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ class Releases(Source):
         return digest(os.environ.get("PIP_INDEX_URL"), os.environ.get("UV_DEFAULT_INDEX"))
 
     def _refresh(self) -> "dict[str, Listing]":
-        from llama_build.sources.index import list_releases
+        from llama_build.sources.pypi.index import list_releases
 
         listing = sorted(list_releases(self._host).items(), key=lambda item: Version(item[0]))
         self._host.cache.replace("listings", self._listing_key, listing)
@@ -155,7 +155,7 @@ class Releases(Source):
 
     def _members(self, revision: str) -> Iterator[tuple[str, str, bytes]]:
         """Download a release and yield its paths, modes and contents. Nothing is extracted."""
-        from llama_build.sources.index import download
+        from llama_build.sources.pypi.index import download
 
         with self._host.cache.temporary() as folder:
             target = folder / "release.tar.gz"

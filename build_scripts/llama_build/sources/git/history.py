@@ -8,10 +8,10 @@ from functools import partial
 
 from llama_build.errors import HostError, InputError
 from llama_build.sources.base import History, Revision, Source
-from llama_build.sources.names import Names, split_steps
-from llama_build.sources.objects import Fetcher, attach_store
-from llama_build.sources.remotes import Remotes
-from llama_build.sources.repository import GitRefused, Repository
+from llama_build.sources.git.names import Names, split_steps
+from llama_build.sources.git.objects import Fetcher, attach_store
+from llama_build.sources.git.remotes import Remotes
+from llama_build.sources.git.repository import GitRefused, Repository
 from llama_build.sources.spellings import Stated, stated_version, tell
 from llama_build.tree import File, Tree
 

@@ -11,9 +11,10 @@ from llama_build import upstream
 from llama_build.cache import Entry, digest
 from llama_build.errors import LeftOut, Untestable, blame_host, first_error
 from llama_build.host import Host
-from llama_build.native import inputs, launcher, prelude
+from llama_build.native import launcher
+from llama_build.native.lean import inputs, prelude
+from llama_build.native.lean.plan import Unit
 from llama_build.native.options import Use
-from llama_build.native.plan import Unit
 from llama_build.native.toolchain import Toolchain
 from llama_build.process import Finished
 from llama_build.tree import Tree

@@ -1,0 +1,1 @@
+"""The llama.cpp trees inside the source releases of llama-cpp-python."""
