@@ -14,7 +14,7 @@ from llama_build import HostError, InputError, Untestable, net, open_source
 from llama_build.prebuilt import github
 from llama_build.prebuilt.archives import unpack
 from llama_build.prebuilt.conda_settings import channel_url
-from llama_build.sources import names_published_builds
+from llama_build.repos import names_published_builds
 from llama_build.system import files
 from support.command import cli
 from support.mirrors import archive, conda_channel, files_that_hold

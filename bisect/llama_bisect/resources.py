@@ -26,7 +26,7 @@ from llama_build.convert.converter import Converter
 from llama_build.convert.environment import Environment
 from llama_build.convert.folders import open_folder
 from llama_build.convert.weights import open_weights
-from llama_build.sources import names_published_builds
+from llama_build.repos import names_published_builds
 from llama_build.urls import without_secrets
 
 Cases = Iterable[Case | str | bytes] | Case | str | bytes

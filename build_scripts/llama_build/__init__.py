@@ -6,7 +6,8 @@ from llama_build.host import Host
 from llama_build.native.builder import Builder
 from llama_build.native.options import Build, BuildOptions, Level
 from llama_build.patch import Patch
-from llama_build.sources import Revision, Source, open_source
+from llama_build.repos import open_source
+from llama_build.sources import Revision, Source
 from llama_build.tree import Tree
 
 __all__ = [
