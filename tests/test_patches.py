@@ -2,6 +2,8 @@
 
 import contextlib
 import difflib
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -18,6 +20,12 @@ pytestmark = [pytest.mark.quick, pytest.mark.git]
 OLD = "".join(f"line {n}\n" if n % 7 else "\n" for n in range(40))
 NEW = OLD.replace("line 6\n", "six\n").replace("line 30\n", "thirty\n")
 DIFF = "".join(difflib.unified_diff(OLD.splitlines(True), NEW.splitlines(True), "a/f.c", "b/f.c"))
+
+
+def pasted(text):
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "fix.diff")).write_bytes(text.encode())
+        return Patch.read(path)
 
 
 def tree(**files):
@@ -45,7 +53,7 @@ def tree(**files):
     ],
 )
 def test_pasted_forms_give_the_same_tree(host, text):
-    assert Patch.parse(text).apply(host, tree(f_c=OLD)).key == tree(f_c=NEW).key
+    assert pasted(text).apply(host, tree(f_c=OLD)).key == tree(f_c=NEW).key
 
 
 @pytest.mark.parametrize(
@@ -69,29 +77,29 @@ def test_pasted_forms_give_the_same_tree(host, text):
 )
 def test_a_patch_that_lost_changes_is_refused(text):
     with pytest.raises(InputError):
-        Patch.parse(text)
+        pasted(text)
 
 
 def test_a_patch_is_never_half_applied(host):
     with pytest.raises(Untestable, match="does not apply"):
-        Patch.parse(DIFF).apply(host, tree(f_c=OLD.replace("line 30", "other")))
+        pasted(DIFF).apply(host, tree(f_c=OLD.replace("line 30", "other")))
 
 
 def test_added_lines_are_never_placed_by_number_alone(host):
     with pytest.raises(Untestable, match="no context"):
-        Patch.parse("--- f.c\n+++ f.c\n@@ -3,0 +4 @@\n+new\n").apply(host, tree(f_c=OLD))
+        pasted("--- f.c\n+++ f.c\n@@ -3,0 +4 @@\n+new\n").apply(host, tree(f_c=OLD))
 
 
 def test_files_are_added_and_removed(host):
     text = "--- /dev/null\n+++ b/new.c\n@@ -0,0 +1 @@\n+new\n"
     text += "--- a/old.c\n+++ /dev/null\n@@ -1 +0,0 @@\n-old\n"
-    assert Patch.parse(text).apply(host, tree(old_c="old\n")).key == tree(new_c="new\n").key
+    assert pasted(text).apply(host, tree(old_c="old\n")).key == tree(new_c="new\n").key
 
 
 @pytest.mark.parametrize("path", ["../new.c", "/new.c", "f.c/new.c", "f.c"])
 def test_a_file_is_added_only_where_there_is_room(host, path):
     with pytest.raises(Untestable, match="does not apply"):
-        Patch.parse(f"--- /dev/null\n+++ {path}\n@@ -0,0 +1 @@\n+new\n").apply(host, tree(f_c=OLD))
+        pasted(f"--- /dev/null\n+++ {path}\n@@ -0,0 +1 @@\n+new\n").apply(host, tree(f_c=OLD))
 
 
 def test_a_utf16_patch_gets_its_cause(tmp_path):
@@ -222,7 +230,7 @@ GIT_LINES = ["diff --git a/f b/f", 'diff --git "\\', '--- "\\u"', "new mode 1", 
 )
 def test_fuzzed_patches_parse_or_are_refused(lines):
     with contextlib.suppress(InputError):
-        assert Patch.parse("\n".join(lines)).text.endswith("\n")
+        assert pasted("\n".join(lines)).text.endswith("\n")
 
 
 @given(*[st.dictionaries(st.sampled_from("xyz"), st.text("ab\n\0"))] * 2)

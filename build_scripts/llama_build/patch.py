@@ -33,18 +33,6 @@ class Patch:
     """Some hunk lacks context, which git would take to mean the start or end of the file."""
 
     @classmethod
-    def parse(cls, text: str, name: str = "patch") -> "Patch":
-        diff = read_diff(text, name)
-        for commit in diff.commits:
-            for change in commit:
-                if change.lacks_data and _needs_content(change):
-                    raise InputError(
-                        f"{name} changes the binary file {change.new} but does not hold its"
-                        " bytes: use git diff --binary, or a pull request's .patch"
-                    )
-        return cls(name, diff.text, diff.cut_off, diff.unanchored)
-
-    @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "Patch":
         try:
             data = Path(path).read_bytes()
@@ -52,7 +40,15 @@ class Patch:
             raise InputError(f"cannot read the patch {path}: {error.strerror}") from error
         if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             raise InputError(f"{path} is UTF-16: save it as UTF-8, or use git diff --output")
-        return cls.parse(data.decode("utf-8-sig", errors="surrogateescape"), os.fspath(path))
+        name = os.fspath(path)
+        diff = read_diff(data.decode("utf-8-sig", errors="surrogateescape"), name)
+        for change in (change for commit in diff.commits for change in commit):
+            if change.lacks_data and _needs_content(change):
+                raise InputError(
+                    f"{name} changes the binary file {change.new} but does not hold its"
+                    " bytes: use git diff --binary, or a pull request's .patch"
+                )
+        return cls(name, diff.text, diff.cut_off, diff.unanchored)
 
     def apply(self, host: Host, tree: Tree) -> Tree:
         """Return the patched tree, or raise `Untestable`."""
