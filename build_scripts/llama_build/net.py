@@ -34,9 +34,9 @@ _AS_STORED = {"Accept-Encoding": "identity"}  # or sizes and ranges would be of 
 class Asset:
     url: str
     sha256: str = ""
-    """Empty if none is published."""
+    """The published digest, or empty if there is none."""
     version: str = ""
-    """Keeps a download from resuming on another upload's bytes, where there is no digest."""
+    """Where there is no digest, this keeps a download from resuming on another upload's bytes."""
 
     @property
     def name(self) -> str:

@@ -27,7 +27,7 @@ def _needs_content(change: FileChange) -> bool:
 class Patch:
     name: str
     text: str
-    """Mended for `git apply`."""
+    """The patch's text, mended for `git apply`."""
     cut_off: bool = False
     unanchored: bool = False
     """Some hunk lacks context, which git would take to mean the start or end of the file."""

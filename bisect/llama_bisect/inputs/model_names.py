@@ -61,7 +61,7 @@ def choose_file(repo: str, names: list[str], tag: str | None) -> str:
 
 
 def _hub_copy(repo: str, tag: str) -> Path | None:
-    """In the hub's cache or in llama.cpp's, with all its shards."""
+    """Find a copy that has all its shards, in the hub's cache or in llama.cpp's."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
     llama = Path(os.environ.get("LLAMA_CACHE") or platformdirs.user_cache_dir("llama.cpp"))
@@ -126,7 +126,7 @@ def _in_ollamas_registry(host: Host, name: re.Match[str]) -> Remote:
 
 
 def find_model(host: Host, name: str) -> Path | Remote | None:
-    """For a name that is no file. None if it was meant as one."""
+    """Find the model for a name that is no file. Return None if a file was meant."""
     if _URL.match(name):
         return Remote(re.sub(r"(//(?:huggingface|hf)\.co/[^/]+/[^/]+)/blob/", r"\1/resolve/", name))
     if name.endswith((".gguf", ".bin")):

@@ -65,7 +65,7 @@ class Published(Source):
 
     @cached_property
     def _listing(self) -> Listing:
-        """Kept, so that a repeated command needs no network."""
+        """The listing is cached, so that a repeated command needs no network."""
         entry = self._host.cache.get("listings", digest(self.name, self._address))
         return dict(entry.facts) if entry else self._refresh()
 

@@ -90,7 +90,7 @@ class CondaForge(Published):
         return Asset(url, package.get("sha256", ""))
 
     def _folder(self, name: str) -> Path:
-        """One that rattler fills, and checks itself."""
+        """Return a folder of the cache that rattler fills, and checks itself."""
         return self._host.cache.ensure("conda", name, lambda _: None, growing=True).path
 
     def _list(self) -> Listing:

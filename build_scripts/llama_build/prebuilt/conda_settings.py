@@ -16,7 +16,7 @@ _CHANNEL = "conda-forge"
 
 
 def _rc_files() -> Iterator[Path]:
-    """The weightiest first."""
+    """Yield the places of conda's and mamba's settings, those that override the others first."""
     yield from (Path(os.environ[name]) for name in ("MAMBARC", "CONDARC") if os.environ.get(name))
     config = os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config"
     installation = os.environ.get("CONDA_EXE") and Path(os.environ["CONDA_EXE"]).parent.parent

@@ -64,7 +64,7 @@ class Project:
         return {name: self.asset(tag, name, sha256) for name, sha256 in digests.items()}
 
     def remember(self, tag: str, assets: dict[str, Asset]) -> None:
-        """For a listing that has proved right. Another may be of an unfinished release."""
+        """Cache a listing that has proved right. Any other may be of an unfinished release."""
         digests = {name: asset.sha256 for name, asset in assets.items()}
         self._host.cache.ensure("assets", digest(self.address(), tag), lambda _: digests)
 

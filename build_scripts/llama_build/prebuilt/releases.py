@@ -29,7 +29,7 @@ def _variants(backend: str) -> list[str]:
 
 
 def _patterns(revision: str, backend: str) -> list[str]:
-    """For the name of the archive, best first."""
+    """Return the patterns that the archive's name may match, best first."""
     stems = [f"llama-{revision}-bin-{variant}" for variant in _variants(backend)]
     return [stem + extension for stem in stems for extension in _EXTENSIONS]
 
@@ -46,7 +46,7 @@ class UpstreamBuilds(Published):
         return self._project.tags()
 
     def builds_by_commit(self) -> dict[str, str]:
-        """As of now: a clone may hold commits that are newer than a kept listing."""
+        """List the builds anew, since a clone may hold commits that the cached listing lacks."""
         if not self._is_fresh:
             self._listing = self._refresh()
         return {commit: name for name, commit in self._listing.items()}
@@ -133,7 +133,7 @@ class UpstreamBuilds(Published):
             return self._host.cache.put("builds", key, folder, facts)
 
     def _runtime(self, archive: Asset) -> Path:
-        """Hundreds of megabytes, which every release with the same CUDA version uploads again."""
+        """Unpack the CUDA runtime, which is large, once for all releases with its version."""
         key = digest(self._address, archive.name.partition("-bin-")[2])
         try:
             entry = self._host.cache.ensure("runtimes", key, partial(self._unpack, archive))

@@ -57,7 +57,7 @@ def _login_of(host: Host, url: str) -> list[Setting]:
 
 
 def _discard_clones_with_logins(cache: Cache) -> None:
-    """A cache may come from a version that stored them."""
+    """Remove the clones whose config holds a login, as earlier versions left them."""
     for path in cache.folder_of("clones").glob("*/git/config"):
         with contextlib.suppress(FileNotFoundError):  # another run was faster
             settings = path.read_text(errors="replace")

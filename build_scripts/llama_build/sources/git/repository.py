@@ -80,7 +80,7 @@ class Repository:
         return os.fsdecode(self.read(*arguments, stdin=stdin)).removesuffix("\n")
 
     def ask(self, *arguments: str) -> str:
-        """For a command that fails to say no: the answer is then empty."""
+        """Run a command that says no by failing. The answer is then empty."""
         try:
             return self.text(*arguments)
         except GitRefused:

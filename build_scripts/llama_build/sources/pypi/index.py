@@ -57,7 +57,7 @@ def list_releases(host: Host) -> dict[str, Listing]:
 
 
 def download(host: Host, listing: Listing, target: Path) -> None:
-    """The index's own logins are used, from its URL, `.netrc` or the keyring."""
+    """Download a release with the index's login, from its URL, `.netrc` or the keyring."""
     auth = cast(httpx2.Client, _finder(host).session).auth
     try:
         Downloader(host, auth).take(Asset(listing["url"], listing["sha256"]), target)

@@ -44,7 +44,7 @@ class Releases(Source):
 
     @cached_property
     def _listing(self) -> "dict[str, Listing]":
-        """Kept, because nothing is ever released between two old versions."""
+        """The listing is cached, because nothing is ever released between two old versions."""
 
         entry = self._host.cache.get("listings", self._listing_key)
         return dict(entry.facts) if entry else self._refresh()
