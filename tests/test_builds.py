@@ -8,10 +8,10 @@ import subprocess
 
 import pytest
 
-from llama_bisect import Lab, tokenize
+from llama_bisect import Lab, build, tokenize
 from llama_build import Level
 from llama_build.native.toolchain import Toolchain
-from support.command import cli, wrapper
+from support.command import wrapper
 from support.standins import IDS, SHIFTED, TEXT, VOCAB, cmake, tokenizing
 
 COMMENT = (VOCAB, None, "// A comment.\n")
@@ -23,6 +23,12 @@ RUN_SCRIPT = cmake(
     "execute_process(COMMAND ${CMAKE_SOURCE_DIR}/scripts/make.sh ${CMAKE_BINARY_DIR})\n"
     "include_directories(${CMAKE_BINARY_DIR}/made)"
 )
+
+
+def ids_of(repo, **settings):
+    """A run in this process, which saves the second that the command takes to start."""
+    with Lab(repo=repo.path, model=repo.model, **settings) as lab:
+        return list(tokenize(lab, "master", TEXT).results[0].ids)
 
 
 def write(repo, path, text, mode=0o644):
@@ -238,22 +244,26 @@ def test_after_random_edits_each_cached_build_behaves_as_one_from_nothing(
 def test_an_edited_toolchain_file_is_honoured_and_so_is_what_it_includes(standin, tmp_path):
     standin.commit("Prepare", tokenizing("shift += EXTRA;"))
     (tmp_path / "toolchain.cmake").write_text(f"include({tmp_path}/more.cmake)\n")
+    defines = {"CMAKE_TOOLCHAIN_FILE": f"{tmp_path}/toolchain.cmake"}
     for amount, right in ((0, IDS), (1, SHIFTED)):
         (tmp_path / "more.cmake").write_text(f"set(CMAKE_CXX_FLAGS_INIT -DEXTRA={amount})\n")
-        assert standin.tokenize(f"-DCMAKE_TOOLCHAIN_FILE={tmp_path}/toolchain.cmake").ids == right
+        assert ids_of(standin, defines=defines) == right
 
 
-@pytest.mark.parametrize("level", [(), ("--full",)])
-def test_a_compilers_own_arguments_are_honoured(standin, level):
+@pytest.mark.parametrize("full", [False, True])
+def test_a_compilers_own_arguments_are_honoured(standin, monkeypatch, full):
     standin.commit("Prepare", tokenizing("\n#ifdef EXTRA\nshift++;\n#endif"))
-    assert standin.tokenize(*level, CXX="c++ -DEXTRA").ids == SHIFTED
+    monkeypatch.setenv("CXX", "c++ -DEXTRA")
+    assert ids_of(standin, full=full) == SHIFTED
 
 
-def test_a_build_for_another_processor_is_not_reused(standin, tmp_path):
+def test_a_build_for_another_processor_is_not_reused(standin, tmp_path, monkeypatch):
     standin.commit("Prepare", tokenizing("shift += PROCESSOR;"))
     env = wrapper(tmp_path, "c++", 'set -- "-DPROCESSOR=$PROCESSOR" "$@"')
-    seen = [standin.tokenize("--full", **env, PROCESSOR=number).ids for number in (0, 1)]
-    assert seen == [IDS, SHIFTED]
+    monkeypatch.setenv("PATH", env["PATH"])
+    for number, right in (("0", IDS), ("1", SHIFTED)):
+        monkeypatch.setenv("PROCESSOR", number)
+        assert ids_of(standin, full=True) == right
 
 
 @pytest.mark.parametrize("level", [Level.LEAN, Level.FULL])
@@ -321,7 +331,8 @@ def test_a_variable_counts_if_it_can_change_a_build(host, monkeypatch):
 def test_where_a_build_was_made_does_not_show_in_its_output(standin):
     standin.commit("Prepare", tokenizing("puts(__FILE__);"))
     last = standin.commit("Comment", COMMENT)
-    cli("build", "master^", "--repo", standin, "--target", "llama-tokenize")
+    with Lab(repo=standin.path) as lab:
+        build(lab, "master^", targets=["llama-tokenize"])
     done = standin.bisect_command("llama-tokenize ab", good="master^", bad=last)
     assert done.json["status"] == "no-change"
 
@@ -329,10 +340,10 @@ def test_where_a_build_was_made_does_not_show_in_its_output(standin):
 def test_the_web_page_is_not_downloaded_unless_asked_for(standin, tmp_path):
     fetch = f'if(LLAMA_USE_PREBUILT_UI)\nfile(TOUCH "{tmp_path}/fetched")\nendif()'
     standin.commit("Add a page", cmake(f'option(LLAMA_USE_PREBUILT_UI "" ON)\n{fetch}'))
-    build = ("build", "master", "--repo", standin, "--target", "llama-tokenize")
-    assert (cli(*build).status, (tmp_path / "fetched").exists()) == (0, False)
-    cli(*build, "-DLLAMA_USE_PREBUILT_UI=ON")
-    assert (tmp_path / "fetched").exists()
+    for defines in ({}, {"LLAMA_USE_PREBUILT_UI": "ON"}):
+        with Lab(repo=standin.path, defines=defines) as lab:
+            build(lab, "master", targets=["llama-tokenize"])
+        assert (tmp_path / "fetched").exists() == bool(defines)
 
 
 def test_without_glibc_the_full_build_is_used(standin, monkeypatch):
@@ -354,9 +365,10 @@ def test_without_glibc_the_full_build_is_used(standin, monkeypatch):
         ((VOCAB, "#include", "auto early = std::chrono::seconds(1);\n#include"), "<chrono>"),
     ],
 )
-def test_a_workaround_is_applied_when_its_error_shows(standin, edit, cure):
+def test_a_workaround_is_applied_when_its_error_shows(standin, caplog, edit, cure):
     standin.commit("Rely on an old tool", edit)
-    done = standin.tokenize()
-    assert done.ids == IDS
-    assert cure in done.err
-    assert cure not in standin.tokenize().err
+    caplog.set_level("INFO", "llama_build")
+    for is_first_run in (True, False):
+        caplog.clear()
+        assert ids_of(standin) == IDS
+        assert (cure in caplog.text) == is_first_run
