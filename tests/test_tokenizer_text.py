@@ -6,8 +6,6 @@ import os
 import pickle
 import random
 import shutil
-import subprocess
-import sys
 import unicodedata
 from itertools import pairwise
 
@@ -206,18 +204,6 @@ def test_a_wrong_type_is_named(opened, method, given, cause):
         getattr(opened("llama-spm"), method)(given)
 
 
-@pytest.mark.ci
-def test_a_newer_revision_that_meets_an_older_ggml_says_what_to_do():
-    code = (
-        "import sys, llama_bisect\n"
-        "for name in sys.argv[1:]: llama_bisect.tokenizer('vocab:qwen2', name, repo='conda-forge')"
-    )
-    command = [sys.executable, "-c", code]
-    failed = subprocess.run([*command, "b7423", "b9222"], capture_output=True)
-    assert b"open the newer revision first" in failed.stderr
-    assert subprocess.run([*command, "b9222", "b7423"]).returncode == 0
-
-
 def test_a_pickle_works_in_a_pool_and_each_copy_closes_alone(library, spm, monkeypatch):
     monkeypatch.chdir(spm.parent)
     tokenizer = Tokenizer(spm.name, library(RELEASE), overrides={"tokenizer.ggml.bos_token_id": 2})
@@ -249,19 +235,6 @@ def test_a_folder_as_the_library(library, spm, tmp_path):
         assert Tokenizer(spm, folder).count(FOX) == len(FOX_IDS)
     with pytest.raises(LibraryError, match="has no libllama"):
         Tokenizer(spm, tmp_path / "include")
-
-
-def test_a_library_finds_the_ggml_beside_it(tmp_path):
-    needs = []
-    for name in ("ggml-base", "ggml", "llama"):
-        link = [f"-olib{name}.so", f"-Wl,-soname,lib{name}.so,--no-as-needed", "-L.", *needs]
-        subprocess.run(["cc", "-shared", "-xc", os.devnull, *link], cwd=tmp_path, check=True)
-        needs = [f"-l{name}"]
-    code = "import sys, pathlib, llama_bindings.linking as l; l.load(pathlib.Path(sys.argv[1]))"
-    command = [sys.executable, "-c", code, tmp_path / "libllama.so"]
-    assert subprocess.run(command).returncode == 0
-    (tmp_path / "libggml-base.so").unlink()
-    assert b"libggml-base.so: cannot open" in subprocess.run(command, capture_output=True).stderr
 
 
 def test_a_tokenizer_of_a_revision(standin):

@@ -1,5 +1,6 @@
 """One opened libllama: which of its functions does each job, and how to call it."""
 
+import ctypes
 import logging
 from collections.abc import Callable
 from operator import itemgetter
@@ -58,28 +59,18 @@ _NAMES = [name for names in FUNCTIONS.values() for name in names]
 _TYPES = ["struct llama_model_kv_override"]  # which the functions only have pointers to
 _REQUIRED = ("params", "tokenize", "piece", "size")
 _LEVELS = {"error": logging.ERROR, "warn": logging.WARNING, "info": logging.INFO}
-_ONE_GGML = (
-    ". This process holds another revision's libggml, even after a close:"
-    " open the newer revision first, or each in a process of its own"
-)
 
 
 class Library:
     """Use `open_library`: a library stays loaded, so its log callback must stay alive."""
 
-    def __init__(self, path: Path, header: Path) -> None:
+    def __init__(self, path: Path, header: Path, exported: ctypes.CDLL) -> None:
         declarations = load_declarations(header, [*_NAMES, *_TYPES])
         self.path, self.header = path, header
         self.ffi = declarations.ffi
         self._parameters = declarations.parameters
         self._result_names: dict[str, dict[int, str]] = {}
-        try:
-            exported = linking.load(path)
-            self._lib = self.ffi.dlopen(str(path))
-        except OSError as error:
-            is_second = _opened and "undefined symbol" in str(error)
-            hint = _ONE_GGML if is_second else ""
-            raise LibraryError(f"cannot open the library: {error}{hint}") from error
+        self._lib = self.ffi.dlopen(self.ffi.cast("void *", exported._handle))
         self._names = {
             job: declared[0]
             for job, names in FUNCTIONS.items()
@@ -173,13 +164,17 @@ def enum_names(enum: Any) -> dict[int, str]:
     return {v: "_".join(name.split("_")[shared:]).lower() for v, name in enum.elements.items()}
 
 
-_opened: dict[tuple[Path, Path], Library] = {}
+_opened: dict[tuple[Path, Path, ctypes.CDLL], Library] = {}
 
 
 def open_library(path: Path, header: Path | None) -> Library:
     path = linking.find_library(path.absolute())
-    key = (path, (header or find_header(path.resolve())).absolute())
+    header = (header or find_header(path.resolve())).absolute()
     with loading():
+        try:
+            key = path, header, linking.load(path)
+        except OSError as error:
+            raise LibraryError(f"cannot open the library: {error}") from error
         if key not in _opened:
             _opened[key] = Library(*key)
         return _opened[key]

@@ -1,19 +1,37 @@
-"""Find a library, and load it with what it depends on, and with the backends that are plug-ins."""
+"""Find a library, and load it with its own ggml and with the backends that are plug-ins.
 
+A loader knows libraries by name, so it would give a second build the libggml of the first. On
+Linux the second is therefore loaded from copies in which ggml has another name.
+"""
+
+import contextlib
 import ctypes
+import itertools
 import os
 import re
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
+from llama_bindings.elf import dependencies
 from llama_bindings.errors import LibraryError
 
 _WITH_ALTERED_SEARCH_PATH = 0x8
 _NAMES = {"win32": ("llama.dll", "libllama.dll"), "darwin": ("libllama.dylib",)}
 # Installations, upstream's archives, conda on Windows, and the build folders of every era.
 _FOLDERS = (".", "lib", "lib64", "bin", "Library/bin", "bin/Release", "src")
-_MISSING = re.compile(r"(libggml[\w.-]*): cannot open shared object file")
+_PLUG_IN = re.compile(r"libggml-(?!base\.).+\.so|ggml-(?!base\.).+\.dll")
+_GGML_NAME = re.compile(rb"libggml(?=[\w-]*\.so[.\d]*\0)")
+
+Stamp = tuple[int, ...]
+
+_loaded: dict[tuple[Stamp, ...], ctypes.CDLL] = {}
+_taken: dict[str, Stamp] = {}
+"""The file that each name or path stands for in this process. No library is ever unloaded."""
+_aliases: dict[ctypes.CDLL, bytes] = {}
+"""What a library that was loaded from a copy has in place of `libggml`."""
+_numbers = itertools.count()
 
 
 def find_library(place: Path) -> Path:
@@ -30,31 +48,100 @@ def find_library(place: Path) -> Path:
     raise LibraryError(f"{place} has no {names[0]}: build llama.cpp with -DBUILD_SHARED_LIBS=ON")
 
 
+def plug_ins_in(folder: Path) -> list[Path]:
+    """The files that ggml may load as backends when it searches this folder."""
+    return sorted(path for path in folder.glob("*ggml-*") if _PLUG_IN.fullmatch(path.name))
+
+
+def _open(path: Path) -> ctypes.CDLL:
+    # Python ignores PATH for DLLs, but the runtimes of CUDA, ROCm and conda are there.
+    return ctypes.CDLL(str(path), winmode=_WITH_ALTERED_SEARCH_PATH)
+
+
+def _is_open(name: str) -> bool:
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            return bool(ctypes.CDLL(name, os.RTLD_NOLOAD))
+    return False
+
+
+def _stamp(path: Path) -> Stamp:
+    status = path.stat()
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _needed(library: Path) -> dict[str, Path]:
+    """The files that came with a library and that it needs directly, by name."""
+    needs = dependencies(library)
+    found: dict[str, Path] = {}
+    for folder in reversed([library.parent, library.resolve().parent, *needs.folders]):
+        found |= {name: folder / name for name in needs.names if (folder / name).is_file()}
+    return found
+
+
+def _own_ggml(library: Path) -> dict[str, Path]:
+    """The parts of ggml that a library is linked to, each after those that it needs itself."""
+    found: dict[str, Path] = {}
+    seen = set()
+
+    def visit(path: Path) -> None:
+        for name, needed in _needed(path).items():
+            if name.startswith("libggml") and name not in seen:
+                seen.add(name)
+                visit(needed)
+                found[name] = needed
+
+    visit(library)
+    return found
+
+
+def _copy(library: Path, folder: str, alias: bytes) -> Path:
+    """The copy cannot find the other libraries that came with it, so they are loaded for it."""
+    for name, needed in _needed(library).items():
+        if not name.startswith("libggml") and not _is_open(name):
+            _open(needed)
+    copy = Path(folder, library.name)
+    copy.write_bytes(_GGML_NAME.sub(alias, library.read_bytes()))
+    return copy
+
+
+def _load_apart(files: list[Path]) -> ctypes.CDLL:
+    if sys.platform != "linux":
+        raise OSError(
+            "this process holds the libraries of another build, even after a close:"
+            " open each build in a process of its own"
+        )
+    alias = b"gg%05d" % next(_numbers)  # as long as the name that it replaces
+    with tempfile.TemporaryDirectory() as folder:
+        *_, library = [_open(_copy(file, folder, alias)) for file in files]
+    _aliases[library] = alias
+    return library
+
+
 def load(path: Path) -> ctypes.CDLL:
-    """Raises `OSError`. Until August 2025, upstream's libraries did not look beside themselves."""
-    loaded = {path.name}
-    while True:
-        try:
-            # Python ignores PATH for DLLs, but the runtimes of CUDA, ROCm and conda are there.
-            return ctypes.CDLL(str(path), winmode=_WITH_ALTERED_SEARCH_PATH)
-        except OSError as error:
-            missing = _MISSING.match(str(error))
-            if not missing or missing[1] in loaded or not path.with_name(missing[1]).is_file():
-                raise
-        loaded.add(missing[1])
-        load(path.with_name(missing[1]))
+    """Load a library as it now is on disk, with its own ggml. Raises `OSError`."""
+    linked = {**_own_ggml(path), str(path): path}
+    beside = [file for file in path.parent.glob("*ggml*") if file.suffix in (".dll", ".dylib")]
+    beside += plug_ins_in(path.parent)
+    files = {file.name: file for file in sorted(beside) if file.is_file()} | linked
+    stamps = {name: _stamp(file) for name, file in files.items()}
+    key = tuple(stamps.values())
+    if key not in _loaded:
+        if any(_taken[n] != stamps[n] if n in _taken else _is_open(n) for n in stamps):
+            _loaded[key] = _load_apart(list(linked.values()))
+        else:
+            _taken.update(stamps)
+            *_, _loaded[key] = map(_open, linked.values())
+    return _loaded[key]
 
 
 def ggml_function(library: Path, name: str) -> Any:
     """A function of a libllama or of its ggml, or None."""
-    places = [library]
+    places = [load(library)]
     if sys.platform == "win32":  # which does not look into a DLL's dependencies
         for stem in ("ggml", "ggml-base", "libggml", "libggml-base"):
-            places += library.parent.glob(f"{stem}.dll")
-    for place in places:
-        if function := getattr(load(place), name, None):
-            return function
-    return None
+            places += map(_open, library.parent.glob(f"{stem}.dll"))
+    return next((getattr(place, name) for place in places if hasattr(place, name)), None)
 
 
 def load_plug_ins(library: Path) -> None:
@@ -63,5 +150,13 @@ def load_plug_ins(library: Path) -> None:
         return
     count = ggml_function(library, "ggml_backend_reg_count")
     load_all = ggml_function(library, "ggml_backend_load_all_from_path")
-    if count and load_all and not count():
+    if not (count and load_all) or count():
+        return
+    if alias := _aliases.get(load(library)):
+        with tempfile.TemporaryDirectory() as folder:
+            for plug_in in plug_ins_in(library.parent):
+                with contextlib.suppress(OSError):  # ggml too passes over one that lacks a driver
+                    _copy(plug_in, folder, alias)
+            load_all(os.fsencode(folder))
+    else:
         load_all(os.fsencode(library.parent))

@@ -1,4 +1,4 @@
-"""Two libllamas in one process may share one libggml, so each model runs in its own."""
+"""Run a function in a process of its own, which llama.cpp may abort."""
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
