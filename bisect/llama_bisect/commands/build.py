@@ -1,6 +1,5 @@
 """Make or download a full build for the user."""
 
-import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,6 +8,7 @@ from llama_bisect.commands.subjects import Subject
 from llama_bisect.jobs import Needs
 from llama_bisect.lab import Lab
 from llama_build import Build, InputError
+from llama_build.install import install
 
 
 def build(
@@ -30,11 +30,5 @@ def build(
     built = provider.build(job, needs, provider.levels(job, needs)[0])
     if not destination:
         return built
-    for path in sorted(built.prefix.glob("*/**/*")):
-        target = destination / path.relative_to(built.prefix)
-        if path.is_symlink() or not path.is_dir():
-            target.parent.mkdir(parents=True, exist_ok=True)
-            target.unlink(missing_ok=True)  # never write through a link, or into a running program
-            shutil.copy2(path, target, follow_symlinks=False)
-    shutil.copyfile(built.log, destination / built.log.name)
+    install(built, destination)
     return replace(built, prefix=destination, library_folders=None)
