@@ -1,5 +1,7 @@
 """Model files and hub ids, where a test needs a real vocabulary or a real tree."""
 
+import os
+
 import gguf
 import pytest
 
@@ -7,6 +9,7 @@ from llama_bisect.inputs.gguf_metadata import read_metadata
 from support.command import FOX, cli
 from support.models import write_gguf
 from support.servers import serve
+from support.standins import loading, write_model
 
 
 def test_metadata_agrees_with_ggufs_own_reader(vocabularies):
@@ -72,3 +75,42 @@ def test_a_gated_or_misspelt_id_gets_one_line(history, tmp_path, code, error, ca
             HF_HOME=tmp_path,
         )
     assert done.refused(2, cause)
+
+
+ADD_THE_LAST_BYTE = loading(
+    'char last[4096]; strcpy(last, path_model); char * shard = strstr(last, "1-of-");'
+    "if (shard) *shard = '2';"
+    'file = fopen(last, "rb"); fseek(file, -1, SEEK_END); base += fgetc(file); fclose(file);'
+)
+
+
+def end_with(path, byte, size):
+    """The file is sparse, and its time of modification never changes."""
+    with path.open("r+b") as file:
+        file.seek(size)
+        file.write(bytes([byte]))
+    os.utime(path, (1, 1))
+
+
+def first_id(standin, model):
+    given = ("--repo", standin, "--model", model, "--text", "a", "--json")
+    return cli("tokenize", "master", *given).ids[0]
+
+
+def test_large_models_that_differ_only_at_the_end_have_their_own_results(standin, tmp_path):
+    standin.commit("Read the weights", ADD_THE_LAST_BYTE)
+    one, other = write_model(tmp_path / "one.gguf"), write_model(tmp_path / "other.gguf")
+    for byte, model in enumerate((one, other, one)):
+        end_with(model, byte, 65 << 20)
+        assert first_id(standin, model) == 97 + byte
+
+
+def test_a_changed_later_shard_gives_its_own_results(standin, tmp_path):
+    standin.commit("Read the weights", ADD_THE_LAST_BYTE)
+    first, second = (
+        write_model(tmp_path / f"m-0000{n + 1}-of-00002.gguf", 0, {"split.no": n, "split.count": 2})
+        for n in range(2)
+    )
+    for byte in range(2):
+        end_with(second, byte, 1000)
+        assert first_id(standin, first) == 97 + byte

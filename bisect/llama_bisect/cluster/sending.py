@@ -75,13 +75,12 @@ class Package(pickle.Pickler):
         return None
 
     def _pieces(self, model: ModelFile) -> dict[str, list[str]]:
-        """The ids of each file's pieces. The model's key covers only its first file."""
+        """The ids of each file's pieces."""
         pieces: dict[str, list[str]] = {}
         for path in (model.path, *model.files[1:]):
             status, pieces[path.name] = path.stat(), []
-            stamp = path != model.path and (path.name, status.st_size, status.st_mtime_ns)
             for offset in range(0, status.st_size, _PARCEL):
-                blob = digest(model.key, stamp, offset)
+                blob = digest(model.key, len(pieces), offset)
                 self._stores[blob] = partial(_read_piece, model, path, offset)
                 pieces[path.name].append(blob)
         return pieces

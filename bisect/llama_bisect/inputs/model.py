@@ -26,8 +26,7 @@ logger = logging.getLogger(__name__)
 # The first that has a vocabulary gives it: older files load in more eras.
 VOCABULARY_RELEASES = ("0.3.5", "0.3.38")
 _PRE_GGUF = (b"lmgg", b"fmgg", b"tjgg")
-_HASHED = 64 << 20  # more than any vocabulary takes; beyond it, size and time must do
-_CHUNK = 1 << 20
+_HASHED = 64 << 20  # bytes, which is more than any vocabulary takes
 
 Stamps = tuple[tuple[Path, tuple[int, ...] | None], ...]
 
@@ -50,6 +49,7 @@ def _stamps(paths: Iterable[Path]) -> Stamps:
 class ModelFile:
     path: Path
     key: str
+    """Differs between any two models, whichever of their shards they differ in."""
     architecture: str
     is_gguf: bool = True
     stamps: Stamps = ()
@@ -93,17 +93,16 @@ def _upstream_vocabulary(host: Host, name: str) -> Path:
     raise InputError(f"there is no vocab:{name}; choose from {', '.join(sorted(files))}")
 
 
-def _identify(path: Path) -> tuple[bytes, str]:
-    """A file's first bytes, and a key for its contents."""
-    checksum = hashlib.sha256()
+def _identify(path: Path) -> str:
+    """A small file is known by its contents, and a large one by its place and its last change."""
     with path.open("rb") as file:
-        start = chunk = file.read(_CHUNK)
-        while chunk and file.tell() <= _HASHED:
-            checksum.update(chunk)
-            chunk = file.read(_CHUNK)
         status = os.fstat(file.fileno())
-    changed = status.st_mtime_ns if status.st_size > _HASHED else 0
-    return start, digest(checksum.hexdigest(), status.st_size, changed)
+        if status.st_size <= _HASHED:
+            return digest(hashlib.file_digest(file, "sha256").hexdigest())
+        # Windows has no time of change, so there the start of the file must show an edit.
+        start = hashlib.sha256(file.read(_HASHED if os.name == "nt" else 0)).hexdigest()
+    times = status.st_mtime_ns, status.st_ctime_ns
+    return digest(str(path.resolve()), status.st_ino, status.st_size, times, start)
 
 
 def _later_shards(path: Path, count: int) -> list[Path]:
@@ -156,7 +155,9 @@ def open_model(host: Host, model: str | Path, with_weights: bool = False) -> Mod
     path = _locate(host, name, with_weights)
     stamps = _stamps([path])
     try:
-        start, key = _identify(path)
+        key = _identify(path)
+        with path.open("rb") as file:
+            start = file.read(1024)
     except OSError as error:
         hint = (
             f"; if it is one of llama.cpp's test vocabularies or Ollama's, write vocab:{name}"
@@ -183,10 +184,11 @@ def open_model(host: Host, model: str | Path, with_weights: bool = False) -> Mod
         return architecture(metadata), count if isinstance(count, int) else 1
 
     try:
-        its_architecture, shards = host.cache.ensure("models", key, inspect).facts
-        stamps += _stamps(_later_shards(path, shards))
+        its_architecture, count = host.cache.ensure("models", key, inspect).facts
+        shards = _later_shards(path, count)
     except Truncated:
         if with_weights:
             raise
         return _metadata_alone(host, opened)
-    return replace(opened, architecture=its_architecture, stamps=stamps)
+    stamps += _stamps(shards)
+    return ModelFile(path, digest(key, *map(_identify, shards)), its_architecture, stamps=stamps)
