@@ -10,7 +10,8 @@ import pytest
 
 from llama_bisect.oracles.command.replies import without_passing_fields
 from llama_bisect.oracles.command.server import at_our_address
-from support.standins import FAULT
+from support.command import cli
+from support.standins import FAULT, cmake
 
 SCRIPT = Path(__file__).with_name("support") / "standin_server.py"
 SERVER = f'{sys.executable} -I -S {SCRIPT} "$(llama-tokenize ab)"'
@@ -26,19 +27,24 @@ def fault(standin):
 @pytest.mark.parametrize(
     ("line", "meant"),
     [
-        ("llama-server -m x", "llama-server @ -m x"),
-        ("A=1 llama-server --port 8080 --host=0.0.0.0 -m x 2>&1", "A=1 llama-server @ -m x 2>&1"),
+        ("llama-server -m x", "llama-server --host @ --port 7 -m x"),
+        (
+            "A=1 llama-server --port 8080 --host=0.0.0.0 -m x 2>&1",
+            "A=1 llama-server --port 7 --host=@ -m x 2>&1",
+        ),
         (
             '"$P/bin/llama-server" -m llama-server.gguf',
-            '"$P/bin/llama-server" @ -m llama-server.gguf',
+            '"$P/bin/llama-server" --host @ --port 7 -m llama-server.gguf',
         ),
-        ("llama serve -hf a/b", "llama serve @ -hf a/b"),
+        ("llama serve -hf a/b", "llama serve --host @ --port 7 -hf a/b"),
         ("llama-server --port $LLAMA_BISECT_PORT", None),
         ("./start.sh --port 1", None),
+        ('./start.sh "--host" \\\n "$(hostname -i)" -v', './start.sh "--host" \\\n @ -v'),
+        ("sh -c 'LLAMA_ARG_HOST=:: ./start.sh'", "sh -c 'LLAMA_ARG_HOST=@ ./start.sh'"),
     ],
 )
 def test_a_server_is_given_our_address(line, meant):
-    assert at_our_address(line, 7) == (meant or line).replace("@", "--host 127.0.0.1 --port 7")
+    assert at_our_address(line, 7) == (meant or line).replace("@", "127.0.0.1")
 
 
 @pytest.mark.quick
@@ -99,3 +105,45 @@ def test_memory_is_the_servers(standin, fault):
 def test_a_server_that_does_not_start(standin, fault, server, said):
     done = standin.bisect_command("true", "--serve", server, "--timeout", 0.3, "--repeat", 2)
     assert (done.json["status"], said in done.json["message"]) == ("good-fails", True)
+
+
+def served(standin, server, line="true", *more):
+    """What was seen at the good end."""
+    standin.notes(1)
+    done = standin.bisect_command(line, "--serve", server, "--repeat", 2, *more)
+    return done.json["endpoints"][0]["results"][0]
+
+
+@needs_curl
+def test_a_host_is_replaced_even_beside_our_port(standin):
+    server = f"{SERVER} --host 0.0.0.0 --port $LLAMA_BISECT_PORT"
+    assert served(standin, server, 'curl -s "$LLAMA_BISECT_URL/host"')["output"] == "127.0.0.1"
+
+
+def test_a_health_reply_that_never_ends_is_a_time_out(standin):
+    assert (
+        served(standin, f"DRIP=/health {SERVER}", "true", "--timeout", 0.5)["outcome"] == "timeout"
+    )
+
+
+def test_a_huge_log_takes_no_disk_and_its_end_is_kept(standin):
+    seen = served(standin, 'head -c 40000000 /dev/zero; echo; du -sk "$LLAMA_BISECT_CACHE"')
+    assert int(seen["log"].splitlines()[-1].split()[0]) < 20_000
+
+
+@pytest.fixture
+def template(standin, tiny_llama, tmp_path):
+    """Gives the stand-in a `llama-server`, and returns the options that watch it."""
+    program = f'execl("{sys.executable}", "python", "-IS", "{SCRIPT}", "97", (char *) 0);'
+    (standin.path / "server.cpp").write_text(f"#include <unistd.h>\nint main() {{ {program} }}")
+    standin.commit("Add a server", cmake("add_executable(llama-server server.cpp)"))
+    (tmp_path / "chat.jinja").write_text("{{ messages }}")
+    (tmp_path / "chat.json").write_text('[{"role": "user", "content": "hi"}]')
+    files = ("--chat-template", tmp_path / "chat.jinja", "--chat", tmp_path / "chat.json")
+    return "--watch", "template", "--model", tiny_llama, *files
+
+
+def test_a_prompt_that_never_ends_is_a_time_out(standin, template):
+    given = ("--repo", standin, *template, "--timeout", 2, "--json")
+    done = cli("compare", "master", *given, DRIP="/apply-template")
+    assert done.json["columns"][0]["results"][0]["outcome"] == "timeout"

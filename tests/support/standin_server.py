@@ -1,6 +1,8 @@
 """A program that stands in for llama-server: `standin_server.py IDS`.
 
 The ids of the stand-in's `llama-tokenize` say which revision it is. `/die` ends a shifted one.
+The page that `$DRIP` names comes a byte at a time, for long. `/host` says which `--host` was given,
+which is never listened on.
 """
 
 import http.server
@@ -23,10 +25,28 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if self.path == "/die" and IS_SHIFTED:
             print("GGML_ASSERT(<slot>) failed", file=sys.stderr, flush=True)
             os.abort()
+        if self.path == os.environ.get("DRIP"):
+            self.drip()
+            return
         self.send_response(503 if Handler.looks == 1 else 200)
         self.end_headers()
+        if self.path == "/host":
+            self.wfile.write(sys.argv[sys.argv.index("--host") + 1].encode())
+            return
         reply = {"id": f"chatcmpl-{uuid.uuid4()}", "created": time.time(), "tokens": IDS}
         self.wfile.write(b"loading" if Handler.looks == 1 else json.dumps(reply).encode())
+
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        self.do_GET()
+
+    def drip(self):
+        """It does end at last, so that a client without a time-out fails its test."""
+        self.send_response(200)
+        self.end_headers()
+        for _ in range(200):
+            self.wfile.write(b" ")
+            time.sleep(0.05)
 
 
 if pids := os.environ.get("PIDS"):

@@ -26,9 +26,7 @@ class _Refused(Exception):
 
 
 def _post(server: Server, page: str, timeout: float, **body: Any) -> Any:
-    answer = server.host.runner.abandonable(
-        lambda: server.client.post(server.url + page, timeout=timeout, **body)
-    )
+    answer = server.request("POST", page, timeout, **body)
     if answer.status_code == 404:
         raise _Refused(_NO_SUCH_PAGE)
     if not answer.is_success:
