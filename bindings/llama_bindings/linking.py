@@ -21,7 +21,7 @@ _WITH_ALTERED_SEARCH_PATH = 0x8
 _NAMES = {"win32": ("llama.dll", "libllama.dll"), "darwin": ("libllama.dylib",)}
 # Installations, upstream's archives, conda on Windows, and the build folders of every era.
 _FOLDERS = (".", "lib", "lib64", "bin", "Library/bin", "bin/Release", "src")
-_PLUG_IN = re.compile(r"libggml-(?!base\.).+\.so|ggml-(?!base\.).+\.dll")
+_PLUG_INS = "ggml-*.dll" if sys.platform == "win32" else "libggml-*.so"
 _GGML_NAME = re.compile(rb"libggml(?=[\w-]*\.so[.\d]*\0)")
 
 Stamp = tuple[int, ...]
@@ -50,7 +50,7 @@ def find_library(place: Path) -> Path:
 
 def plug_ins_in(folder: Path) -> list[Path]:
     """The files that ggml may load as backends when it searches this folder."""
-    return sorted(path for path in folder.glob("*ggml-*") if _PLUG_IN.fullmatch(path.name))
+    return sorted(path for path in folder.glob(_PLUG_INS) if not path.stem.endswith("ggml-base"))
 
 
 def _open(path: Path) -> ctypes.CDLL:

@@ -23,6 +23,7 @@ Arguments = Sequence[str | Path] | str
 OUTPUT_LIMIT = 16 << 20
 # These point at some other repository when we run under a git alias or hook.
 GIT_LOCATIONS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
+_NOT_INHERITED = (*GIT_LOCATIONS, "GGML_BACKEND_PATH")  # that names another build's plug-in
 _PATIENCE = 60  # seconds for which a child may stay stopped, unless its caller knows better
 _GLANCE = 0.1  # seconds between looks at a child; on Windows, also at Ctrl-C
 _LAST_OUTPUT = 2  # seconds to wait for a pipe's end, which a daemon may hold open for ever
@@ -85,7 +86,7 @@ class Runner:
         self, command: Arguments, env: Mapping[str, str] | None = None, **popen: Any
     ) -> Child:
         """Start a child, with `env` on top of our environment. Hand it back to `reap`."""
-        ours = {k: v for k, v in os.environ.items() if k not in GIT_LOCATIONS}
+        ours = {k: v for k, v in os.environ.items() if k not in _NOT_INHERITED}
 
         def launch(variables: Mapping[str, str], options: Mapping[str, Any]) -> Child:
             whole = {**ours, **(env or {}), **variables}

@@ -44,6 +44,9 @@ def is_executable(path: Path) -> bool:
 def search_paths(programs: Sequence[Path], libraries: Sequence[Path]) -> dict[str, str]:
     """The variables that put these folders before the user's own."""
     variables: dict[str, str] = {}
+    if sys.platform == "win32":  # cmd would search the current folder before them
+        variables["NoDefaultCurrentDirectoryInExePath"] = "1"
+        variables["PATH"] = f".;{os.environ.get('PATH', '')}"
     for name, folders in ((_LIBRARY_PATH, libraries), ("PATH", programs)):
         before = variables.get(name, os.environ.get(name))
         if folders:

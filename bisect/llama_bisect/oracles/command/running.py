@@ -14,6 +14,7 @@ from llama_build import Build, Host, HostError, Level
 from llama_build.backends import BACKENDS, used_a_device
 from llama_build.errors import DISK_TROUBLE, blame_limits, blame_loader, blame_signal
 from llama_build.process import Finished
+from llama_build.strays import refuse_stray_plug_ins
 from llama_build.system import signals
 from llama_build.system.children import leaving_nothing
 from llama_build.system.shells import users_shell
@@ -38,6 +39,7 @@ def run_command(
     env: dict[str, str],
     metric: Metric | None = None,
 ) -> Observation:
+    refuse_stray_plug_ins()
     host.counts["probes"] += 1
     if not command.serve:
         return _judge(command, build, _run(host, command.line, env, timeout), metric)

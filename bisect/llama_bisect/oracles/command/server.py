@@ -163,7 +163,8 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(host: Host, line: str, env: Mapping[str, str]) -> Iterator[Server]:
+def serving(host: Host, line: str, env: Mapping[str, str], here: bool = True) -> Iterator[Server]:
+    """Unless it must run `here`, it gets an empty folder, since ggml loads plug-ins from there."""
     port = _free_port()
     variables = _variables(port)
     for_scripts = {"LLAMA_ARG_HOST": _HOST, "LLAMA_ARG_PORT": str(port)}
@@ -172,6 +173,7 @@ def serving(host: Host, line: str, env: Mapping[str, str]) -> Iterator[Server]:
         child = host.runner.start(
             leaving_nothing(shell, scratch / "costs"),
             {**env, **variables, **for_scripts},
+            cwd=None if here else scratch,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

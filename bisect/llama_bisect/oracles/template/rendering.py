@@ -76,7 +76,7 @@ def render_all(
     line = users_shell().command(["llama-server", "--model", str(model.path), *_SETTINGS])
     results: list[Observation] = []
     while remaining := cases[len(results) :]:
-        with serving(host, line, build.environment()) as server:
+        with serving(host, line, build.environment(), here=False) as server:
             if not server.becomes_healthy(timeout):
                 return results + [server_failure(server)] * len(remaining)
             results += _until_it_fails(server, remaining, timeout)
