@@ -26,7 +26,7 @@ def test_a_templates_server_loads_no_other_plug_in(name, tiny_llama, tmp_path):
     given = ("--repo", "conda-forge", "--watch", "template", "--model", tiny_llama, "--json")
     given += ("--chat-template", "chat.jinja", "--chat", "chat.json")
     env = {"GGML_BACKEND_PATH": tmp_path / name} if "variable" in name else {}
-    done = cli("compare", "b9222", *given, cwd=tmp_path, **env)
+    done = cli("compare", "b8224", *given, cwd=tmp_path, **env)
     assert done.json["columns"][0]["results"][0]["outcome"] == "ok"
     assert not mark.exists()
 
