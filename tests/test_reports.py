@@ -107,7 +107,10 @@ def test_the_markdown_report_fits_the_bug_form_and_its_command_works(nasty_run, 
     ]
     assert "<script>" not in MARKDOWN.render(report)
     command = re.search("```sh\n(.*)\n", report)[1]
-    assert subprocess.check_output(["sh", "-c", command], text=True) == done.out
+    assert (
+        subprocess.check_output(["sh", "-c", command], cwd=history.path.parent, text=True)
+        == done.out
+    )
 
 
 def test_the_html_report_is_self_contained_and_inert(nasty_run, tmp_path):

@@ -86,4 +86,4 @@ def explanation(oracle: type[Oracle], change: Change, whole: bool) -> Iterator[B
     for hunk in found.hunks[:_MOST_HUNKS]:
         place = " (the whole file)" if hunk.start is None else f":{hunk.start + 1}"
         lines = hunk.diff.decode(errors="backslashreplace").expandtabs().splitlines()
-        yield Code("\n".join([hunk.path + place, *lines[:_MOST_LINES]]), "diff")
+        yield Code("\n".join([hunk.path + place, *lines[:_MOST_LINES]]), "diff", exact=True)

@@ -25,6 +25,8 @@ class Facts:
 class Code:
     text: str
     language: str = ""
+    exact: bool = False
+    """It is a prompt or source code, so a published report must not rewrite what looks private."""
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,9 @@ _OUR_LINK = re.compile(r"https://github\.com/[\w./-]+")
 
 
 def _plain(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>|~#$]|&(?=\S)|^[-+=]", r"\\\g<0>", printable(text))
+    """No backslash stops GitHub from notifying `@name`, but a code span does."""
+    special = r"(?<![A-Za-z0-9])(@[\w@/-]+)|[\\`*_\[\]<>|~#$]|&(?=\S)|^[-+=]"
+    return re.sub(special, lambda m: f"`{m[1]}`" if m[1] else f"\\{m[0]}", printable(text))
 
 
 def _fence(text: str, least: int) -> str:

@@ -10,7 +10,7 @@ from llama_bisect.reports.document import Block, Code, Facts, Paragraph
 _MOST_LINES, _LINES_OF_A_SAMPLE, _LONGEST = 120, 12, 400
 
 
-def text_diff(before: tuple[str, bytes], after: tuple[str, bytes]) -> Iterator[Block]:
+def text_diff(before: tuple[str, bytes], after: tuple[str, bytes]) -> Iterator[Code]:
     """Of two named texts."""
     (old_name, old_text), (new_name, new_text) = before, after
     old, new = _lines(old_text), _lines(new_text)

@@ -1,6 +1,7 @@
 """The prompt and the ids that a revision's own server makes of each conversation."""
 
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -136,7 +137,7 @@ class TemplateOracle(Oracle):
         yield Facts([("request", quoted(case.text)), *((n, seen.summary) for n, seen in sides)])
         first, *others = sorted(differing, key=prompts.index) or [("", b"")]
         for other in others:
-            yield from text_diff(first, other)
+            yield from (replace(diff, exact=True) for diff in text_diff(first, other))
         if first[1] and not others:
-            yield Code(first[1].decode())
+            yield Code(first[1].decode(), exact=True)
         yield from server_logs(sides)
