@@ -5,9 +5,10 @@ import os
 import gguf
 import pytest
 
-from llama_bisect.inputs.gguf_metadata import read_metadata
+from llama_bisect.inputs.gguf_metadata import read_entries, read_metadata
+from llama_bisect.inputs.gguf_writing import write_with_tiny_weights, write_without_tensors
 from support.command import FOX, cli
-from support.models import write_gguf
+from support.models import gguf_version_1, write_gguf
 from support.servers import serve
 from support.standins import loading, write_model
 
@@ -30,6 +31,23 @@ def test_metadata_agrees_with_ggufs_own_reader(vocabularies):
         )
 
     assert {key: decoded(value) for key, value in read_metadata(path).items()} == theirs
+
+
+@pytest.mark.quick
+def test_copies_keep_metadata_that_gguf_could_not_write(tmp_path):
+    tokens = [b"\xff", b"", b"a\0"]
+    source = write_gguf(tmp_path / "a", {"tokenizer.ggml.tokens": tokens, "tokenizer.none": [7]})
+    one_number = (1).to_bytes(8, "little") + (7).to_bytes(4, "little")
+    source.write_bytes(source.read_bytes().replace(one_number, bytes(8)))
+    write_with_tiny_weights(tmp_path / "tiny", read_entries(source), len(tokens), "{{ a }}")
+    tiny = read_metadata(tmp_path / "tiny")
+    assert (tiny["tokenizer.ggml.tokens"], tiny["tokenizer.none"]) == (tokens, [])
+    assert tiny["tokenizer.chat_template"] == b"{{ a }}"
+    assert gguf.GGUFReader(tmp_path / "tiny").tensors[0].data.shape == (3, 32)
+    oldest = gguf_version_1(tmp_path / "oldest", write_gguf(tmp_path / "b", {"a": 1}))
+    for model in (source, oldest):
+        write_without_tensors(tmp_path / "copy", read_entries(model))
+        assert read_entries(tmp_path / "copy") == read_entries(model)
 
 
 def test_unusable_models_and_revisions_get_one_line_before_any_build(tmp_path, spm, history):

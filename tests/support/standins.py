@@ -1,8 +1,9 @@
 """Git histories of a stand-in for llama.cpp, which builds in a fraction of a second."""
 
 import shutil
-import struct
 from pathlib import Path
+
+import gguf
 
 from support.command import cli
 from support.repos import Repo
@@ -41,14 +42,13 @@ def files():
 
 def write_model(path, base=0, numbers=None):
     """A GGUF whose ids start from `base`, with `numbers` as further metadata."""
-
-    def string(text):
-        return struct.pack("<Q", len(text)) + text.encode()
-
-    values = [string("general.name") + struct.pack("<I", 8) + string(f"base={base}")]
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_name(f"base={base}")
     for key, number in (numbers or {}).items():
-        values.append(string(key) + struct.pack("<IH", 2, number))
-    path.write_bytes(struct.pack("<4sIQQ", b"GGUF", 3, 0, len(values)) + b"".join(values))
+        writer.add_uint16(key, number)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
     return path
 
 
