@@ -298,6 +298,8 @@ SCENES = {
         tokenizer.close()
     """,
     "a fork during an open": """
+        from llama_bindings import concurrency
+        concurrency._FORK_WAIT_SECONDS = 0.1  # this open never ends before the fork
         fork_during("load", opened, opened)
         assert opened().encode("a") == [97]
     """,

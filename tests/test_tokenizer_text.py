@@ -41,11 +41,12 @@ def opened(library, vocabularies):
     def of(name):
         if name not in tokenizers:
             model = folder / f"ggml-vocab-{name}.gguf"
-            with llama_bisect.Lab(repo="pypi", model=model) as lab:
-                built = lab.builder().build(
-                    lab.tree(RELEASE), "lean", architecture=lab.origin.architecture
-                )
-            tokenizers[name] = Tokenizer(model, built.prefix)
+            # Each architecture needs a lean build, and only nomic's changes how it tokenizes.
+            architecture = name if name == "nomic-bert-moe" else "llama"
+            with llama_bisect.Lab(repo="pypi") as lab:
+                built = lab.builder().build(lab.tree(RELEASE), "lean", architecture=architecture)
+            overrides = {"general.architecture": architecture}
+            tokenizers[name] = Tokenizer(model, built.prefix, overrides=overrides)
         return tokenizers[name]
 
     return of
