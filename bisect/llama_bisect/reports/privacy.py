@@ -7,7 +7,7 @@ from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
 from llama_bisect.reports.document import Block, Code, Table
-from llama_build.sources.urls import without_secrets
+from llama_build.urls import without_secrets
 
 _HIDDEN = "REDACTED"
 _SHORTEST_ECHO = 6  # a shorter secret would be found by chance in other text

@@ -3,12 +3,17 @@
 import gzip
 import os
 import stat
-import tarfile
+import sys
 import zipfile
 import zlib
 from pathlib import Path
 
 from llama_build.errors import Untestable
+
+if sys.version_info < (3, 11, 4):  # such as Debian 12's, which lacks the filters
+    from backports import tarfile
+else:
+    import tarfile
 
 _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, KeyError)
 _CLASHES = (FileExistsError, NotADirectoryError, IsADirectoryError)
