@@ -12,6 +12,7 @@ from pathlib import Path
 from bisect_speed import vocabulary
 from llama_bindings import Tokenizer
 from llama_bisect import Lab, build
+from support import labs
 from support.models import llama3_folder
 from support.repos import write_llama_cpp_python
 
@@ -43,7 +44,7 @@ def best(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
 
 def markdown(lab: Lab, size: int) -> bytes:
     """The release's own Markdown files."""
-    tree = lab.tree(VERSION)
+    tree = labs.tree_of(lab, VERSION)
     files = sorted(tree.read(path for path in tree.files if path.endswith(".md")))
     text = b"".join(data for _, data in files)
     return (text * (size // len(text) + 1))[:size].decode(errors="ignore").encode()

@@ -119,7 +119,7 @@ def accent() -> tuple[object, ...]:
 
 def steps_between(repo: str, good: str, bad: str) -> int:
     with Lab(repo=repo) as lab:
-        return math.ceil(math.log2(len(lab.source.history(good, bad).parents)))
+        return math.ceil(math.log2(len(lab.resources.source.history(good, bad).parents)))
 
 
 def releases(work: Path) -> Figures:

@@ -1,13 +1,14 @@
 """Wall time on several machines: the real engine on made-up histories, with measured step times."""
 
+import contextlib
 import json
 import random
 import statistics
 from dataclasses import replace
 from pathlib import Path
 
-from llama_bisect.engine.pipeline import answer
-from llama_bisect.engine.regression import Regression
+from llama_bisect.engine.bisection import Question
+from llama_bisect.engine.proof import answer
 from support.worlds import CASE, Tokens, World, straight, told
 
 COMMITS, HISTORIES, WORKERS = 1024, 200, (1, 4, 16, 64)
@@ -28,13 +29,11 @@ class Machines(World):
     def machines(self) -> int:
         return len(self.usable)
 
-    def levels(self, job, needs):
-        return super().levels(replace(job, full=True), needs)
-
-    def together(self, work):
+    @contextlib.contextmanager
+    def one_machine(self):
         self.usable = [None]
         try:
-            return work()
+            yield
         finally:
             self.usable = self.caches
 
@@ -57,8 +56,10 @@ class Machines(World):
 
 def wall_time(fault: int, count: int, whole: float, near: float) -> float:
     world = Machines(fault, count, whole, near)
-    observer = replace(world.observer(Tokens()), at_once=world.at_once)
-    result = answer(Regression(observer, ("0", str(COMMITS)), "0", [CASE]))
+    observer = replace(world.observer(Tokens(full=True)), at_once=world.at_once)
+    result = answer(
+        Question(("0", str(COMMITS)), [CASE], lambda cases: [None] * len(cases)), observer
+    )
     assert told(result) == f"found {fault}"
     return world.wall
 

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from pathlib import Path
 
 from llama_bisect import Lab, compare
+from llama_bisect.oracles.output.logits import LOGITS
 from support import faults, models
 from support.repos import patch_of
 
@@ -28,7 +29,7 @@ FAULTS = {
 def is_found(lab: Lab, edit: tuple[str, str, str], work: Path) -> bool:
     patch = patch_of(faults.NEW, edit, work)
     result = compare(lab, [faults.NEW, f"{faults.NEW}+{patch}"], PROMPT)
-    return result.columns[1].probe.results[0].inference.agreement == "different"
+    return result.columns[1].probe.results[0].get(LOGITS).agreement == "different"
 
 
 def smallest(lab: Lab, fault, work: Path) -> float:
@@ -42,7 +43,7 @@ def measure(work: Path) -> dict[str, float]:
     for kind in ("f16", "Q8_0", "Q4_K_M"):
         with Lab(repo="pypi", watch="output", model=models.quantised(f16, kind, work)) as lab:
             [own] = compare(lab, faults.NEW, PROMPT).columns[0].probe.results
-            results[f"{kind}: rounding"] = own.inference.rounding
+            results[f"{kind}: rounding"] = own.get(LOGITS).rounding
             for name, fault in FAULTS.items():
                 if kind == "Q8_0" or "Q8_0" not in name:
                     results[f"{kind}: {name}, percent"] = smallest(lab, fault, work)

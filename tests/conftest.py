@@ -12,7 +12,7 @@ from hypothesis import settings
 from llama_bisect import Lab
 from llama_build import Host, Level
 from llama_build.sources.pypi.versions import Releases
-from support import examples, llamas, models
+from support import examples, labs, llamas, models
 from support.mirrors import mirrored
 from support.repos import Repo
 from support.standins import StandIn
@@ -79,7 +79,7 @@ def spm(vocabularies):
 def library():
     def of(version, level=Level.LEAN):
         with Lab(repo="pypi") as lab:
-            return lab.builder().build(lab.tree(version), level).library
+            return labs.library_of(lab, version, level)
 
     return of
 

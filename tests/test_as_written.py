@@ -41,7 +41,7 @@ def test_git_takes_the_commit_and_shows_it(standin, caplog):
     standin.git("tag", "v0.2.0", first)
     standin.git("branch", "server-b4349", second)
     with Lab(repo=standin.path) as lab:
-        resolve = lab.source.resolve
+        resolve = lab.resources.source.resolve
         assert resolve(f"version: 4349 ({second[:8]})") == second
         assert second[:12] in caplog.text
         assert resolve(f"version: 1 ({first[:7]})") == resolve("server-cuda-b4349") == first
@@ -57,15 +57,15 @@ def test_git_takes_the_commit_and_shows_it(standin, caplog):
 
 def test_other_sources_take_the_number_or_name_one_that_can():
     with Lab(repo="conda-forge") as lab:
-        assert lab.source.resolve("build: 4df6e859e (8224)") == "b8224"
-        assert lab.source.earlier("b6402") == ["b6191", "b5649"]
+        assert lab.resources.source.resolve("build: 4df6e859e (8224)") == "b8224"
+        assert lab.resources.source.earlier("b6402") == ["b6191", "b5649"]
         for text in ("version: 1 (4dee52f)", "v0.2.0"):
             with pytest.raises(InputError, match="git source"):
-                lab.source.resolve(text)
+                lab.resources.source.resolve(text)
     with Lab(repo="pypi") as lab:
         for text in ("b4349", "4349", "version: 4349 (081b29bd)"):
             with pytest.raises(InputError, match="name a clone"):
-                lab.source.resolve(text)
+                lab.resources.source.resolve(text)
 
 
 @pytest.mark.quick

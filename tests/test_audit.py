@@ -11,10 +11,12 @@ import pytest
 from hypothesis import strategies
 
 from llama_bisect import Case, Lab, Observation, Outcome, build, read_cases, write_cases
+from llama_bisect.aspects import IDS
 from llama_bisect.auditing.causes import disagreement
 from llama_bisect.inputs.gguf_metadata import read_metadata
 from llama_bisect.oracles.tokens.corpus import make_corpus
 from llama_bisect.quoting import visible
+from llama_bisect.reference.client import OWN_ANSWER
 from support.command import cli
 from support.models import llama2_folder
 from support.repos import patch_of
@@ -112,8 +114,9 @@ def test_what_is_shown_survives_normalisation(text):
     ],
 )
 def test_the_models_own_file_has_the_last_word(ours, transformers, own_file, kind):
-    expected = Observation(Outcome.OK, transformers, own_answer=Observation(Outcome.OK, own_file))
-    assert disagreement(Case(b"a"), Observation(Outcome.OK, ours), expected) == kind
+    own = Observation(Outcome.OK, {IDS: own_file})
+    expected = Observation(Outcome.OK, {IDS: transformers, OWN_ANSWER: own})
+    assert disagreement(Case(b"a"), Observation(Outcome.OK, {IDS: ours}), expected) == kind
 
 
 def test_the_users_cases_come_first_under_their_names(standin, tmp_path):
@@ -178,7 +181,7 @@ def test_sentencepiece_is_asked_where_llama_cpp_and_transformers_err_alike(spm, 
     folder = llama2_folder(tmp_path / "unigram", spm)
     with Lab() as lab:
         subprocess.run(
-            [lab.environment.python, "-c", TRAIN, folder / "tokenizer.model"], check=True
+            [lab.resources.environment.python, "-c", TRAIN, folder / "tokenizer.model"], check=True
         )
     given = ("0.3.38", "--repo", "pypi", "--convert", folder, "--json")
     text = ("--text", "unbelievable international tokenization", "--no-add-special")

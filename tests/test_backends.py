@@ -6,8 +6,10 @@ import shutil
 import pytest
 
 from llama_bisect import Command, HostError, Lab
+from llama_bisect.aspects import OUTPUT
 from llama_bisect.cli.commands import cli as commands
 from llama_build import Untestable, backends
+from support import labs
 from support.command import cli
 from support.standins import FAULT, IDS, cmake
 
@@ -74,7 +76,9 @@ def test_the_switch_comes_from_the_tree(version, switches):
             return "-"
 
     with Lab(repo="pypi") as lab:
-        assert [switch(lab.tree(version), name) for name in backends.BACKENDS] == switches.split()
+        assert [
+            switch(labs.tree_of(lab, version), name) for name in backends.BACKENDS
+        ] == switches.split()
 
 
 @pytest.mark.ci
@@ -117,7 +121,7 @@ def test_vulkan_runs_a_model_on_llvmpipe(repo, revision, weights, monkeypatch):
 
     def output(backend):
         with Lab(repo=repo, command=command, backend=backend, defines=defines) as lab:
-            return lab.probe(revision, []).results[0].output.decode()
+            return labs.probe(lab, revision).results[0].get(OUTPUT).decode()
 
     monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "0")
     on_vulkan = output("vulkan")

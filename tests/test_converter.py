@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from llama_bisect import Lab, compare, tokenize
+from support import labs
 from support.command import cli
 from support.examples import MESSAGES, PROMPT
 from support.models import write_json
@@ -153,7 +154,7 @@ def test_the_plamo3_fix_needs_both_sides(plamo3):
     ]
 
     with Lab(repo="pypi", convert=plamo3) as lab:
-        old_file = lab.origin.convert(lab.tree("0.3.36")).path
+        old_file = labs.converted_by(lab, "0.3.36")
     for override, pieces in (
         ((), ["hello", "ooo"]),
         (("--override", "tokenizer.ggml.model=plamo3"), ["hell", "oooo"]),
@@ -209,5 +210,5 @@ def test_a_reference_that_departs_from_its_own_file_says_so(llama3, tmp_path):
         folder, tokenizer_config={"tokenizer_class": "GPT2Tokenizer"}
     )  # splits numbers otherwise
     with Lab(reference=folder) as lab:
-        digits, word = lab.expected(lab.settle(["1234567 I'M", "Hi"]))
+        digits, word = labs.expected(lab, ["1234567 I'M", "Hi"])
     assert ("tokenizer.json gives" in digits.detail, word.detail) == (True, "")

@@ -1,5 +1,6 @@
 """A table of histories, each bisected by the real engine."""
 
+import itertools
 import math
 import random
 
@@ -91,7 +92,7 @@ def test_other_changes_and_crashes_are_told_apart_from_the_culprit():
     result = line("A B*8 A*2 C*2").run("0", "12")
     assert [change.revision.id for change in result.changes] == ["1", "9", "11"]
     [note] = line("A*10 crash*10 B*5").run("0", "24").notes
-    assert "9 more could not be judged" in note
+    assert "could not be judged" in note
     assert "SIGSEGV" in note
 
 
@@ -110,12 +111,58 @@ LEAN = {
     "a crash that comes early": ("A*3 crash", {"1": "crash", "2": "crash"}, "found 3"),
     "the bad end's crash, like a real one": ("A crash A B", {"3": "crash"}, "found 3"),
     "something left out": ("A*2 B*2", {"1": LEFT_OUT, "2": LEFT_OUT}, "found 2"),
+    "a fault that needs the optimiser": ("A*2 B*2", {"2": "A", "3": "A"}, "found 2"),
+    "a refactoring shows that fault later": ("A B*3", {"1": "A", "2": "A"}, "found 1"),
+    "a crash that needs it, after a change": ("A B crash*2", {"2": "B", "3": "B"}, "found 2"),
+    "a fault of lean builds alone": ("A*4", {"2": "B", "3": "B"}, "no-change"),
+    "a fault that only lean builds keep": ("A B A A", {"2": "B", "3": "B"}, "no-change"),
 }
 
 
 @pytest.mark.parametrize(("words", "on_lean", "answer"), LEAN.values(), ids=LEAN)
 def test_what_only_a_lean_build_does_is_no_verdict(words, on_lean, answer):
     assert told(line(words, on_lean=on_lean).run("0", "3")) == answer
+
+
+def test_a_true_guide_leaves_four_real_builds_and_is_shown_before_them():
+    world = line("A*130 B*70")
+    result = world.run("0", "199")
+    assert (result.proven, result.culprit.level) == (True, "full")
+    assert world.real_builds == {"0", "129", "130", "199"}
+    assert 0 < result.shown_at < world.seconds
+
+
+def test_a_hidden_change_takes_real_builds_of_the_ends_of_its_range_alone():
+    world = line("A*10 crash*10 B*5")
+    assert told(world.run("0", "24")) == "range 10 .. 20"
+    assert world.real_builds == {"0", "9", "10", "19", "20", "24"}
+
+
+def test_lean_stops_at_the_likely_answer_and_full_asks_no_guide():
+    world = line("A*2 B*4", on_lean={"2": "A"})
+    result = world.run("0", "5", lean=True)
+    assert (told(result), result.proven, world.real_builds) == ("found 3", False, set())
+    assert "not proven" in result.message
+    result = world.run("0", "5", full=True)
+    assert (told(result), {step.level for step in result.path}) == ("found 2", {"full"})
+
+
+def test_an_interrupt_keeps_the_likely_answer_until_the_proof_contradicts_it():
+    def likely_answers(on_lean):
+        whole, answers = line("A*21 B*20", on_lean=on_lean), []
+        whole.run("0", "40")
+        for step in range(len(whole.jobs)):
+            world = line("A*21 B*20", on_lean=on_lean)
+            world.interrupt_at = step
+            with pytest.raises(Interrupted) as caught:
+                world.run("0", "40")
+            likely = caught.value.likely
+            answers.append(likely and (told(likely), likely.proven))
+        return [answer for answer, _ in itertools.groupby(answers)]
+
+    assert likely_answers({}) == [None, ("found 21", False)]
+    lies = {str(number): "A" for number in range(30)}
+    assert likely_answers(lies) == [None, ("found 30", False), None]
 
 
 def revisions_built(world):

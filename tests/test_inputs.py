@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from llama_bisect import Case, InputError, parse_ids, read_cases, read_prompt, write_cases
 from llama_bisect.inputs.chat import ChatTemplate, messages_of, read_request
 from llama_bisect.inputs.gguf_metadata import read_metadata
+from llama_bisect.inputs.metadata_diff import summarise
 from llama_bisect.inputs.settings import parse_value
-from llama_bisect.oracles.metadata_diff import summarise
 from llama_bisect.oracles.tokens.corpus import make_corpus
 from llama_build.convert.folders import ModelFolder
 from support.command import cli

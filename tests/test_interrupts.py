@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from llama_bisect import Case, Lab
+from support import labs
 from support.command import COMMAND, SIGKILL, cli, heed_interrupts, wrapper
 from support.servers import Index, serve
 from support.standins import FAULT, VOCAB, files, tokenizing
@@ -143,7 +144,7 @@ def test_after_ctrl_c_a_reference_answers_the_next_text_and_not_the_last(plamo3,
     with Lab(reference=plamo3, trust_remote_code=True, add_special=False) as lab:
 
         def ids(text):
-            return lab.expected(lab.settle([Case(text)]))[0].ids
+            return labs.expected(lab, [Case(text)])[0].ids
 
         right = ids(b"oooo")
         assert ids(b"hell") != right

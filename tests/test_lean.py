@@ -2,16 +2,17 @@
 
 import random
 import subprocess
-from dataclasses import replace
 
 import gguf
 import pytest
 
 from llama_bisect import Command, Lab, tokenize
-from llama_bisect.jobs import Job
+from llama_bisect.aspects import OUTPUT
+from llama_bisect.oracles.output.logits import LOGITS
 from llama_build.native.lean import functions
 from llama_build.native.lean.prelude import Prelude
 from llama_build.native.toolchain import Toolchain
+from support import labs
 from support.command import FOX, FOX_IDS, cli
 from support.llamas import write_llama
 from support.repos import Repo
@@ -193,7 +194,7 @@ def test_lean_builds_that_lie_never_change_a_commands_culprit(seed):
 def test_a_usual_model_reaches_nothing_that_was_left_out(version, tiny_llama, caplog):
     caplog.set_level("INFO")
     for settings in ({"model": "vocab:llama-spm"}, {"model": tiny_llama, "watch": "output"}):
-        with Lab(repo="pypi", **settings) as lab:
+        with Lab(repo="pypi", lean=True, **settings) as lab:
             [column] = tokenize(lab, version, "a b").columns
         assert (column.probe.level, column.probe.results[0].ok) == ("lean", True)
     assert "Adding" not in caplog.text
@@ -203,10 +204,11 @@ def test_a_usual_model_reaches_nothing_that_was_left_out(version, tiny_llama, ca
 def test_the_kernels_that_a_model_asks_for_give_a_full_builds_bits(tmp_path):
     model = write_llama(tmp_path / "q4_0.gguf", kind=gguf.GGMLQuantizationType.Q4_0)
     with Lab(repo="pypi", model=model, watch="output") as lab:
-        cases = lab.cases("the quick brown fox")
-        lean, full = (lab.probe("0.3.36", cases, full=full) for full in (False, True))
+        full = labs.probe(lab, "0.3.36", "the quick brown fox")
+        lab.lean = True
+        lean = labs.probe(lab, "0.3.36", "the quick brown fox")
     assert (lean.level, full.level) == ("lean", "full")
-    assert full.results[0].inference.is_identical
+    assert lean.results[0].get(LOGITS).numbers == full.results[0].get(LOGITS).numbers
 
 
 @pytest.mark.slow
@@ -227,6 +229,6 @@ def test_upstreams_program_of_2024_is_bisected_on_full_builds(tmp_path, spm):
 @pytest.mark.slow
 def test_upstreams_later_program_runs_on_a_lean_build(spm):
     command = Command(f"llama-tokenize -m '{spm}' -p '{FOX[-1]}' --ids --log-disable")
-    with Lab(repo="pypi", command=command) as lab:
-        probe = replace(lab.observer, guesses=True).observe(Job("0.3.16"))
-    assert (probe.level, probe.results[0].output.decode().strip()) == ("lean", str(FOX_IDS))
+    with Lab(repo="pypi", command=command, lean=True) as lab:
+        probe = labs.probe(lab, "0.3.16")
+    assert (probe.level, probe.results[0].get(OUTPUT).decode().strip()) == ("lean", str(FOX_IDS))

@@ -127,7 +127,7 @@ def test_runs_share_a_cache_that_is_cleared_meanwhile_and_then_damaged(standin, 
         runs = [pool.submit(standin.bisect) for _ in range(2)]
         while not all(run.done() for run in runs):
             with Lab() as lab:
-                lab.host.cache.prune(0)
+                lab.resources.host.cache.prune(0)
             time.sleep(0.05)
     assert [run.result().named for run in runs] == [[fault]] * 2
 

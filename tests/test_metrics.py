@@ -48,7 +48,7 @@ FORMS = {
 @pytest.mark.quick
 @pytest.mark.parametrize("text", FORMS.values(), ids=FORMS)
 def test_every_form_of_llama_bench_reads_alike(text):
-    assert [(row.name, row.value, row.about) for row in read_bench(text)] == [
+    assert [(row.name, speed, row.about) for row, speed in read_bench(text).items()] == [
         ("pp512", 100.5, "llama 7B, Q4_0, flash_attn=0"),
         ("tg128", 20.25, "llama 7B, Q4_0, flash_attn=0"),
         ("pp512 #2", 110.0, "llama 7B, Q4_0, flash_attn=1"),
@@ -62,7 +62,7 @@ def test_every_form_of_llama_bench_reads_alike(text):
     [("x = 1\nx = -2.5e3\n", [-2500]), ("x = 0", [0]), ("x = nan", []), ("x = 1,5", []), ("", [])],
 )
 def test_a_regular_expression_takes_its_last_match(printed, values):
-    assert [reading.value for reading in Metric(r"x = (\S+)").read(1, 1, printed)] == values
+    assert list(Metric(r"x = (\S+)").read(1, 1, printed).values()) == values
 
 
 @pytest.mark.quick

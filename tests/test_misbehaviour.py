@@ -34,7 +34,7 @@ def lab(standin, fault):
 
 @pytest.mark.parametrize("can_fork", [True, False])
 def test_one_bad_case_loses_no_other(lab, monkeypatch, can_fork):
-    monkeypatch.setattr("llama_bisect.oracles.tokens.library.CAN_FORK", can_fork)
+    monkeypatch.setattr("llama_bisect.oracles.tokens.running.CAN_FORK", can_fork)
     results = tokenize(lab, "master", ["crash", "a", "exit", "hang", "flood", "gorge", "a"]).results
     assert [(seen.outcome, seen.signal) for seen in results] == [
         *[("crash", "SIGABRT"), ("ok", ""), ("crash", "exit 0")],

@@ -8,7 +8,9 @@ import pytest
 from hypothesis import given, strategies
 
 from llama_bisect import Command, Interrupted, Observation, Outcome, render, to_json
-from llama_bisect.observations import Reading
+from llama_bisect.aspects import OUTPUT, Number
+from llama_bisect.inputs.metric import Metric
+from llama_bisect.oracles.probing import measured
 from llama_bisect.search import paired
 from llama_bisect.search.posterior import Posterior, Prices, Tally
 from support.noise import PASSED, Machine, crashing, measure, search
@@ -33,9 +35,11 @@ def timed(world, seed=0, good="0", bad=None, noise=0.02, **question):
 def printing(world, numbers, metric="(x)", **question):
     """`numbers` gives a word's readings by their names."""
 
+    better, least = {"bench": (1, 0.01), "(x)": (0, 0)}.get(metric, (-1, 0.01))
+    kind = {"unit": "t/s", "about": "<tiny>", "better": better, "least_change": least}
+
     def run(word):
-        readings = tuple(Reading(*item, "t/s", "<tiny>") for item in numbers(word).items())
-        return Observation(Outcome.OK, status=0, readings=readings)
+        return Observation(Outcome.OK, {Number(k, **kind): v for k, v in numbers(word).items()})
 
     return measure(world, run, "0", last(world), metric, **question)
 
@@ -98,11 +102,36 @@ def test_the_result_has_both_rates_and_its_confidence():
     assert to_json(line("A B").run("0", "1"))["changes"][0]["confidence"] == 1
 
 
-def test_a_rare_fault_needs_repeat_and_no_change_says_what_it_rests_on():
-    result = crashes(line("0*5 1*5"), repeat=None)
+def test_a_very_rare_fault_needs_repeat_and_no_change_says_what_it_rests_on():
+    result = crashes(line("0*5 0.1*5"), repeat=None)
     assert result.status == "no-change"
-    assert "rests on 20 runs of the bad revision" in result.notes[-1]
+    assert "ran 135 times, so a fault that shows less than once in 46 runs" in result.notes[0]
     assert told(crashes(line("0*5 1*5"), repeat=500)) == "found 5"
+
+
+def test_a_crash_in_one_run_of_twenty_is_found_by_default():
+    answers = Counter(told(crashes(line("0*9 5*9"), seed, repeat=None)) for seed in range(30))
+    assert answers == {"found 9": 30}
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_crash_that_was_seen_outweighs_a_steady_change(seed):
+    rng, crashed = random.Random(seed), []
+
+    def run(word):
+        if word == "crashy" and rng.random() < 0.05:
+            crashed.append(word)
+            return FAILURES["crash"]
+        return Observation(Outcome.OK, {OUTPUT: b"old" if word == "old" else b"new"})
+
+    result = search(line("old*3 new*9 crashy*20"), run, "0", "31", Command("x"))
+    assert told(result) == ("found 12" if crashed else "found 3")
+    assert [change.revision.id for change in result.changes] == ["3", *["12"] * bool(crashed)]
+
+
+def test_a_bad_end_that_fails_twice_by_chance_does_not_blame_a_mended_crash():
+    answers = {told(crashes(line("0*10 100*40 0*10 20*5"), seed)) for seed in range(40)}
+    assert "found 60" in answers and answers <= {"found 60", "range 1 .. 64"}
 
 
 @pytest.mark.parametrize(
@@ -119,7 +148,7 @@ def test_a_crash_is_followed_before_a_harmless_change_of_text():
     def run(word):
         if word == "crashy" and rng.random() < 0.5:
             return FAILURES["crash"]
-        return Observation(Outcome.OK, output=b"old" if word == "old" else b"new", status=0)
+        return Observation(Outcome.OK, {OUTPUT: b"old" if word == "old" else b"new"})
 
     world = line("old*3 new*9 crashy*3")
     assert told(search(world, run, "0", "14", Command("x"), repeat=20)) == "found 12"
@@ -198,24 +227,45 @@ def test_a_steady_difference_of_under_one_percent_counts_only_for_a_regular_expr
     assert told(printing(world, lambda word: {"x": float(word)})) == "found 2"
 
 
+def speeds(words, good="0", bad=None):
+    """A word is the tokens a second of a prompt and of generating."""
+    kind = {"unit": "t/s", "about": "<tiny>", "better": 1, "least_change": 0.01}
+
+    def run(word):
+        rows = zip(("pp512", "tg128"), word.split(","), strict=True)
+        return Observation(Outcome.OK, {Number(name, **kind): float(it) for name, it in rows})
+
+    world = line(words)
+    return measure(world, run, good, bad or last(world), "bench")
+
+
 @pytest.mark.parametrize(
-    ("metric", "factor", "is_said"),
+    ("words", "ends", "answer", "changes"),
     [
-        ("time", 2, False),
-        ("time", 0.5, True),
-        ("bench", 2, True),
-        ("bench", 0.5, False),
-        ("(x)", 0.5, False),
+        ("100,50*4 130,50*4 130,42*4", ("0", "11"), "found 8", ["4", "8"]),
+        ("100,50*4 130,50*4 130,42*4", ("11", "0"), "found fix 4", ["4", "8"]),
+        ("100,50*4 100,42*4", ("7", "0"), "found 4", ["4"]),
+        ("100,50*4 130,50*4", ("0", "7"), "found fix 4", ["4"]),
+        ("100,50*4 90,30*4", ("0", "7"), "found 4", ["4"]),
+        ("100,50*4 90,50*4 90,30*4", ("0", "11"), "several", ["4", "8"]),
     ],
+)
+def test_a_gain_is_never_blamed_and_a_loss_is_never_a_fix(words, ends, answer, changes):
+    result = speeds(words, *ends)
+    assert (told(result), [change.revision.id for change in result.changes]) == (answer, changes)
+
+
+@pytest.mark.parametrize(
+    ("metric", "factor", "is_said"), [("time", 2, False), ("time", 0.5, True), ("(x)", 0.5, False)]
 )
 def test_a_bad_end_that_is_the_better_one_is_pointed_out(metric, factor, is_said):
     result = printing(line(f"1*3 {factor}*3"), lambda word: {"n": float(word)}, metric)
-    assert (told(result), "the better one" in result.message) == ("found 3", is_said)
+    assert (result.culprit.revision.id, "the better one" in result.message) == ("3", is_said)
 
 
 def test_more_runs_are_not_suggested_where_they_would_not_be_made():
     result = printing(line("1 1"), lambda word: {"n": 1}, "memory", repeat=40)
-    assert (result.status, "--repeat" in result.notes[0]) == ("no-change", False)
+    assert (result.status, "--repeat" in str(result.notes)) == ("no-change", False)
 
 
 def test_a_number_may_be_zero_or_negative():
@@ -228,11 +278,8 @@ def test_a_number_may_be_zero_or_negative():
         assert (told(result), result.effects[0].scale) == ("found 3", scale)
 
 
-def test_the_row_that_changed_most_is_followed_and_every_row_is_reported():
-    rows = {"A": (100, 50), "B": (90, 50), "C": (90, 30)}
-    result = printing(
-        line("A*4 B*4 C*4"), lambda word: dict(zip(("pp512", "tg128"), rows[word], strict=True))
-    )
+def test_the_row_that_got_worse_is_followed_and_every_row_is_reported():
+    result = speeds("100,50*8 110,30*4")
     assert told(result) == "found 8"
     table = "| Model | Test | t/s 7 | t/s 8 | Speedup |"
     assert f"{table}\n| --- | --- | --- | --- | --- |\n| \\<tiny\\> | tg128 | 50 | 30 | 0.60 |" in (
@@ -249,21 +296,19 @@ def test_a_number_is_never_taken_from_a_first_run_and_always_beside_the_fixed_bu
     def run(word):
         seen[world.jobs[-1].subject] += 1
         value = 1000 if seen[world.jobs[-1].subject] == 1 else float(word)
-        return Observation(Outcome.OK, status=0, readings=(Reading("time", value, "s"),))
+        return measured(Metric("time"), value, 0)
 
     result = measure(world, run, "0", "17")
     assert told(result) == "found 9"
     assert {round(value, 9) for step in result.path for value in step.samples} == {1, 2}
-    assert all(job.full for job in world.jobs)
+    assert world.real_builds == world.compiled
     assert seen["0"] > seen["17"]
 
 
-@pytest.mark.parametrize(
-    ("words", "status"), [("crash 1", "good-fails"), ("1 crash", "untestable")]
-)
-def test_an_end_that_cannot_be_measured(words, status):
-    result = timed(line(words))
-    assert (result.status, "SIGSEGV" in result.message) == (status, True)
+def test_an_end_that_crashes_cannot_be_measured_and_the_bad_ones_crash_is_the_symptom():
+    result = timed(line("crash 1"))
+    assert (result.status, "SIGSEGV" in result.message) == ("good-fails", True)
+    assert told(timed(line("1 2 2 crash crash"))) == "found 3"
 
 
 def test_a_run_that_prints_no_number_hides_the_change():

@@ -11,6 +11,7 @@ import pytest
 from llama_bindings import Tokenizer
 from llama_bisect import Lab, build
 from llama_build.backends import find_switch
+from support import labs
 from support.command import FOX, FOX_IDS, FOX_WRONG_IDS, cli
 from support.repos import SPACE_FAULT, Repo, write_llama_cpp_python
 
@@ -56,7 +57,7 @@ def test_a_missing_toolkit_is_our_failure():
 )
 def test_cuda_builds_hold_cuda_code(version, switch, library):
     with Lab(repo="pypi", backend="cuda", cuda_arch="52") as lab:
-        assert find_switch(lab.tree(version), "cuda") == switch
+        assert find_switch(labs.tree_of(lab, version), "cuda") == switch
         built = build(lab, version)
     sections = subprocess.check_output(
         ["readelf", "-SW", *built.prefix.glob("lib/*.so")], text=True

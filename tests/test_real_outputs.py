@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from llama_bisect import Lab, build, compare, run, to_json
+from llama_bisect.oracles.output.logits import LOGITS
 from support import faults
 from support.command import cli
 from support.models import MINILM, SMOLLM2
@@ -90,7 +91,7 @@ def test_upstreams_program_shows_what_the_report_does(name, params, converted):
     with Lab(repo="conda-forge", watch="output", **settings) as lab:
         result = run(lab, "b6191", "b9222", "It's a \\n in\nthe")
         variables = build(lab, "b9222").environment()
-    seen = result.endpoints[1].probe.results[0].inference
+    seen = result.endpoints[1].probe.results[0].get(LOGITS)
     printed = subprocess.run(
         result.upstream_command, shell=True, env=variables, capture_output=True, check=True
     ).stdout
@@ -114,7 +115,7 @@ def test_a_fault_in_converting_weights(tmp_path, torch_python):
     with Lab(repo=repo.path, watch="output", **settings) as lab:
         result = run(lab, repo.base, "master", PROMPT, explain=True)
     assert (result.culprit.revision.id, result.culprit.side) == (fault, "converter")
-    assert result.culprit.before.inference.is_identical
+    assert result.culprit.before.get(LOGITS).agreement == "identical"
     tensor = result.culprit.explanation.departure.first
     assert (tensor.name, tensor.operation) == ("Kcur-0", "MUL_MAT")
 
@@ -136,6 +137,6 @@ def test_a_fault_in_a_vulkan_shader(smollm2, llvmpipe, tmp_path):
     with Lab(repo="pypi", watch="output", **settings) as lab:
         patch = patch_of("0.3.7", (path, "exp(-xi)", "exp(-1.1f * xi)"), tmp_path)
         columns = compare(lab, ["0.3.7", "0.3.7@vulkan", f"0.3.7+{patch}@vulkan"], PROMPT).columns
-    seen = [column.probe.results[0].inference for column in columns]
+    seen = [column.probe.results[0].get(LOGITS) for column in columns]
     print([(inference.divergences, inference.allowance) for inference in seen])
     assert [inference.agreement for inference in seen] == ["identical", "rounding", "different"]

@@ -38,7 +38,7 @@ def test_python_names_and_arguments(release):
     broken = {
         name: (old, now.get(name))
         for name, old in pinned(release, "python").items()
-        if name not in now or not accepts_the_same_calls(old, now[name])
+        if name not in now or (old and not accepts_the_same_calls(old, now[name]))
     }
     assert broken == {}
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from llama_bisect import Observation, Outcome
+from llama_bisect.aspects import IDS, PIECES
 from llama_bisect.quoting import visible
 from llama_bisect.reports.align import Alignment
 from llama_bisect.reports.document import Paragraph, Table
@@ -21,7 +22,7 @@ MARKDOWN = MarkdownIt("commonmark").enable("table")
 
 
 def seen(*pieces):
-    return Observation(Outcome.OK, tuple(sum(piece) for piece in pieces), pieces)
+    return Observation(Outcome.OK, {IDS: tuple(map(sum, pieces)), PIECES: pieces})
 
 
 def shape(rows):
@@ -47,7 +48,7 @@ def test_rows_follow_the_text_past_bos_spaces_and_unknown_words():
 @pytest.mark.quick
 def test_an_expected_id_that_no_revision_gave_has_no_piece_and_a_row_of_its_own():
     ours = seen(b"", b"The", b" quick", b" fox")
-    expected = Observation(Outcome.OK, (0, 450, ours.ids[2], 451))
+    expected = Observation(Outcome.OK, {IDS: (0, 450, ours.ids[2], 451)})
     rows = [(row.cells[0], row.differs) for row in Alignment(b"The quick fox", [expected, ours])]
     assert rows == [
         *[(((0, b""),), False), (((450, None),), True)],

@@ -40,10 +40,10 @@ HISTORIES = {
     "a fault that magnifies rounding": ("r0 r0+a*90 r1+a*90+x*9 r2+a*90+y*9", "found", ["1"], 1),
     "another fault, undone": ("r0 r0+b*9 r0+b*9 r0+b*9 r0 r0+a*9", "found", ["5"], 3),
     "tokenization": ("r0 r1 r1+tok r2+tok", "found", ["2"], 1),
-    "tokenization, then the fault": ("r0 r0+tok r0+tok r0+tok+a*9", "found", ["3"], 2),
+    "tokenization, then the fault": ("r0 r0+tok r0+tok r0+tok+a*9", "several", None, 2),
     "NaN": ("r0 r1 nan nan", "found", ["2"], 1),
     "NaN that hides the fault": ("r0 nan nan r0+a*9", "range", ["1", "2", "3"], 1),
-    "a crash": ("r0 r1 r1+a*9 crash", "found", ["3"], 2),
+    "a crash": ("r0 r1 r1+a*9 crash", "found", ["3"], 1),
     "a load error": ("r0 r1 refuse refuse", "found", ["2"], 1),
     "a good revision with NaN": ("nan r0", "good-fails", None, 0),
 }

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from llama_bisect import InputError, Lab, compare, run, timeline
+from llama_bisect.aspects import PROMPT
 from llama_bisect.inputs.chat import read_template
 from llama_bisect.inputs.dates import without_dates
 from llama_bisect.oracles.template.conversations import CONVERSATIONS
@@ -66,8 +67,8 @@ def test_a_server_renders_all_parts_of_a_request_but_for_the_date(tiny_llama, tm
         with pytest.raises(InputError, match="give --chat-template"):
             compare(lab, "b9222", lab.chat(HELLO))
     rendered, refused = column.probe.results
-    assert rendered.decoded == b"[date] glad 1 hi"
-    assert b"".join(rendered.pieces).endswith(rendered.decoded)
+    assert rendered.get(PROMPT) == b"[date] glad 1 hi"
+    assert b"".join(rendered.pieces).endswith(rendered.get(PROMPT))
     assert (refused.outcome, "refused" in refused.detail) == ("error", True)
 
 
@@ -82,7 +83,7 @@ def test_quoted_arguments_come_in_b7880_and_go_in_b8606(qwen):
     with Lab(repo="conda-forge", **qwen) as lab:
         changes = timeline(lab, "b7423", "b9222", lab.chat(CALL)).changes
         assert [change.revision.id for change in changes] == ["b7880", "b8606"]
-        assert b'"arguments": "{' in changes[0].after.decoded
+        assert b'"arguments": "{' in changes[0].after.get(PROMPT)
         fix = run(lab, "b9222", "b7880", lab.chat(CALL))
         assert (fix.is_fix, fix.culprit.revision.id) == (True, "b8606")
 
@@ -115,4 +116,4 @@ def test_a_planted_fault_on_a_compiled_tree(qwen, tmp_path):
     with Lab(repo=repo.path, **qwen) as lab:
         result = run(lab, repo.base, "master", lab.chat(CONVERSATIONS["several turns"]))
     assert result.culprit.revision.id == fault
-    assert b"<|im_start|>user\nHi." in result.culprit.after.decoded
+    assert b"<|im_start|>user\nHi." in result.culprit.after.get(PROMPT)

@@ -16,6 +16,7 @@ import llama_bisect
 from llama_bindings import ClosedError, LibraryError, LoadError, Tokenizer, UnsupportedError
 from llama_bisect.inputs.cases import read_cases
 from llama_bisect.oracles.tokens import samples
+from support import labs
 from support.command import FOX_IDS
 from support.standins import IDS, TEXT, loading
 
@@ -44,7 +45,9 @@ def opened(library, vocabularies):
             # Each architecture needs a lean build, and only nomic's changes how it tokenizes.
             architecture = name if name == "nomic-bert-moe" else "llama"
             with llama_bisect.Lab(repo="pypi") as lab:
-                built = lab.builder().build(lab.tree(RELEASE), "lean", architecture=architecture)
+                built = lab.resources.provider.builder().build(
+                    labs.tree_of(lab, RELEASE), "lean", architecture=architecture
+                )
             overrides = {"general.architecture": architecture}
             tokenizers[name] = Tokenizer(model, built.prefix, overrides=overrides)
         return tokenizers[name]

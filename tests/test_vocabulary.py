@@ -2,11 +2,9 @@
 
 import pytest
 
-from llama_bisect import Observation, Outcome, Probe
-from llama_bisect.engine.regression import Regression
-from llama_bisect.engine.routes import bisect
-from llama_bisect.facts import differences
+from llama_bisect import Observation, Outcome
 from llama_bisect.inputs.cases import VOCABULARY
+from llama_bisect.oracles.tokens.facts import as_aspects, differences
 from support.command import cli
 from support.repos import patch_of
 from support.standins import VOCAB
@@ -20,12 +18,13 @@ STOPS = [
 NEVER_STOPS = (VOCAB, "return token == 2;", "return false;")
 
 
-class Vocabularies(Tokens):
-    """A word's letters are the facts that a revision states, and their case is their value."""
+def stating(*facts):
+    return Observation(Outcome.OK, as_aspects(dict(facts)))
 
-    def observe(self, build, job, needs):
-        facts = tuple((letter.lower(), letter.isupper()) for letter in build.key)
-        return Probe((Observation(Outcome.OK, facts=facts),), build.level)
+
+def vocabulary(word, case):
+    """A word's letters are the facts that a revision states, and their case is their value."""
+    return stating(*((letter.lower(), letter.isupper()) for letter in word))
 
 
 @pytest.mark.quick
@@ -40,9 +39,7 @@ class Vocabularies(Tokens):
 def test_only_facts_that_both_eras_state_count(words, answer):
     world = line(words)
     ends = "0", list(world.graph)[-1]
-    assert (
-        told(bisect(Regression(world.observer(Vocabularies()), ends, "0", [VOCABULARY]))) == answer
-    )
+    assert told(world.ask(Tokens(vocabulary), ends, [VOCABULARY])) == answer
 
 
 @pytest.mark.quick
@@ -54,7 +51,7 @@ def test_differences_are_summarised_by_kind():
         ("the newline's id", None),
         ("attributes", ("normal", "byte", "byte")),
     )
-    assert differences((*old, spellings), (*new, spellings, ("new", 1))) == [
+    assert differences(stating(*old, spellings), stating(*new, spellings, ("new", 1))) == [
         'the stop tokens gained 2 "<c>"',
         'the stop tokens lost 0 "a"',
         "the newline's id went from 128 to none",
@@ -72,7 +69,7 @@ def test_a_lost_stop_token_shows_in_every_command(standin):
     assert "--watch vocab" in found.json["command"]
 
     by_tokens = standin.bisect(good=good).json
-    assert (by_tokens["status"], lost in by_tokens["notes"][0]) == ("no-change", True)
+    assert (by_tokens["status"], lost in str(by_tokens["notes"])) == ("no-change", True)
     assert cli("timeline", good, "master", *given).named == [fault]
     assert cli("check", "--good", good, *given, "--watch", "vocab").status == 1
     assert cli("check", "--good", standin.base, *given, "--watch", "vocab").status == 0

@@ -13,7 +13,7 @@ from llama_bindings import (
 )
 from llama_bisect import Lab, build
 from llama_build import Level
-from support import llamas
+from support import labs, llamas
 from support.apart import apart
 
 IDS = [1, 260, 270, 5, 100, 285, 261, 40, 262]
@@ -23,7 +23,7 @@ LATER_ERAS = "0.2.12 0.2.20 0.2.38 0.2.56 0.2.64 0.2.90 0.3.2 0.3.7 0.3.9 0.3.16
 
 def compiled(version):
     with Lab(repo="pypi") as lab:
-        return lab.builder().build(lab.tree(version), Level.LEAN, inference=True).library
+        return labs.library_of(lab, version, Level.LEAN, inference=True)
 
 
 @pytest.fixture(scope="module")

@@ -2,14 +2,10 @@
 
 from llama_bisect.commands.audit import audit
 from llama_bisect.commands.build import build
-from llama_bisect.commands.check import check
-from llama_bisect.commands.compare import compare
-from llama_bisect.commands.run import run
-from llama_bisect.commands.timeline import timeline
-from llama_bisect.commands.tokenize import tokenize
+from llama_bisect.commands.compare import check, compare, tokenize
+from llama_bisect.commands.run import run, timeline
 from llama_bisect.commands.tokenizer import tokenizer
 from llama_bisect.effects import Effect
-from llama_bisect.engine.errors import Interrupted
 from llama_bisect.inputs.cases import Case, process_escapes, read_cases, read_prompt, write_cases
 from llama_bisect.inputs.command import Command
 from llama_bisect.inputs.ids import parse_ids
@@ -25,6 +21,7 @@ from llama_bisect.results import (
     Column,
     Comparison,
     Finding,
+    Interrupted,
     Status,
     Tokenization,
 )

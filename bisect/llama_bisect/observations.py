@@ -1,13 +1,18 @@
-"""What one revision did with one case."""
+"""What a revision is asked to do, and what it did."""
 
 import enum
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
-from llama_bisect.facts import Facts
+from llama_bisect.aspects import FAILURE, IDS, PIECES, Aspect, Key
+from llama_bisect.inputs.cases import Case
 from llama_bisect.inputs.model import ModelFile
-from llama_bisect.quoting import counted
-from llama_build import Level, Untestable
+from llama_bisect.quoting import counted, short
+from llama_build import Level, Patch, Tree, Untestable
+
+T = TypeVar("T")
 
 
 class Outcome(enum.StrEnum):
@@ -35,85 +40,43 @@ class ConversionFailed(Untestable):
 
 
 @dataclass(frozen=True, slots=True)
-class Candidate:
-    id: int
-    piece: bytes
-    probability: float
-
-
-@dataclass(frozen=True, slots=True)
-class Inference:
-    """What a model computed, held against the baseline: the first revision that ran the case."""
-
-    group: int
-    """Shared by outputs that differ by no more than the allowance. The baseline's is 0."""
-    bits: str
-    """A digest of the logits or vectors."""
-    divergences: tuple[tuple[str, float], ...]
-    """From the baseline, for each way of feeding the ids."""
-    allowance: float
-    rounding: float | None
-    """The model's own. None if the user gave a tolerance."""
-    is_identical: bool
-    steps: tuple[tuple[Candidate, ...], ...] = ()
-    """The likeliest tokens at each step of its own generation. The first was taken."""
-    vector: tuple[float, ...] = ()
-    """The start of an embedding."""
-
-    @property
-    def divergence(self) -> float:
-        return max(value for _, value in self.divergences)
-
-    @property
-    def agreement(self) -> str:
-        if self.is_identical:
-            return "identical"
-        return "rounding" if self.allowance and self.divergence <= self.allowance else "different"
-
-    @property
-    def summary(self) -> str:
-        if self.is_identical:
-            return "the baseline's bits"
-        verdict = "within" if self.agreement == "rounding" else "beyond"
-        return f"divergence {self.divergence:.2g}, {verdict} the allowance"
-
-
-@dataclass(frozen=True, slots=True)
-class Reading:
-    """A number that one run gave."""
-
-    name: str
-    value: float
-    unit: str = ""
-    about: str = ""
-
-
-@dataclass(frozen=True, slots=True)
 class Observation:
+    """One run of one case: named values, of which those under an `Aspect` are compared."""
+
     outcome: Outcome
-    ids: tuple[int, ...] = ()
-    pieces: tuple[bytes, ...] = ()
-    decoded: bytes | None = None
-    """What `llama_detokenize` made of the ids, where the era has it. For a chat, the prompt."""
-    detail: str = ""
+    values: Mapping[Key[Any], Any] = field(default_factory=dict, repr=False)
     signal: str = ""
     """How a crash ended, such as `SIGSEGV` or `exit 1`."""
-    decode_failure: str = ""
-    """The ids came back, but turning them into text ended like this."""
-    output: bytes | None = None
-    status: int | None = None
-    """A command's standard output and exit status."""
-    inference: Inference | None = None
-    probe: str = field(default="", compare=False)
-    """Lets an oracle find the run that gave this."""
-    readings: tuple[Reading, ...] = ()
-    """Under a metric. Such a run keeps no answer."""
-    log: str = field(default="", compare=False)
-    """The last words of a server that died."""
-    facts: Facts = field(default=(), repr=False)
-    """For the case that is the vocabulary."""
-    own_answer: "Observation | None" = None
-    """For a reference: what the model's own file gives, if that is something else."""
+    detail: str = ""
+    summary: str = ""
+    """One line for logs. By default it is the failure, or the number of ids."""
+
+    def __post_init__(self) -> None:
+        ending = "" if self.ok else f"{self.outcome} {self.signal}".strip()
+        if not self.summary:
+            failed = ": ".join(filter(None, [ending, self.detail]))
+            summary = counted(len(self.ids), "token") if self.ok else failed
+            object.__setattr__(self, "summary", summary)
+        if self.outcome in SETUP_FAILURES:  # one cause must not pass for another
+            cause = re.sub(r"^(\w+: )*(error loading [\w ]+: )*", "", self.detail)
+            ending += re.sub(r"\S*/\S*|\d+", "", cause)
+        if self.outcome not in NOT_RUN:
+            object.__setattr__(self, "values", {FAILURE: ending, **self.values})
+
+    def get(self, key: Key[T]) -> T | None:
+        return self.values.get(key)
+
+    @property
+    def aspects(self) -> list[Aspect[Any]]:
+        return [key for key in self.values if isinstance(key, Aspect)]
+
+    def agrees(self, other: "Observation", aspect: Aspect[Any]) -> bool | None:
+        """None if the two cannot be compared in this aspect."""
+        if aspect not in self.values or aspect not in other.values:
+            return None
+        if aspect.given and not self.agrees(other, aspect.given):
+            return None
+        return aspect.is_same(self.values[aspect], other.values[aspect])
 
     @property
     def ok(self) -> bool:
@@ -121,30 +84,20 @@ class Observation:
 
     @property
     def was_tried(self) -> bool:
-        """The revision got as far as the case."""
+        """Whether the revision got as far as the case."""
         return self.outcome not in NOT_RUN and self.outcome not in SETUP_FAILURES
 
     @property
-    def broke(self) -> bool:
-        """Crashed or hung, which a lean build cannot be trusted about."""
-        return self.outcome in (Outcome.CRASH, Outcome.TIMEOUT) or bool(self.decode_failure)
+    def failure(self) -> str:
+        return self.get(FAILURE) or ""
 
     @property
-    def summary(self) -> str:
-        if not self.ok:
-            return ": ".join(filter(None, [f"{self.outcome} {self.signal}".strip(), self.detail]))
-        if self.facts:
-            return "the vocabulary was read"
-        if self.readings:
-            return ", ".join(f"{r.name} {r.value:.4g} {r.unit}".strip() for r in self.readings)
-        if self.status is not None:
-            return f"exit status {self.status}"
-        if self.inference:
-            return self.inference.summary
-        count = counted(len(self.ids), "token")
-        if self.decode_failure:
-            return f"{count}, but decoding failed ({self.decode_failure})"
-        return count
+    def ids(self) -> tuple[int, ...]:
+        return self.get(IDS) or ()
+
+    @property
+    def pieces(self) -> tuple[bytes, ...]:
+        return tuple(piece or b"" for piece in self.get(PIECES) or ())
 
 
 @dataclass(frozen=True)
@@ -155,15 +108,78 @@ class Probe:
     level: Level | None = None
     notes: tuple[str, ...] = ()
     model: ModelFile | None = None
-    renders_special: bool = True
-    """Whether the era can show control tokens' pieces."""
     log: str = ""
     """The tool's words, if building or converting failed."""
-
-    @classmethod
-    def failed(cls, count: int, outcome: Outcome, detail: str, log: str = "") -> "Probe":
-        return cls((Observation(outcome, detail=detail),) * count, log=log)
+    is_recalled: bool = False
+    """It came from the cache, and so is no new sample."""
 
     def only(self, indexes: Iterable[int]) -> "Probe":
-        """The same with only some of the cases."""
         return replace(self, results=tuple(self.results[index] for index in indexes))
+
+
+@dataclass(frozen=True)
+class Job:
+    subject: str | Tree | None
+    """A resolved revision, a tree that is none (such as a graft), or None for the work tree."""
+    cases: Sequence[Case] = ()
+    is_repeat: bool = False
+    """It must really run, and is never answered from the cache."""
+    baselines: Mapping[Case, Observation] = field(default_factory=dict)
+    """For an oracle that holds every revision against one: what that one did with each case."""
+    backend: str | None = None
+    patch: Patch | None = None
+    """It is applied on top of the patches that every revision gets."""
+    converter_from: str | None = None
+    """The model is converted by this revision, and not by the subject."""
+    configured_as: Tree | None = None
+    """The build borrows this tree's compiler flags, which makes its result a guess."""
+
+    @property
+    def name(self) -> str:
+        if isinstance(self.subject, Tree):
+            return "a trial tree"
+        return short(self.subject) if self.subject else "the work tree"
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a job asks of its build."""
+
+    programs: Sequence[str] = ()
+    model: ModelFile | None = None
+    architecture: str = "llama"
+    optimise: bool = False
+    """The job is so large that a faster tokenizer repays its longer build."""
+    inference: bool = False
+    for_a_command: bool = False
+    """What the job will ask of the build is unknown."""
+    is_timed: bool = False
+    reached: frozenset[str] = frozenset()
+    """Symbols that earlier lean builds lacked."""
+    notes: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class TensorError:
+    """How far a tensor of the culprit is from its parent's, relative to its size."""
+
+    name: str
+    layer: int | None
+    operation: str
+    type: str
+    source_types: tuple[str, ...]
+    error: float
+    rounding: float
+
+
+@dataclass(frozen=True)
+class Departure:
+    """Where inside a computation a change begins."""
+
+    first: TensorError | None
+    """The first tensor whose error is above rounding. None if they cannot be told apart."""
+    path: str
+    """How the ids were fed."""
+    layers: tuple[TensorError, ...] = ()
+    """The last tensor of each layer."""
+    remark: str = ""

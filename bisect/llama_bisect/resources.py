@@ -1,6 +1,7 @@
 """What one set of settings opens: the source, the builds, the model and the reference."""
 
 import filecmp
+import json
 import shutil
 import uuid
 from collections.abc import Iterable, Sequence
@@ -8,25 +9,23 @@ from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
-from llama_bisect.inputs.cases import Case
-from llama_bisect.inputs.chat import ChatTemplate, read_template
+from llama_bisect.aspects import IDS
+from llama_bisect.inputs.cases import Case, Kind
+from llama_bisect.inputs.chat import ChatTemplate, messages_of, read_template
 from llama_bisect.inputs.gguf_metadata import architecture, read_metadata
 from llama_bisect.inputs.model import ModelFile, open_model
-from llama_bisect.jobs import Job
-from llama_bisect.observations import ConversionFailed, Observation, Outcome, Probe
-from llama_bisect.providers import Provider
-from llama_bisect.providers.compiled import Compiled
+from llama_bisect.observations import ConversionFailed, Job, Observation, Outcome, Probe
+from llama_bisect.providers import Provider, open_provider
 from llama_bisect.quoting import short
 from llama_bisect.reference.client import Reference
-from llama_bisect.results import Column
 from llama_bisect.settings import Settings
 from llama_build import Host, InputError, Source, open_source
 from llama_build.convert.converter import Converter
 from llama_build.convert.environment import Environment
 from llama_build.convert.folders import open_folder
 from llama_build.convert.weights import open_weights
-from llama_build.repos import names_published_builds
 from llama_build.urls import without_secrets
 
 Cases = Iterable[Case | str | bytes] | Case | str | bytes
@@ -57,17 +56,18 @@ def _on_a_cluster(host: Host, settings: Settings, here: Provider) -> Provider:
 class Resources:
     """Each is opened on first use. The settings never change."""
 
-    def __init__(self, settings: Settings, host: Host) -> None:
-        self.settings, self.host = settings, host
-        self.provider = self._open_provider()
+    def __init__(self, settings: Settings, host: Host, wants_weights: bool = False) -> None:
+        self.settings, self.host, self._wants_weights = settings, host, wants_weights
+        self.provider = open_provider(host, settings, lambda: self.source)
         if settings.scheduler:
             self.provider = _on_a_cluster(host, settings, self.provider)
         self._folder = lru_cache(partial(open_folder, host, trusted=settings.trust_remote_code))
         self._model: ModelFile | Converter | None = None
         self._reference: Reference | None = None
-        self.wants_weights = False
-        """An oracle that runs the model sets this, before anything is opened."""
         self._converted: dict[str, ModelFile] = {}
+
+    def with_settings(self, **changed: Any) -> "Resources":
+        return Resources(replace(self.settings, **changed), self.host, self._wants_weights)
 
     def close(self) -> None:
         self.provider.close()
@@ -79,19 +79,9 @@ class Resources:
         repo, backend = self.settings.repo, self.settings.backend
         return repo if isinstance(repo, Source) else open_source(self.host, repo, backend)
 
-    def _open_provider(self) -> Provider:
-        repo = self.settings.repo
-        if isinstance(repo, Source) or names_published_builds(repo):
-            from llama_bisect.providers.downloaded import Downloaded
-            from llama_build.prebuilt.base import Published
-
-            if isinstance(self.source, Published):
-                return Downloaded(self.host, self.settings, self.source)
-        return Compiled(self.host, self.settings, lambda: self.source)
-
     @cached_property
     def environment(self) -> Environment:
-        return Environment(self.host, self.settings.converter_python, torch=self.wants_weights)
+        return Environment(self.host, self.settings.converter_python, torch=self._wants_weights)
 
     @property
     def reference(self) -> Reference | None:
@@ -118,13 +108,13 @@ class Resources:
 
     def _open_model(self) -> ModelFile | Converter:
         if self.settings.model:
-            return open_model(self.host, self.settings.model, self.wants_weights)
+            return open_model(self.host, self.settings.model, self._wants_weights)
         if not self.settings.convert:
             raise InputError("name a model with --model or --convert")
         folder = self._folder(self.settings.convert)
         if not folder.read_json("config.json"):
             raise InputError(f"{folder.name} has no config.json, which the converter needs")
-        weights = open_weights(self.host, folder) if self.wants_weights else None
+        weights = open_weights(self.host, folder) if self._wants_weights else None
         forced = self.settings.pre_tokenizer, self.settings.architecture
         return Converter(self.host, self.environment, folder, weights, *forced)
 
@@ -169,6 +159,14 @@ class Resources:
         has_its_own = self._own_template().source
         return "" if has_its_own and not self._users_template else self.template().source
 
+    def rendered(self, case: Case) -> Case:
+        """A request as the text that the model's template makes of it, once for all revisions."""
+        if case.kind != Kind.CHAT:
+            return case
+        text = self.template().render(messages_of(json.loads(case.text)))
+        add_special = case.add_special if text.add_special is None else text.add_special
+        return replace(case, text=text.text, add_special=add_special, kind=Kind.TEXT)
+
     def complete(self, cases: Cases) -> list[Case]:
         """Turn texts into cases, and fill in the flags that a case leaves open."""
         self.host.runner.check()
@@ -189,18 +187,9 @@ class Resources:
         """What is known to be right: a case's own ids, else the reference's."""
         answers = self.reference.probe(cases).results if self.reference else [None] * len(cases)
         return [
-            answer if case.ids is None else Observation(Outcome.OK, case.ids)
+            answer if case.ids is None else Observation(Outcome.OK, {IDS: case.ids})
             for case, answer in zip(cases, answers, strict=True)
         ]
-
-    def expected_column(self, cases: Sequence[Case]) -> Column | None:
-        """The same as a column, if anything says what is right."""
-        expected = self.expected(cases)
-        if not any(expected):
-            return None
-        unknown = Observation(Outcome.UNSUPPORTED, detail="no ids were given for this case")
-        name = "reference" if self.reference else "expected"
-        return Column(name, Probe(tuple(answer or unknown for answer in expected)))
 
     def notes(self, probes: Iterable[Probe]) -> list[str]:
         """What a reader should know about these probes."""

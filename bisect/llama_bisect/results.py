@@ -4,21 +4,20 @@ import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from llama_bisect.aspects import Weight
 from llama_bisect.effects import Effect
 from llama_bisect.inputs.cases import Case
-from llama_bisect.observations import Observation, Probe
+from llama_bisect.observations import Departure, Observation, Probe
 from llama_bisect.quoting import short
 from llama_build import Level, Revision
 from llama_build.hunks import Hunk
 from llama_build.sources import UPSTREAM
 
-NO_INPUT = Case(b"", add_special=True, parse_special=True)
-"""A result's case where the oracle takes none."""
-
 
 class Status(enum.StrEnum):
     FOUND = "found"
     RANGE = "range"
+    SEVERAL = "several"
     NO_CHANGE = "no-change"
     ROUNDING = "rounding"
     NEVER_RIGHT = "never-right"
@@ -34,8 +33,8 @@ class Result:
     notes: list[str] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
     stats: dict[str, float] = field(default_factory=dict)
-    watched: str = "tokens"
-    """The name of the oracle."""
+    proven: bool = True
+    """False if it rests on lean builds, or on other binaries than those that were asked about."""
 
 
 @dataclass(frozen=True)
@@ -68,30 +67,6 @@ class Check(Comparison):
 
 
 @dataclass(frozen=True)
-class TensorError:
-    """How far a tensor of the culprit is from its parent's, relative to its size."""
-
-    name: str
-    layer: int | None
-    operation: str
-    type: str
-    source_types: tuple[str, ...]
-    error: float
-    rounding: float
-
-
-@dataclass(frozen=True)
-class Departure:
-    first: TensorError | None
-    """The first tensor whose error is above rounding. None if they cannot be told apart."""
-    path: str
-    """How the ids were fed."""
-    layers: tuple[TensorError, ...] = ()
-    """The last tensor of each layer."""
-    remark: str = ""
-
-
-@dataclass(frozen=True)
 class Explanation:
     case: Case
     """The smallest input that was found to show the change."""
@@ -115,6 +90,9 @@ class Change:
     before: Observation
     after: Observation
     level: Level | None
+    aspects: list[str]
+    """The names of those that change here, the heaviest first."""
+    weight: Weight
     expected: Observation | None = None
     side: str = "library"
     vocabulary_changes: list[str] = field(default_factory=list)
@@ -182,7 +160,9 @@ class Bisection(Result):
     is_fix: bool = False
     path: list[Step] = field(default_factory=list)
     order: list[str] = field(default_factory=list)
-    """The revisions of the path, oldest first."""
+    """The revisions of the range, oldest first."""
+    shown_at: float = 0
+    """When this answer was first shown, proven or not, by the observer's clock."""
     effects: list[Effect] = field(default_factory=list)
     """As in a change, but from the good endpoint to the bad."""
     grid: list[Column] = field(default_factory=list)
@@ -194,6 +174,17 @@ class Bisection(Result):
     """A command line that gives this result again."""
     upstream_command: str = ""
     """One that shows the behaviour with llama.cpp's own programs, where the oracle knows one."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C during a search."""
+
+    def __init__(self, ranges: Sequence[tuple[str, str]], likely: Bisection | None = None) -> None:
+        super().__init__("; ".join(f"{short(old)}..{short(new)}" for old, new in ranges))
+        self.ranges = list(ranges)
+        """The pairs of revisions that a change lies between."""
+        self.likely = likely
+        """The answer of cheaper builds, if there is one and the proof has not contradicted it."""
 
 
 @dataclass(frozen=True)

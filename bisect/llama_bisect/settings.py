@@ -20,7 +20,7 @@ class Settings:
     keep: str | Path | None = None
     reference: str | Path | None = None
     command: Command | None = None
-    watch: str = "tokens"
+    watch: str | Sequence[str] = "tokens"
     chat_template: str | Path | None = None
     tolerance: float | None = None
     params: Mapping[str, Value] = field(default_factory=dict)
@@ -32,6 +32,7 @@ class Settings:
     cuda_arch: str | None = None
     defines: Mapping[str, str] = field(default_factory=dict)
     full: bool = False
+    lean: bool = False
     jobs: int | None = None
     timeout: float | None = None
     trust_remote_code: bool = False
@@ -45,6 +46,8 @@ class Settings:
             raise InputError("give --model or --convert, not both")
         if (self.pre_tokenizer or self.architecture or self.keep) and not self.convert:
             raise InputError("--pre-tokenizer, --architecture and --keep go with --convert")
+        if self.full and self.lean:
+            raise InputError("give --full or --lean, not both")
         seconds = self.timeout or 0
         if not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:
             raise InputError(f"--timeout takes a number of seconds, not {seconds!r}")
@@ -54,5 +57,6 @@ class Settings:
         copy = Settings(**{item.name: getattr(self, item.name) for item in fields(Settings)})
         copy.overrides, copy.defines = dict(self.overrides), dict(self.defines)
         copy.params = dict(self.params)
+        copy.watch = (self.watch,) if isinstance(self.watch, str) else (*self.watch,)
         copy.patches = (self.patches,) if isinstance(self.patches, str | Path) else (*self.patches,)
         return copy

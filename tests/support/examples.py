@@ -10,7 +10,7 @@ from pathlib import Path
 from llama_bisect import Lab
 from llama_bisect.oracles.template.conversations import CONVERSATIONS
 from llama_build.sources.pypi.versions import Releases
-from support import faults, llamas, models
+from support import faults, labs, llamas, models
 from support.repos import BREAK, SPACE_FAULT, Repo, undo
 
 MESSAGES = [
@@ -74,7 +74,7 @@ def converter_fault(path):
 
 def pasted_patch(lab):
     """Teaches 0.1.78 `<s>` and `</s>`. It has a title, CRLF and a cut-off end."""
-    old = dict(lab.tree("0.1.78").read(["llama.cpp"]))["llama.cpp"].decode()
+    old = dict(labs.tree_of(lab, "0.1.78").read(["llama.cpp"]))["llama.cpp"].decode()
     new = old.replace("    tokenizer.tokenize(text, output);\n", SPLIT_AT_MARKS)
     diff = list(
         difflib.unified_diff(
@@ -87,7 +87,7 @@ def pasted_patch(lab):
 def write_qwens_template(folder):
     path = "models/templates/Qwen-Qwen2.5-7B-Instruct.jinja"
     with Lab(repo="pypi") as lab:
-        (folder / "qwen.jinja").write_bytes(dict(lab.tree("0.3.38").read([path]))[path])
+        (folder / "qwen.jinja").write_bytes(dict(labs.tree_of(lab, "0.3.38").read([path]))[path])
     return folder / "qwen.jinja"
 
 
@@ -103,13 +103,13 @@ def write_all(folder):
     (folder / "specials.txt").write_text("<|reserved_special_token_100|>hello\n" * 600)
     (folder / "prompt.txt").write_text(PROMPT)
     with Lab(repo="pypi", convert=plamo3) as lab:
-        vocabularies = Releases(lab.host).vocabularies
+        vocabularies = Releases(lab.resources.host).vocabularies
         bpe = shutil.copy(
             vocabularies("0.3.5") / "ggml-vocab-llama-bpe.gguf", folder / "llama-bpe.gguf"
         )
         models.llama3_folder(folder / "llama3", bpe)
         shutil.copy(vocabularies("0.1.78") / "ggml-vocab.bin", folder)
-        shutil.copy(lab.origin.convert(lab.tree("0.3.36")).path, folder / "old-plamo3.gguf")
+        shutil.copy(labs.converted_by(lab, "0.3.36"), folder / "old-plamo3.gguf")
         (folder / "special.diff").write_bytes(pasted_patch(lab))
     return folder
 

@@ -8,15 +8,17 @@ import enum
 import importlib
 import inspect
 import json
+import re
 import sys
 import tempfile
 from pathlib import Path
 
+import llama_bisect
 from llama_bisect import Case, write_cases
 from support.command import cli
 from support.standins import BREAK, FAULT, StandIn
 
-PACKAGES = ("llama_bisect", "llama_bindings", "llama_build", "llama_build.sources")
+PACKAGES = ("llama_bisect", "llama_bindings", "llama_build")
 CASES = [
     Case(" Việt\r\n".encode(), (101798, 319), False, False),
     Case(b"\xe6\xad\0", (), False, False),
@@ -64,6 +66,20 @@ def python_names():
             if inspect.isclass(thing):
                 names |= {f"{path}.{member}": words for member, words in _members(thing).items()}
     return names
+
+
+def documented(names, manual):
+    """Those that the page on Python shows in code, and a class's arguments if it shows a call."""
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", manual, re.DOTALL))
+    shown = {}
+    for name, arguments in names.items():
+        _, thing, *member = name.split(".", 2)
+        words = [thing, *(part.removeprefix("is ").partition("=")[0] for part in member)]
+        is_a_base = bool(member) and member[0].startswith("is ")
+        if all(re.search(rf"\b{word}\b", code) for word in words[: 1 if is_a_base else 2]):
+            is_called = f"{words[-1]}(" in code
+            shown[name] = arguments if is_called else []
+    return shown
 
 
 def flags():
@@ -133,7 +149,9 @@ def invocations(folder):
 def pin(target):
     target.mkdir(parents=True)
     with tempfile.TemporaryDirectory() as folder:
-        parts = {"python": python_names(), "flags": flags(), "commands": invocations(Path(folder))}
+        manual = Path(llama_bisect.__file__).parents[2] / "docs/python.md"
+        names = documented(python_names(), manual.read_text(encoding="utf-8"))
+        parts = {"python": names, "flags": flags(), "commands": invocations(Path(folder))}
     for name, part in parts.items():
         lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in part.items())
         (target / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

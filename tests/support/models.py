@@ -9,6 +9,7 @@ import gguf
 
 from llama_bisect import Lab, build
 from llama_bisect.inputs.gguf_metadata import read_metadata
+from support import labs
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -74,13 +75,13 @@ class Plamo3Tokenizer(PreTrainedTokenizer):
 def converted(name, torch_python):
     """A hub model as an f16 GGUF."""
     with Lab(repo="pypi", watch="output", convert=name, converter_python=torch_python) as lab:
-        return lab.origin.convert(lab.tree("0.3.6")).path
+        return labs.converted_by(lab, "0.3.6")
 
 
 def quantised(f16, kind, folder):
     path = f16 if kind == "f16" else folder / f"smollm2-{kind}.gguf"
     if not path.exists():
-        with Lab(repo="conda-forge") as lab, lab.host.cache.temporary() as scratch:
+        with Lab(repo="conda-forge") as lab, lab.resources.host.cache.temporary() as scratch:
             quantize = build(lab, "b9222").program("llama-quantize")
             subprocess.run([quantize, f16, scratch / "model.gguf", kind], check=True)
             shutil.move(scratch / "model.gguf", path)

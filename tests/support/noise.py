@@ -4,37 +4,20 @@ import math
 import random
 from dataclasses import dataclass
 from functools import cache
-from types import SimpleNamespace
 
-from llama_bisect import Command, Observation, Outcome, Probe
-from llama_bisect.engine.regression import Regression
-from llama_bisect.engine.routes import bisect
+from llama_bisect import Command
+from llama_bisect.inputs.cases import NO_INPUT
 from llama_bisect.inputs.metric import Metric
-from llama_bisect.observations import Reading
-from llama_bisect.oracles.command.oracle import CommandOracle
-from llama_bisect.settings import Settings
-from support.worlds import FAILURES, World, straight
+from llama_bisect.oracles.probing import measured
+from support.worlds import FAILURES, Script, World, exited, straight
 
 COMMITS = 1024
-PASSED = Observation(Outcome.OK, status=0)
+PASSED = exited(0)
 
 
-class Runs(CommandOracle):
-    """`run` gives an observation for a revision's word, anew at each call."""
-
-    def __init__(self, run, command):
-        super().__init__(SimpleNamespace(settings=Settings(command=command)))
-        self._run = run
-
-    def observe(self, build, job, needs):
-        return Probe((self._run(build.key),), build.level)
-
-
-def search(world, run, good, bad, command=None, **question):
-    observer = world.observer(Runs(run, command or Command("x", crashes=True)))
-    result = bisect(Regression(observer, (good, bad), world.merge_base(good, bad), [], **question))
-    result.watched = "command"
-    return result
+def search(world, run, good, bad, command=None, metric=None, full=False, **question):
+    oracle = Script(run, command or Command("x", crashes=True), metric, full=full)
+    return world.ask(oracle, (good, bad), [NO_INPUT], **question)
 
 
 def crashing(rng):
@@ -59,7 +42,7 @@ class Machine:
     def __call__(self, word):
         if word in FAILURES:
             return FAILURES[word]
-        return Observation(Outcome.OK, status=0, readings=(Reading("time", self.time(word), "s"),))
+        return measured(Metric("time"), self.time(word), 0)
 
     def time(self, word):
         rng = self._rng
@@ -109,7 +92,7 @@ def simulate(scenario, seed, **question):
     """The result, and the world with its record of builds and runs."""
     world, rng = _long_world(), random.Random(f"runs {seed}")
     world.does = {str(commit): str(scenario.does(commit)) for commit in range(COMMITS + 1)}
-    world.jobs, world.compiled = [], set()
+    world.jobs, world.compiled, world.real_builds = [], set(), set()
     if scenario.kind in ("slowdown", "same time"):
         return measure(world, Machine(rng), "0", str(COMMITS), **question), world
     return search(world, crashing(rng), "0", str(COMMITS), **question), world

@@ -10,16 +10,14 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from llama_bisect.engine.pipeline import answer
-from llama_bisect.engine.regression import Regression
-from llama_bisect.engine.survey import Survey
+from llama_bisect.engine.timeline import Timeline
 from llama_bisect.inputs.model import ModelFile
-from llama_bisect.oracles.output.models import Traits
+from llama_bisect.oracles.output.logits import Numbers
 from llama_bisect.oracles.output.oracle import OutputOracle
 from llama_bisect.oracles.output.running import Run
 from llama_bisect.oracles.output.tasks import BATCH, STEPS, Answer, Script
 from llama_bisect.settings import Settings
-from support.worlds import CASE, FAILURES
+from support.worlds import FAILURES
 
 ROUNDING, SHAPE = 0.01, (2, 2000)
 
@@ -41,8 +39,8 @@ class _Runs:
     def __init__(self, folder):
         self._folder = folder
 
-    def run(self, setup, task, attempt=0):
-        word = setup.build.key
+    def run(self, build, model, task, is_repeat=False, metric=None):
+        word = build.key
         if word in FAILURES:
             return FAILURES[word]
         parts = word.split("+") + (["r-noise"] if task.noise else [])
@@ -55,13 +53,13 @@ class _Runs:
         steps = tuple(((int(row.argmax()), b"<b>", 0.5),) for row in numbers[STEPS])
         nan = (BATCH,) if "nan" in parts else ()
         said = Answer(ids, (b"te", b"xt"), Script((1, 2), (5, 6)), steps, bits, (BATCH, STEPS), nan)
-        return Run(setup, task, word, said, self._folder / bits)
+        return Run(build, model, task, said, Numbers(self._folder / bits, said.paths, True))
 
 
 class Outputs(OutputOracle):
     def __init__(self, folder, tolerance=None):
-        model = ModelFile(folder, "model", "llama")
-        settings = Settings(watch="output", tolerance=tolerance)
+        model = ModelFile(folder, "model", "llama", is_gguf=False)
+        settings = Settings(watch="output", tolerance=tolerance, params={"n_predict": 2})
         host = SimpleNamespace(jobs=1)
         super().__init__(
             SimpleNamespace(
@@ -72,18 +70,12 @@ class Outputs(OutputOracle):
                 model_for=lambda job: (model, []),
             )
         )
-        self._runs, self._traits = _Runs(folder), {"model": Traits(2, None, 1e4, {})}
+        self.runs = _Runs(folder)
 
 
 def run(world, folder, good, bad, tolerance=None):
-    observer = world.observer(Outputs(folder, tolerance))
-    result = answer(Regression(observer, (good, bad), world.merge_base(good, bad), [CASE]))
-    result.watched = "output"
-    return result
+    return world.ask(Outputs(folder, tolerance), (good, bad))
 
 
 def timeline(world, folder, old, new):
-    observer = world.observer(Outputs(folder))
-    return answer(
-        Survey(observer, (old, new), old, [CASE], lambda cases: [None] * len(cases), True)
-    )
+    return world.ask(Outputs(folder), (old, new), kind=Timeline, exhaustive=True)

@@ -10,6 +10,7 @@ from llama_bisect import Lab
 from llama_build import Host
 from llama_build.sources.pypi.index import download, list_releases
 from llama_build.workspace import Workspace
+from support import labs
 
 # Edits to the tree of 0.2.11, which is small enough to build in seconds.
 SPACE_FAULT = ("llama.cpp", 'raw_text = " " + raw_text;', 'raw_text = "" + raw_text;')
@@ -36,7 +37,7 @@ def patch_of(version, edit, folder):
     """A file that makes one edit to a release's tree."""
     path, old, new = edit
     with Lab(repo="pypi") as lab:
-        text = dict(lab.tree(version).read([path]))[path].decode()
+        text = dict(labs.tree_of(lab, version).read([path]))[path].decode()
     assert old in text
     sides = text.splitlines(keepends=True), text.replace(old, new, 1).splitlines(keepends=True)
     patch = folder / "edit.diff"
@@ -45,9 +46,9 @@ def patch_of(version, edit, folder):
 
 
 def write_release(version, folder):
-    with Lab(repo="pypi") as lab, lab.host.cache.temporary() as scratch:
+    with Lab(repo="pypi") as lab, lab.resources.host.cache.temporary() as scratch:
         workspace = Workspace(scratch)
-        workspace.sync(lab.tree(version))
+        workspace.sync(labs.tree_of(lab, version))
         shutil.copytree(workspace.source, folder, symlinks=True, dirs_exist_ok=True)
 
 

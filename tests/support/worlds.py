@@ -5,12 +5,13 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from llama_bisect import Case, Command, Observation, Outcome, Probe, Untestable
+from llama_bisect.aspects import EXIT_STATUS, FAILURE, IDS
+from llama_bisect.engine.bisection import Question, RangeSearch
 from llama_bisect.engine.observer import Observer
-from llama_bisect.engine.pipeline import answer
-from llama_bisect.engine.regression import Regression
-from llama_bisect.engine.routes import bisect
-from llama_bisect.engine.survey import Survey
-from llama_bisect.jobs import Needs
+from llama_bisect.engine.proof import answer
+from llama_bisect.engine.timeline import Timeline
+from llama_bisect.inputs.cases import NO_INPUT
+from llama_bisect.observations import Needs
 from llama_bisect.oracles.command.oracle import CommandOracle
 from llama_bisect.oracles.tokens.oracle import TokenOracle
 from llama_bisect.providers import Provider
@@ -34,7 +35,12 @@ RUN_SECONDS, BUILD_SECONDS = 0.2, 200
 
 
 def ids_of(word):
-    return Observation(Outcome.OK, tuple(word.encode()))
+    return Observation(Outcome.OK, {IDS: tuple(word.encode())})
+
+
+def exited(status):
+    failure = "a bad exit status" if status else ""
+    return Observation(Outcome.OK, {EXIT_STATUS: status, FAILURE: failure})
 
 
 def straight(length):
@@ -51,7 +57,7 @@ class World(Source, Provider):
         self.graph, self.does, self.on_lean = graph, does, dict(on_lean)
         self.likely, self.built, self.cores = set(likely), set(built), cores
         self.graft = graft or does.get
-        self.jobs = []
+        self.jobs, self.real_builds = [], set()
         self.interrupt_at = None  # the number of the job at which Ctrl-C strikes
         self.seconds, self.compiled = 0.0, set()
         self.ancestors = {}
@@ -80,8 +86,8 @@ class World(Source, Provider):
     def prepare(self, backends=()):
         pass
 
-    def levels(self, job, needs):
-        return [Level.FULL] if job.full or needs.full else [Level.LEAN, Level.WIDE, Level.FULL]
+    def levels(self, backend):
+        return [Level.LEAN, Level.WIDE, Level.FULL]
 
     def require_device(self, build):
         pass
@@ -90,7 +96,7 @@ class World(Source, Provider):
         return False
 
     def already_built(self, full):
-        return self.built | self.compiled
+        return self.built | (self.real_builds if full else self.compiled)
 
     def build(self, job, needs, level):
         if len(self.jobs) == self.interrupt_at:
@@ -100,6 +106,8 @@ class World(Source, Provider):
             is_built = job.subject in self.built or job.subject in self.compiled
             self.seconds += RUN_SECONDS if is_built else BUILD_SECONDS
             self.compiled.add(job.subject)
+            if level == Level.FULL:
+                self.real_builds.add(job.subject)
         if isinstance(job.subject, Tree):
             [(_, donor)] = job.subject.read([VOCAB])
             word = self.graft(donor.decode())
@@ -117,44 +125,56 @@ class World(Source, Provider):
         def in_turn(work, jobs):
             return list(map(work, jobs))
 
-        return Observer(self, self, oracle, self.cores, in_turn, lambda: self.seconds)
+        return Observer(self, self, {"it": oracle}, self.cores, in_turn, lambda: self.seconds)
 
-    def run(self, good, bad, expect=None):
-        expected = [ids_of(expect) if expect else None]
-        base = self.merge_base(good, bad)
-        return bisect(Regression(self.observer(Tokens()), (good, bad), base, [CASE], expected))
+    def ask(self, oracle, ends, cases=(CASE,), expect=None, kind=RangeSearch, **question):
+        def expected(cases):
+            return [expect and ids_of(expect)] * len(cases)
+
+        binaries = question.pop("binaries", None)
+        asked = Question(ends, cases, expected, **question)
+        return answer(asked, self.observer(oracle), kind, binaries)
+
+    def run(self, good, bad, expect=None, **settings):
+        return self.ask(Tokens(**settings), (good, bad), expect=expect)
 
     def run_command(self, good, bad, status):
         """`status` gives the command's exit status for a word, anew at each call."""
-        observer = self.observer(Script(status))
-        return bisect(Regression(observer, (good, bad), self.merge_base(good, bad), []))
+        oracle = Script(lambda word: exited(status(word)), Command("x", exit_code=True))
+        return self.ask(oracle, (good, bad), [NO_INPUT])
 
     def timeline(self, old, new, exhaustive=False):
-        def nothing_known(cases):
-            return [None] * len(cases)
-
-        observer = self.observer(Tokens())
-        return answer(Survey(observer, (old, new), old, [CASE], nothing_known, exhaustive))
+        return self.ask(Tokens(), (old, new), kind=Timeline, exhaustive=exhaustive)
 
 
 class Tokens(TokenOracle):
-    def __init__(self):
-        super().__init__(SimpleNamespace(settings=Settings()))
+    """`answer` gives the observation for a word and a case."""
+
+    def __init__(self, answer=lambda word, case: ids_of(word), **settings):
+        super().__init__(SimpleNamespace(settings=Settings(**settings)))
+        self._answer = answer
 
     def needs(self, job):
         return Needs()
 
     def observe(self, build, job, needs):
-        return Probe((FAILURES.get(build.key) or ids_of(build.key),) * job.size, build.level)
+        results = (FAILURES.get(build.key) or self._answer(build.key, case) for case in job.cases)
+        return Probe(tuple(results), build.level)
 
 
 class Script(CommandOracle):
-    def __init__(self, status):
-        super().__init__(SimpleNamespace(settings=Settings(command=Command("x", exit_code=True))))
-        self._status = status
+    """`run` gives an observation for a revision's word, anew at each call."""
+
+    def __init__(self, run, command, metric=None, **settings):
+        resources = SimpleNamespace(settings=Settings(command=command, **settings))
+        super().__init__(resources, metric=metric)
+        self._run = run
+
+    def needs(self, job):
+        return Needs()
 
     def observe(self, build, job, needs):
-        return Probe((Observation(Outcome.OK, status=self._status(build.key)),), build.level)
+        return Probe((self._run(build.key),), build.level)
 
 
 def line(words, **more):

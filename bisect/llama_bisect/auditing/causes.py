@@ -4,10 +4,11 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
-from llama_bisect.facts import differences
+from llama_bisect.aspects import DECODE_FAILURE, DECODED
 from llama_bisect.inputs.cases import Case, Kind
 from llama_bisect.observations import Observation, Outcome
-from llama_bisect.oracles.tokens.aspects import behaviour
+from llama_bisect.oracles.tokens.facts import differences
+from llama_bisect.reference.client import OWN_ANSWER
 
 _LONG = 32  # characters from which the length itself is part of the cause
 DISPUTED = "disputed"
@@ -35,12 +36,12 @@ def disagreement(case: Case, seen: Observation, expected: Observation) -> str | 
     if seen.outcome == Outcome.UNSUPPORTED:
         return None
     if not seen.ok:
-        return None if behaviour(seen) == behaviour(expected) else str(seen.outcome)
+        return None if seen.failure == expected.failure else str(seen.outcome)
     if not expected.ok:
         return None
-    if differences(expected.facts, seen.facts):
+    if differences(expected, seen):
         return "vocabulary"
-    own = expected.own_answer
+    own = expected.get(OWN_ANSWER)
     # The same tokens in another order score the same, and rounding picks one.
     if own and not (seen.ids == expected.ids and sorted(seen.ids) == sorted(own.ids)):
         return DISPUTED if seen.ids == own.ids else "ids"
@@ -49,8 +50,8 @@ def disagreement(case: Case, seen: Observation, expected: Observation) -> str | 
     if case.kind != Kind.TEXT:
         return None
     # Decoders differ by design where a tokenizer loses text, so only a lost round trip counts.
-    lost = expected.decoded == case.text and seen.decoded not in (None, case.text)
-    return "decode" if lost or (seen.decode_failure and not expected.decode_failure) else None
+    lost = expected.get(DECODED) == case.text and seen.get(DECODED) not in (None, case.text)
+    return "decode" if lost or (seen.failure and not expected.failure) else None
 
 
 def _class_of(character: str) -> str:
@@ -65,11 +66,11 @@ def _class_of(character: str) -> str:
 
 
 def decoding_fault(case: Case, seen: Observation) -> str:
-    if seen.decoded is None:
-        return f"it ends with {seen.decode_failure}"
-    if seen.decoded.removeprefix(b" ") == case.text:
+    if (decoded := seen.get(DECODED)) is None:
+        return f"it ends with {seen.get(DECODE_FAILURE)}"
+    if decoded.removeprefix(b" ") == case.text:
         return "a space is added at the start"
-    spaces_only = b"".join(seen.decoded.split()) == b"".join(case.text.split())
+    spaces_only = b"".join(decoded.split()) == b"".join(case.text.split())
     return "white space changes" if spaces_only else "the text changes"
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from llama_bisect.auditing.causes import DISPUTED, decoding_fault, disagreement, name_causes
 from llama_bisect.inputs.cases import Case, Kind, is_pair, write_cases
 from llama_bisect.observations import Observation, Outcome, Probe
+from llama_bisect.reference.client import OWN_ANSWER
 from llama_bisect.results import Finding
 from llama_bisect.search.shrink import shrink_texts
 
@@ -105,7 +106,7 @@ class Hunt:
         saved = []
         for case in cases:
             _, right = self._seen[case]
-            if right.ok and not right.own_answer:
+            if right.ok and not right.get(OWN_ANSWER):
                 saved.append(replace(case, ids=right.ids))
             elif not is_pair(path):
                 saved.append(case)
@@ -114,8 +115,8 @@ class Hunt:
     def _finding(self, kind: str, cause: str, members: dict[Case, list[float]]) -> Finding:
         example = max(members, key=lambda case: (sum(members[case]), -len(case.text)))
         seen, expected = self._seen[example]
-        if expected.own_answer and seen.ids == expected.ids:  # transformers has the same fault
-            expected = expected.own_answer
+        if seen.ids == expected.ids:  # transformers has the same fault
+            expected = expected.get(OWN_ANSWER) or expected
         count = sum(bool(weight) for weights in members.values() for weight in weights)
         return Finding(kind, cause, example, seen, expected, count)
 

@@ -15,7 +15,8 @@ SECTIONS = {
     "Slowdowns and rare failures": "--metric --repeat --max-runs",
     "Converters": "--convert --pre-tokenizer --architecture --keep --trust-remote-code"
     " --converter-python",
-    "Building and running": "--backend --cuda-arch -D --full --target --jobs --timeout --scheduler",
+    "Building and running": "--backend --cuda-arch -D --full --lean --target --jobs --timeout"
+    " --scheduler",
     "Output": "--prefix --explain --budget --fail-if-different --report --save --json --quiet",
 }
 # What a user of llama.cpp's own programs is likely to type, and what we call it.

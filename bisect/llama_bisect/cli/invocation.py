@@ -15,7 +15,7 @@ from llama_bisect.inputs.chat import read_request
 from llama_bisect.inputs.ids import read_ids
 from llama_bisect.inputs.settings import parse_pairs, parse_value
 from llama_bisect.lab import Lab
-from llama_bisect.results import Result
+from llama_bisect.results import Interrupted, Result
 from llama_build import Build, InputError
 
 
@@ -63,6 +63,11 @@ def invoke(options: dict[str, Any]) -> Iterator[Invocation]:
         if expected:
             cases = [replace(case, ids=ids) for case, ids in zip(cases, expected, strict=True)]
         invocation = Invocation(lab, cases)
-        yield invocation
+        try:
+            yield invocation
+        except Interrupted as stop:
+            if stop.likely:
+                deliver(stop.likely, as_json, ())
+            raise
     assert invocation.result
     deliver(invocation.result, as_json, reports)

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 import click
 
+from llama_bisect.oracles import WATCHABLE
+
 F = TypeVar("F", bound=Callable[..., Any])
 Names = Sequence[str]
 
@@ -157,7 +159,10 @@ probing = group(
         metavar="KEY=VALUE",
         help="Replace metadata at load.",
     ),
-    click.option("--full", is_flag=True, help="Probe on ordinary Release builds, not lean ones."),
+    click.option(
+        "--full", is_flag=True, help="Use Release builds alone, with no lean ones to guide."
+    ),
+    click.option("--lean", is_flag=True, help="Stop at what lean builds show, without proof."),
     click.option(
         "--timeout",
         type=click.FloatRange(0, 10**6, min_open=True),
@@ -191,10 +196,12 @@ probing = group(
 watching = group(
     click.option(
         "--watch",
-        type=click.Choice(["tokens", "vocab", "template", "output"]),
-        default="tokens",
+        type=click.Choice(WATCHABLE),
+        multiple=True,
+        default=["tokens"],
         help="tokens: ids and pieces (default). vocab: stop tokens and special ids. template: the"
-        " prompt that the server makes of --chat. output: what a model with weights computes.",
+        " prompt that the server makes of --chat. output: what a model with weights computes."
+        " It can be repeated.",
     ),
     click.option(
         "--tolerance",

@@ -1,16 +1,10 @@
 """What a run and its workers tell each other. Both ends must have the same version of this tool."""
 
-import hashlib
 from collections import Counter
 from dataclasses import dataclass, field
-from functools import cache
-from pathlib import Path
 from typing import Any
 
-import llama_bindings
-import llama_bisect
-import llama_build
-from llama_bisect.jobs import Job, Needs
+from llama_bisect.observations import Job, Needs
 from llama_bisect.settings import Settings
 from llama_build import Level
 from llama_build.cache import digest
@@ -19,17 +13,6 @@ SECONDS_BETWEEN_CALLS = 1
 """A run that waits for a worker tells it this often that it is still there."""
 SECONDS_OF_SILENCE = 20
 """A worker that hears nothing of a run for this long stops the work that it does for it."""
-
-
-@cache
-def version() -> str:
-    """Of the code itself: two installations from git can differ under one number."""
-    checksum = hashlib.sha256()
-    for package in (llama_bindings, llama_build, llama_bisect):
-        root = Path(package.__path__[0])
-        for path in sorted(root.rglob("*.py"), key=Path.as_posix):
-            checksum.update(path.read_bytes().replace(b"\r\n", b"\n"))
-    return checksum.hexdigest()[:12]
 
 
 @dataclass(frozen=True)
@@ -43,7 +26,7 @@ class Session:
 
 
 @dataclass(frozen=True)
-class Offer:
+class Capability:
     """What a worker can do for a session, on one backend."""
 
     kind: str

@@ -3,21 +3,22 @@
 import logging
 import uuid
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
 
 from llama_bisect.cluster.connection import Connection
-from llama_bisect.cluster.messages import Order, Session, version
+from llama_bisect.cluster.messages import Order, Session
 from llama_bisect.cluster.sending import RemoteBuild
-from llama_bisect.cluster.workers import Wish, Workers
-from llama_bisect.jobs import Job, Needs
+from llama_bisect.cluster.workers import Placement, Workers
+from llama_bisect.observations import Job, Needs
 from llama_bisect.providers.base import Provider
-from llama_bisect.providers.compiled import hint_prefix, name_of
+from llama_bisect.providers.compiled import hint_prefix
 from llama_bisect.quoting import short
 from llama_bisect.settings import Settings
+from llama_bisect.version import version
 from llama_build import Build, Host, InputError, Level, Source, Tree
 from llama_build.backends import require_known
 from llama_build.cache import digest
@@ -76,8 +77,10 @@ class Remote(Provider):
 
     @property
     def versions(self) -> dict[str, str]:
-        offers = self._workers.offers(self._backend).values()
-        every = sorted({pair for offer in offers for pair in offer.versions.items()})
+        capabilities = self._workers.capabilities(self._backend).values()
+        every = sorted(
+            {pair for capability in capabilities for pair in capability.versions.items()}
+        )
         return {name: ", ".join(text for of, text in every if of == name) for name, _ in every}
 
     def tree(self, job: Job) -> Tree:
@@ -86,11 +89,10 @@ class Remote(Provider):
     def cli_is_a_chat(self, revision: str) -> bool:
         return self._here.cli_is_a_chat(revision)
 
-    def levels(self, job: Job, needs: Needs) -> Sequence[Level]:
+    def levels(self, backend: str | None) -> Sequence[Level]:
         if not self.has_sources:
-            return self._here.levels(job, needs)
-        is_for_a_device = (job.backend or self._settings.backend) != "cpu"
-        if job.full or needs.full or self._settings.full or is_for_a_device:
+            return self._here.levels(backend)
+        if (backend or self._settings.backend) != "cpu":
             return [Level.FULL]
         return [Level.LEAN, Level.WIDE, Level.FULL]
 
@@ -108,25 +110,25 @@ class Remote(Provider):
         is_full = level in (Level.FULL, Level.DOWNLOADED)
         prefix = hint_prefix(self._settings, self.patches, is_full, job.backend)
         backend = job.backend or self._settings.backend
-        bare = Job(subject, backend=backend, configured_as=job.configured_as, metric=job.metric)
+        bare = Job(subject, backend=backend, configured_as=job.configured_as)
         hints = tuple(prefix + name for name in names)
         return Order(bare, replace(needs, model=None, notes=()), level, hints)
 
-    def _wish(self, order: Order, worker: str = "") -> Wish:
-        same_kind = bool(order.job.metric) or order.needs.inference or order.needs.for_a_command
-        return Wish(str(order.job.backend), same_kind, order.hints[0], worker)
+    def _placement(self, order: Order, worker: str = "") -> Placement:
+        same_kind = order.needs.is_timed or order.needs.inference or order.needs.for_a_command
+        return Placement(str(order.job.backend), same_kind, order.hints[0], worker)
 
     def build(self, job: Job, needs: Needs, level: Level) -> Build:
         order = self._order(job, needs, level)
-        wish = self._wish(order)
-        unmade = RemoteBuild(Path(), level, wish.backend, order=order, worker="", read=None)
-        offers = self._workers.offers(wish.backend).values()
-        is_new = not any(wish.hint in offer.built for offer in offers)
-        with Progress(f"A worker is building {name_of(job)}") if is_new else nullcontext():
-            (key, sources), worker = self._workers.run(partial(_describe, unmade), wish)
-        offer = self._workers.offers(wish.backend).get(worker)
-        if offer and not offer.built.issuperset(order.hints):
-            offer.built.update(order.hints)
+        placement = self._placement(order)
+        unmade = RemoteBuild(Path(), level, placement.backend, order=order, worker="", read=None)
+        capabilities = self._workers.capabilities(placement.backend).values()
+        is_new = not any(placement.hint in capability.built for capability in capabilities)
+        with Progress(f"A worker is building {job.name}") if is_new else nullcontext():
+            (key, sources), worker = self._workers.run(partial(_describe, unmade), placement)
+        capability = self._workers.capabilities(placement.backend).get(worker)
+        if capability and not capability.built.issuperset(order.hints):
+            capability.built.update(order.hints)
             if isinstance(job.subject, str):
                 logger.info("%s is built on %s", short(job.subject), worker)
         return replace(unmade, prefix=Path(key), worker=worker, read=sources)
@@ -136,14 +138,19 @@ class Remote(Provider):
 
     def run_beside(self, build: Build, work: Callable[[], T]) -> T:
         assert isinstance(build, RemoteBuild)
-        value, _ = self._workers.run(work, self._wish(build.order, build.worker))
+        value, _ = self._workers.run(work, self._placement(build.order, build.worker))
         return value
 
-    def together(self, work: Callable[[], T]) -> T:
-        return self._workers.together(work)
+    def one_machine(self) -> AbstractContextManager[None]:
+        return self._workers.only_one()
 
     def already_built(self, full: bool) -> set[str]:
         prefix = hint_prefix(self._settings, self.patches, full, None)
-        offers = self._workers.offers(self._settings.backend).values()
-        hints = (hint for offer in offers for hint in offer.built if hint.startswith(prefix))
+        capabilities = self._workers.capabilities(self._settings.backend).values()
+        hints = (
+            hint
+            for capability in capabilities
+            for hint in capability.built
+            if hint.startswith(prefix)
+        )
         return {hint.removeprefix(prefix) for hint in hints}

@@ -9,18 +9,25 @@ from pathlib import Path
 
 from llama_bisect.cluster.messages import (
     SECONDS_OF_SILENCE,
+    Capability,
     Expired,
-    Offer,
     Order,
     Reply,
     Session,
-    version,
 )
 from llama_bisect.cluster.receiving import Blobs, Unpacker, pack_reply
-from llama_bisect.resources import Resources
-from llama_build import Build, Host, HostError
+from llama_bisect.providers import Provider, open_provider
+from llama_bisect.version import version
+from llama_build import Build, Host, HostError, open_source
 from llama_build.cache import digest
 from llama_build.system.identity import identity
+
+
+def _provider(host: Host, session: Session) -> Provider:
+    settings = session.settings
+    return open_provider(
+        host, settings, lambda: open_source(host, str(settings.repo), settings.backend)
+    )
 
 
 class _Service:
@@ -32,7 +39,7 @@ class _Service:
         self.has_ended = threading.Event()
         self.busy = threading.Lock()
         threading.Thread(target=self._close_in_time, args=[session], daemon=True).start()
-        self.provider = Resources(session.settings, self.host).provider
+        self.provider = _provider(self.host, session)
         self.blobs = Blobs(self.host.cache)
         self._builds: dict[str, Build] = {}
 
@@ -98,13 +105,15 @@ def _serving(session: Session) -> Iterator[_Service]:
                 raise Expired
 
 
-def offer(session: Session, backend: str) -> Offer:
+def capability(session: Session, backend: str) -> Capability:
     """Raises `BuildError` if this machine cannot serve. It waits for no other run's work."""
     with Host() as host:
-        provider = Resources(session.settings, host).provider
+        provider = _provider(host, session)
         provider.prepare([backend])
         versions = provider.versions
-        return Offer(digest(identity(backend), versions), versions, set(host.cache.keys("built")))
+        return Capability(
+            digest(identity(backend), versions), versions, set(host.cache.keys("built"))
+        )
 
 
 def receive(session: Session, parcel: Mapping[str, bytes]) -> None:

@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from llama_bisect.commands.subjects import Subject
-from llama_bisect.jobs import Needs
 from llama_bisect.lab import Lab
+from llama_bisect.observations import Needs
 from llama_build import Build, InputError
 from llama_build.install import install
 
@@ -26,8 +26,8 @@ def build(
         except OSError as error:
             raise InputError(f"cannot install into {prefix}: {error.strerror}") from error
     provider = lab.resources.provider.local
-    job, needs = subject.job(), Needs(full=True, programs=targets)
-    built = provider.build(job, needs, provider.levels(job, needs)[0])
+    job, needs = subject.job(), Needs(programs=targets)
+    built = provider.build(job, needs, provider.levels(job.backend)[-1])
     if not destination:
         return built
     install(built, destination)

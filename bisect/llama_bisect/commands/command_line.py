@@ -2,16 +2,15 @@
 
 from collections.abc import Sequence
 
-from llama_bisect.inputs.cases import Case
-from llama_bisect.lab import Lab
+from llama_bisect.resources import Resources
 from llama_build.system.shells import users_shell
 from llama_build.urls import without_secrets
 
 
-def command_line(lab: Lab, task: Sequence[str], case: Case) -> str:
-    settings = lab.resources.settings
+def command_line(resources: Resources, task: Sequence[str], inputs: Sequence[str]) -> str:
+    settings = resources.settings
     values = {
-        "--repo": lab.source.name,
+        "--repo": resources.source.name,
         "--model": settings.model and without_secrets(str(settings.model)),
         "--convert": settings.convert,
         "--pre-tokenizer": settings.pre_tokenizer,
@@ -22,7 +21,11 @@ def command_line(lab: Lab, task: Sequence[str], case: Case) -> str:
         "--cuda-arch": settings.cuda_arch,
         "--timeout": settings.timeout,
     }
-    switches = {"--full": settings.full, "--trust-remote-code": settings.trust_remote_code}
+    switches = {
+        "--full": settings.full,
+        "--lean": settings.lean,
+        "--trust-remote-code": settings.trust_remote_code,
+    }
     words = ["llama-bisect", *task]
     for option, value in values.items():
         if value:
@@ -33,5 +36,7 @@ def command_line(lab: Lab, task: Sequence[str], case: Case) -> str:
         words += ["-D", f"{key}={text}"]
     for key, override in settings.overrides.items():
         words += ["--override", f"{key}={type(override).__name__}:{override}"]
+    for name in settings.watch if settings.watch != ("tokens",) else ():
+        words += ["--watch", name]
     words += [switch for switch, is_on in switches.items() if is_on]
-    return users_shell().command([*words, *lab.oracle.options(case)])
+    return users_shell().command([*words, *inputs])

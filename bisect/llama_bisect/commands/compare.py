@@ -1,28 +1,123 @@
-"""Show several revisions side by side."""
+"""Observe given revisions, with no search: `tokenize`, `compare` and `check`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from llama_bisect.commands.costs import Costs
 from llama_bisect.commands.subjects import Subject
-from llama_bisect.inputs.cases import require_cases
+from llama_bisect.commands.work import Work
+from llama_bisect.engine.endpoints import forgotten_specials, scope
+from llama_bisect.engine.judging import Effort, Verdict, judge
+from llama_bisect.engine.sampler import Sampler
+from llama_bisect.inputs.cases import Case
 from llama_bisect.lab import Lab
+from llama_bisect.observations import Job, Observation, Outcome
 from llama_bisect.resources import Cases
-from llama_bisect.results import Column, Comparison
+from llama_bisect.results import Check, Column, Comparison, Tokenization
+from llama_build import InputError
+
+_MOST_SHOWN = 20
+
+
+def _observe(
+    work: Work, cases: Sequence[Case], subjects: Sequence[tuple[str, Job]]
+) -> tuple[Sampler, dict[str, Column]]:
+    """A column for each subject, after one for what is known to be right, if anything is."""
+    resources, every = work.resources, range(len(cases))
+    jobs = {f"{at} {name}": replace(job, cases=cases) for at, (name, job) in enumerate(subjects)}
+    sampler, columns = Sampler(work.without_search(list(jobs.values())), cases), {}
+    if any(expected := resources.expected(cases)):
+        name = "reference" if resources.reference else "expected"
+        unknown = Observation(Outcome.UNSUPPORTED, detail="no ids were given for this case")
+        sampler.state(name, [answer or unknown for answer in expected])
+        columns[name] = Column(name, sampler.first[name])
+    sampler.jobs.update(jobs)
+    sampler.add(jobs, every)
+    for (key, job), (name, _) in zip(jobs.items(), subjects, strict=True):
+        revision = resources.source.describe(job.subject) if isinstance(job.subject, str) else None
+        columns[key] = Column(name, sampler.first[key], revision)
+    return sampler, columns
 
 
 def compare(lab: Lab, revisions: Sequence[str], cases: Cases) -> Comparison:
     """One column for each revision, after one for the reference if there is one."""
-    costs = Costs(lab)
-    given = require_cases(lab.cases(cases))
-    names = [revisions] if isinstance(revisions, str) else revisions
-    subjects = [Subject.parse(lab, name) for name in names]
-    lab.prepare(subject.backend for subject in subjects)
-    probes = lab.observer.observe_all(subject.job(given) for subject in subjects)
-    columns = [
-        Column(subject.name, probe, lab.source.describe(subject.revision))
-        for subject, probe in zip(subjects, probes, strict=True)
-    ]
-    if right := lab.resources.expected_column(given):
-        columns.insert(0, right)
-    differing = lab.oracle.differing([column.probe for column in columns])
-    return costs.add_to(Comparison(cases=given, columns=columns, differing=differing), probes)
+    work, names = Work(lab.resources), [revisions] if isinstance(revisions, str) else revisions
+    given = work.cases(cases)
+    subjects = [(name, Subject.parse(lab, name).job()) for name in names]
+    sampler, columns = _observe(work, given, subjects)
+    result = Comparison(cases=given, columns=list(columns.values()))
+    every, differing, keys = range(len(given)), set(), list(columns)
+    # A reference states only ids, so the revisions are held against the first of them too.
+    for first in keys[: 1 + len(keys) - len(names)]:
+        for other in keys[keys.index(first) + 1 :]:
+            verdicts = judge(sampler, first, other, every, Effort(1, most_pairs=0)).verdicts
+            differing |= {it.case for it, verdict in verdicts.items() if verdict != Verdict.SAME}
+            for case in every:
+                outcomes = {sampler.typical(key, case).outcome for key in (first, other)}
+                differing |= {case} if len(outcomes) > 1 else set()
+    if sampler.varying:
+        result.notes.append("a revision answered differently twice, which counts as a difference")
+    result.differing, result.proven = sorted(differing), not sampler.observer.is_lean
+    return work.finish(result, (column.probe for column in result.columns))
+
+
+def tokenize(lab: Lab, revision: str, cases: Cases) -> Tokenization:
+    """One revision's tokens. A request that its era cannot meet is an error."""
+    unjudged = [replace(case, ids=None) for case in lab.resources.complete(cases)]
+    result = Tokenization(**vars(compare(lab, [revision], unjudged)))
+    if all(seen.outcome == Outcome.UNSUPPORTED for seen in result.results):
+        raise InputError(f"{revision}: {result.results[0].detail}")
+    return result
+
+
+def check(lab: Lab, cases: Cases, *, good: str | None = None) -> Check:
+    """Judge the work tree by the cases' own ids, the reference, or the revision `good`."""
+    work = Work(lab.resources)
+    given, source = work.cases(cases), lab.resources.source
+    if bool(good) == (bool(lab.reference) or any(case.ids is not None for case in given)):
+        raise InputError(
+            "say what is right with one of --expect, --reference, --good or cases with ids"
+        )
+    if not source.work_tree().is_llama_cpp:
+        raise InputError(f"{source.name} is not a llama.cpp clone")
+    subjects = [("good", Subject.parse(lab, good).job())] if good else []
+    sampler, columns = _observe(work, given, [*subjects, ("work tree", Job(None))])
+    (right, tree), every, observer = columns, range(len(given)), sampler.observer
+    usual = observer.descriptions[0]
+    effort = Effort(2, usual.runs, usual.seconds)
+    for number, answer in enumerate(columns[right].probe.results, 1):
+        if not answer.ok:
+            name = columns[right].name
+            raise InputError(f"the {name} answer to case {number} is missing ({answer.summary})")
+    judgement = judge(sampler, right, tree, every, effort)
+
+    def can_be_judged(case: int) -> bool:
+        """A model that does not load is the fault only where its weights are what is watched."""
+        seen, runs_it = sampler.typical(tree, case), observer.oracle_of(given[case]).needs_weights
+        return seen.was_tried or (runs_it and seen.outcome == Outcome.LOAD_ERROR)
+
+    # A failure that came and went is a fault too, unless the good side has it as well.
+    unknown = judgement.that_are(Verdict.UNKNOWN)
+    symptoms = judgement.that_are(Verdict.DIFFERENT)
+    symptoms += [it for it in unknown if right not in sampler.varying[it]]
+    wrong = sorted({it.case for it in symptoms if can_be_judged(it.case)})
+    unjudged = [case for case in every if not can_be_judged(case)] + [it.case for it in unknown]
+    verdict, shown, notes = "good", [], [scope(observer)]
+    if wrong:
+        verdict, shown = "bad", wrong[:_MOST_SHOWN]
+        sides = (sampler.typical(name, wrong[0]) for name in (tree, right))
+        notes = list(filter(None, [forgotten_specials(*sides)]))
+        if len(given) > 1:
+            notes.append(f"{len(wrong)} of {len(given)} cases are wrong")
+    elif unjudged:
+        verdict, shown, notes = "skip", unjudged[:1], []
+    if sampler.varying:
+        notes.append("the answers vary from run to run")
+    result = Check(
+        verdict=verdict,
+        cases=[given[case] for case in shown],
+        columns=[replace(column, probe=column.probe.only(shown)) for column in columns.values()],
+        differing=list(range(len(shown))),
+        notes=notes,
+        proven=not observer.is_lean,
+    )
+    return work.finish(result, [columns[tree].probe])

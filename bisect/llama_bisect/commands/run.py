@@ -1,30 +1,27 @@
-"""Find the commit that changed a behaviour."""
+"""Search a range: `run` finds the cause of a difference, and `timeline` lists every change."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from llama_bisect.commands.command_line import command_line
-from llama_bisect.commands.costs import Costs
 from llama_bisect.commands.subjects import split_range
-from llama_bisect.engine.regression import MOST_RUNS, Regression
-from llama_bisect.engine.routes import bisect
+from llama_bisect.commands.work import Work
+from llama_bisect.engine.bisection import MOST_RUNS, Question
+from llama_bisect.engine.observer import Observer
+from llama_bisect.engine.proof import Binaries, answer
 from llama_bisect.engine.stepping_back import step_back
-from llama_bisect.inputs.cases import Case
+from llama_bisect.engine.timeline import Timeline
+from llama_bisect.inputs.cases import Case, Kind
 from llama_bisect.inputs.metric import Metric
 from llama_bisect.lab import Lab
+from llama_bisect.observations import Job
+from llama_bisect.oracles.tokens.facts import differences
 from llama_bisect.quoting import short
 from llama_bisect.resources import Cases
-from llama_bisect.results import Bisection
-from llama_bisect.stages import search_in_two_stages
+from llama_bisect.results import Bisection, Status
+from llama_bisect.search.boundaries import main_line
 from llama_build import InputError
-
-
-def _require_a_judge(lab: Lab, cases: Sequence[Case], metric: Metric | None) -> None:
-    has_expectation = lab.reference or any(case.ids is not None for case in cases)
-    if metric or not (has_expectation or lab.oracle.knows_what_is_right):
-        raise InputError(
-            "give --good, or say what is right with --expect, --reference, --exit-code or --crashes"
-        )
 
 
 def run(
@@ -49,50 +46,130 @@ def run(
     `repeat` is how often to observe a revision before believing that it is well.
     `max_runs` ends a search under noise, with a range.
     """
-    for name, number in {
-        "--repeat": 1 if repeat is None else repeat,
-        "--max-runs": max_runs,
-    }.items():
+    for name, number in (("--repeat", 1 if repeat is None else repeat), ("--max-runs", max_runs)):
         if not isinstance(number, int) or number < 1:
             raise InputError(f"{name} takes a whole number from 1 up, not {number!r}")
-    measured = None if metric is None else Metric(metric)
     named_good, bad, backend = split_range(lab, bad if good is None else good, bad)
     with lab.changed(backend=backend):
-        costs = Costs(lab)
-        given = lab.cases(cases)
-        lab.oracle.check_cases(given)
-        if measured:
-            lab.oracle.check_metric(measured)
-            if len(given) > 1 or lab.reference or any(case.ids is not None for case in given):
-                raise InputError("--metric takes one input, and no --expect or --reference")
-        if good is None:
-            _require_a_judge(lab, given, measured)
-            bad = lab.source.resolve(bad)
-            lab.prepare(ends=[bad])
-            found = step_back(lab.observer, bad, given, lab.resources.expected(given), repeat or 1)
-            if isinstance(found, Bisection):
-                return costs.add_to(found, (column.probe for column in found.endpoints))
-            good = found
+        work = Work(lab.resources, None if metric is None else Metric(metric))
+        given, resources = work.cases(cases), lab.resources
+        has_expectation = bool(lab.reference) or any(case.ids is not None for case in given)
+        if metric and (len(given) > 1 or has_expectation):
+            raise InputError("--metric takes one input, and no --expect or --reference")
+        ends = resources.source.resolve(named_good), resources.source.resolve(bad)
+        question = Question(ends, given, resources.expected, repeat, max_runs)
+        question = replace(question, budget=budget if explain else None)
+        options = {"--metric": metric, "--repeat": repeat}
+        words = [str(word) for pair in options.items() if pair[1] for word in pair]
+        if good is not None:
+            result = _between(work, question, prebuilt, words)
+        elif metric or not (has_expectation or work.observer().descriptions[0].only_failures):
+            raise InputError(
+                "give --good, or say what is right with --expect, --reference, --exit-code or"
+                " --crashes"
+            )
         else:
-            good, bad = lab.source.resolve(named_good), lab.source.resolve(bad)
-        if good == bad:
-            raise InputError(f"--good and --bad are the same revision, {short(good)}")
-
-        def search(good: str, bad: str, hints: Sequence[str] = (), last: bool = True) -> Bisection:
-            base = lab.source.merge_base(good, bad)
-            lab.prepare(ends=[good, bad, base])
-            expected, trials = lab.resources.expected(given), budget if explain and last else None
-            question = Regression(lab.observer, (good, bad), base, given, expected, trials, hints)
-            return bisect(replace(question, metric=measured, repeat=repeat, most_runs=max_runs))
-
-        result = search_in_two_stages(lab, good, bad, search) if prebuilt else search(good, bad)
-        result.model, result.converted = lab.resources.model_name, bool(lab.convert)
+            result = _from_the_bad(work, question, prebuilt, words)
+        result.model, result.converted = resources.model_name, bool(lab.convert)
         result.backend = backend
-        words = ["run", "--good", good, "--bad", bad, *(["--prebuilt"] if prebuilt else [])]
-        if metric:
-            words += ["--metric", metric]
-        if repeat:
-            words += ["--repeat", str(repeat)]
-        result.command = command_line(lab, words, result.cases[0])
-        result.upstream_command = lab.oracle.upstream_command(result.cases[0])
-        return costs.add_to(result, (column.probe for column in result.endpoints))
+        return work.finish(result, (column.probe for column in result.endpoints))
+
+
+def _from_the_bad(work: Work, question: Question, prebuilt: bool, words: list[str]) -> Bisection:
+    """Lean builds may find the good revision. That there is none, only real ones can say."""
+    bad, cases, settings = question.ends[1], question.cases, work.resources.settings
+    real = work.prepare([Job(bad, cases)], [bad])
+    lean = None if settings.full else real.lean()
+    for observer in filter(None, [lean, None if lean and settings.lean else real]):
+        found = step_back(observer, bad, cases, question.expected(cases), question.repeat)
+        if isinstance(found, Bisection):
+            result = found
+        elif (
+            result := _between(work, replace(question, ends=(found, bad)), prebuilt, words)
+        ).changes:
+            break
+    return result
+
+
+def _between(work: Work, question: Question, prebuilt: bool, words: list[str]) -> Bisection:
+    good, bad = ends = question.ends
+    if good == bad:
+        raise InputError(f"--good and --bad are the same revision, {short(good)}")
+    base = work.resources.source.merge_base(good, bad)
+    observer = work.prepare([Job(end, question.cases) for end in ends], [*ends, base])
+    with _binaries(work, ends, base) if prebuilt else contextlib.nullcontext() as binaries:
+        result = answer(question, observer, binaries=binaries)
+    if prebuilt and not binaries:
+        result.notes.append("upstream published no two builds on a line between the endpoints")
+    if result.status == Status.NO_CHANGE and not observer.is_timed:
+        result.notes += _nearby(observer if result.proven else observer.lean(), question)
+
+    shown = {result.cases[0]: result.endpoints[0].probe.results[0]}
+    shown |= {change.case: change.before for change in result.changes if change.case not in shown}
+    told = [observer.oracle_of(case).reproduce(case, seen) for case, seen in shown.items()]
+    inputs = [word for options in dict.fromkeys(tuple(its) for its, _ in told) for word in options]
+    task = ["run", "--good", good, "--bad", bad, *["--prebuilt"] * prebuilt, *words]
+    result.command = command_line(work.resources, task, inputs)
+    result.upstream_command = told[0][1]
+    return result
+
+
+def _nearby(observer: Observer | None, question: Question) -> list[str]:
+    """For endpoints that agree on the input, whether their vocabularies do."""
+    case = observer and observer.descriptions[0].nearby
+    if not observer or not case or any(each.kind == Kind.VOCABULARY for each in question.cases):
+        return []
+    good, bad = observer.observe_all(Job(end, [case]) for end in question.ends)
+    lines = "; ".join(differences(good.results[0], bad.results[0]))
+    return [f"they do differ in the vocabulary, which --watch vocab bisects: {lines}"] * bool(lines)
+
+
+@contextlib.contextmanager
+def _binaries(work: Work, ends: tuple[str, str], base: str) -> Iterator[Binaries | None]:
+    from llama_build.prebuilt.releases import UpstreamBuilds
+    from llama_build.sources.git.history import GitSource
+
+    source, settings, host = work.resources.source, work.resources.settings, work.resources.host
+    if not isinstance(source, GitSource):
+        raise InputError("--prebuilt needs a git source: a clone or a URL")
+    if settings.patches or settings.convert:
+        raise InputError("--prebuilt cannot have --patch or --convert: binaries have no sources")
+    published, tip = UpstreamBuilds(host, settings.backend), ends[base == ends[0]]
+    line = main_line(source.history(base, tip).parents, base, tip) if base in ends else []
+    builds = published.builds_by_commit()
+    commits = {builds[commit]: commit for commit in line if commit in builds}
+    if len(commits) < 2:
+        yield None
+        return
+    first, *_, last = commits
+    theirs = (first, last) if base == ends[0] else (last, first)
+    resources = work.resources.with_settings(repo=published, defines={}, cuda_arch=None)
+    with contextlib.closing(resources):
+        resources.provider.prepare()
+        yield Binaries(work.observer(theirs, resources), theirs, commits)
+
+
+def timeline(
+    lab: Lab, first: str, last: str, cases: Cases = (), *, exhaustive: bool = False, seed: int = 0
+) -> Bisection:
+    """Test each revision that touches what is watched, and bisect wherever neighbours differ.
+
+    `exhaustive` tests every revision of the main line. Without cases, the audit's corpus is used.
+    """
+    first, last, backend = split_range(lab, first, last)
+    with lab.changed(backend=backend):
+        work, source = Work(lab.resources), lab.resources.source
+        first, last = source.resolve(first), source.resolve(last)
+        old = source.merge_base(first, last)
+        if old not in (first, last) or first == last:
+            raise InputError("a timeline needs two revisions of which one descends from the other")
+        ends = old, last if old == first else first
+        inputs: Sequence[Case] = lab.resources.complete(cases)
+        given = work.cases(inputs, may_be_none=True)
+        observer = work.prepare([Job(end, given) for end in ends], ends)
+        if not inputs:
+            given = [case for case, _ in work.corpus([Job(ends[1])], seed)] or given
+        question = Question(ends, given, lab.resources.expected, exhaustive=exhaustive)
+        result = answer(question, observer, Timeline)
+        result.converted = bool(lab.convert)
+        return work.finish(result, (column.probe for column in result.endpoints))

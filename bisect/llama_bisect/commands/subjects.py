@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from llama_bisect.inputs.cases import Case
-from llama_bisect.jobs import Job
 from llama_bisect.lab import Lab
+from llama_bisect.observations import Job
 from llama_build import InputError, Patch, backends
 
 
@@ -46,7 +46,7 @@ class Subject:
     @classmethod
     def parse(cls, lab: Lab, name: str) -> "Subject":
         revision, path, backend = split_subject(name)
-        resolved = lab.source.resolve(revision)
+        resolved = lab.resources.source.resolve(revision)
         return cls(name, resolved, Patch.read(path) if path else None, backend or lab.backend)
 
     def job(self, cases: Sequence[Case] = ()) -> Job:

@@ -1,13 +1,13 @@
 """Open a model's tokenizer in this process, with a library that is fetched or built for it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from llama_bindings import Tokenizer
 from llama_bindings.loading import Overrides
 from llama_bisect.commands.build import build
 from llama_bisect.commands.subjects import Subject
+from llama_bisect.commands.work import Work
 from llama_bisect.lab import Lab
 from llama_bisect.observations import Outcome
 from llama_build import Untestable
@@ -39,10 +39,13 @@ def tokenizer(
         jobs=jobs,
         cache=cache,
     ) as lab:
-        job = replace(Subject.parse(lab, revision).job(lab.cases([""])), full=True)
+        work = Work(lab.resources)
+        job = Subject.parse(lab, revision).job(work.cases([""]))
         file, _ = lab.resources.model_for(job)  # a wrong name shows before a long build
         library = build(lab, revision).library
-        [trial] = lab.observer.observe(job).results  # in a child, since a crash here would end us
+        [trial] = (
+            work.prepare([job]).observe(job).results
+        )  # in a child, since a crash here would end us
         if trial.outcome in (Outcome.CRASH, Outcome.TIMEOUT, Outcome.UNTESTABLE):
             raise Untestable(f"{revision} cannot open {lab.resources.model_name} ({trial.summary})")
         return Tokenizer(file.path, library, overrides=overrides)

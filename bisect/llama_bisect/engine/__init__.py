@@ -1,1 +1,1 @@
-"""The one pipeline under `run` and `timeline`: endpoints, search, confirm, explain."""
+"""From a question about revisions to a proven answer. `proof.py` is the place to start reading."""

@@ -1,31 +1,219 @@
-"""Describe a boundary for the user."""
+"""Describe what a search has found: the changes, the path that led to them, and the verdict."""
 
-from llama_bisect.engine.search import Search
-from llama_bisect.jobs import Job
-from llama_bisect.results import NO_INPUT, Change
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from llama_bisect.effects import Effect, as_confidence, figure
+from llama_bisect.engine.judging import Judgement
+from llama_bisect.engine.measuring import PairedRuns
+from llama_bisect.engine.noisy import Found, measure_part
+from llama_bisect.engine.sampler import Sampler
+from llama_bisect.inputs.metadata_diff import summarise
+from llama_bisect.observations import NOT_RUN, Job, Observation
+from llama_bisect.quoting import counted, short
+from llama_bisect.results import Change, Column, Step
 from llama_bisect.search.boundaries import Boundary
-from llama_build import Level
+from llama_build import Source
 
 
-def describe(search: Search, boundary: Boundary) -> Change:
-    observer, verdict = search.observer, search.criterion.verdict
-    before, after = search.probes[boundary.before[0]], search.probes[boundary.after]
-    candidates = [observer.source.describe(revision) for revision in boundary.candidates]
-    index = search.example(boundary)
+def by_boundary(found: Sequence[Found]) -> dict[Boundary, list[Found]]:
+    """The first of each is the one to show."""
+    groups = defaultdict(list)
+    for each in found:
+        groups[each.boundary].append(each)
+    return groups
+
+
+def describe(
+    sampler: Sampler, found: Sequence[Found], ends: Judgement, order: Sequence[str]
+) -> dict[Boundary, Change]:
+    """Oldest first."""
+    groups = by_boundary(found)
+    boundaries = sorted(groups, key=lambda boundary: order.index(boundary.after))
+    return {boundary: _change(sampler, groups[boundary], ends) for boundary in boundaries}
+
+
+def _change(sampler: Sampler, group: Sequence[Found], ends: Judgement) -> Change:
+    first, source = group[0], sampler.observer.source
+    boundary, across = first.boundary, first.across
+    old, new = boundary.before[0], boundary.after
+    candidates = [source.describe(revision) for revision in boundary.candidates]
     change = Change(
         revision=candidates[0] if boundary.proven else None,
-        previous=observer.source.describe(boundary.before[0]),
+        previous=source.describe(old),
         candidates=candidates,
-        case=search.cases[index] if search.cases else NO_INPUT,
-        before=before.results[index],
-        after=after.results[index],
-        level=after.level or before.level,
-        changed_cases=search.differing(boundary),
+        case=sampler.cases[first.symptom.case],
+        before=_example(sampler, first, is_after=False),
+        after=_example(sampler, first, is_after=True),
+        level=sampler.first[across.new if across else new].level or sampler.first[old].level,
+        aspects=list(dict.fromkeys(each.symptom.aspect.name for each in group)),
+        weight=ends.weight(first.symptom),
+        changed_cases=sorted({each.symptom.case for each in group}),
+        confidence=first.confidence,
+        effects=effects(across, ends) if across else [],
+        share=first.share if across else None,
     )
-
-    def is_new(library: str, converter: str) -> bool:
-        job = Job(library, search.cases, after.level == Level.FULL, converter_from=converter)
-        return verdict(observer.observe(job)) == verdict(after)
-
-    observer.oracle.add_details(change, before, after, is_new)
+    if sampler.observer.oracle_of(change.case).settings.convert and not first.shortfall:
+        _tell_the_side(sampler, first, change)
     return change
+
+
+def _example(sampler: Sampler, found: Found, is_after: bool) -> Observation:
+    """Where runs vary, one that shows what its side does more often than the other."""
+    case, runs = found.symptom.case, found.across
+    if not runs:
+        return sampler.typical(found.boundary.after if is_after else found.boundary.before[0], case)
+    has_the_event = (runs.size > 0) == is_after
+    samples = sampler.samples[runs.new if is_after else runs.old][case]
+    values = [runs.quantity.of({case: seen}) for seen in samples]
+    fits = [it == has_the_event if runs.quantity.is_rate else it is not None for it in values]
+    return samples[fits.index(max(fits))]
+
+
+def effects(runs: PairedRuns, ends: Judgement) -> list[Effect]:
+    """For a number, the other rows of its table follow, as the same pairs show them."""
+    others = [each.quantity for key, each in ends.measured.items() if key != runs.quantity.symptom]
+    rows = [replace(runs, quantity=row) for row in others if not row.is_rate]
+    return [each.effect for each in [runs, *rows * (not runs.quantity.is_rate)] if each.values]
+
+
+def has_the_change(sampler: Sampler, found: Found, job: Job) -> bool:
+    """Whether a tree that is no revision behaves as the later side of a change does."""
+    name, (case, aspect) = f"trial {len(sampler.jobs) + 1}", found.symptom
+    sampler.jobs[name] = job
+    sampler.add([name], [case])
+    seen = sampler.typical(name, case)
+    if seen.outcome in NOT_RUN:
+        return False
+    if found.across:
+        runs = measure_part(sampler, found.across.old, name, found.across)
+        return runs.is_established and runs.size / found.across.size > 0.5
+    before, after = (_example(sampler, found, is_after) for is_after in (False, True))
+    if not seen.agrees(before, aspect) or not seen.agrees(after, aspect):
+        return bool(seen.agrees(after, aspect))
+    old, own, new = (each.values[aspect] for each in (before, seen, after))
+    return aspect.distance(own, new) < aspect.distance(own, old)
+
+
+def _tell_the_side(sampler: Sampler, found: Found, change: Change) -> None:
+    """Cross each side's library with the other's converter."""
+    old, new = found.boundary.before[0], found.boundary.after
+    before, after = sampler.first[old].model, sampler.first[new].model
+    if before and after:
+        if before.key == after.key:
+            return
+        change.vocabulary_changes = summarise(before.metadata(), after.metadata())
+    by_library = has_the_change(sampler, found, Job(new, converter_from=old))
+    by_converter = has_the_change(sampler, found, Job(old, converter_from=new))
+    if by_library == by_converter:
+        change.side = "both"
+    elif by_converter:
+        change.side = "converter"
+
+
+def naming(source: Source, cause: Found, others: int) -> str:
+    boundary, role = cause.boundary, "fix" if cause.is_fix else "first bad revision"
+    old, new, count = boundary.before[0], boundary.after, len(boundary.candidates)
+    if cause.shortfall:
+        among = counted(count, "revision")
+        message = f"The {role} is in {short(old)}..{short(new)} ({among}): {cause.shortfall}."
+    elif boundary.proven:
+        message = f"The {role} is {short(new)}."
+    elif count > 1:
+        message = f"The {role} is one of {count}: revisions that cannot be judged hide which."
+    else:
+        message = (
+            f"The change arrives with {short(new)}, but not all of its parents were seen with the"
+            " old behaviour, so it may not be to blame."
+        )
+    commits = source.commits_between(old, new)
+    if commits and commits > 1:
+        message += f" The cause is among the {commits} commits after {old}."
+    elif commits is None and source.describe(new).upstream:
+        message += f" The cause is among the llama.cpp commits after {old}."
+    if cause.across:
+        message += f" The confidence is {as_confidence(cause.confidence)}."
+    return f"{message} The search met {counted(others, 'other change')}." if others else message
+
+
+def naming_several(causes: Sequence[Found]) -> str:
+    places = defaultdict(list)
+    for cause in causes:
+        place = "at" if cause.boundary.proven else "at or before"
+        places[f"{place} {short(cause.boundary.after)}"].append(cause.symptom.aspect.name)
+    each = [f"{' and '.join(dict.fromkeys(names))} {place}" for place, names in places.items()]
+    return f"Changes of equal weight have different causes: {'; '.join(each)}."
+
+
+def skipped_for_failing(path: Sequence[Step]) -> list[str]:
+    """A note for each way in which revisions could not be judged."""
+    groups = defaultdict(list)
+    for step in path:
+        if step.behaviour is None and step.seen:
+            groups[step.seen.failure].append(step)
+    notes = []
+    for failure, (first, *others) in groups.items():
+        who = short(first.revision) + (f" and {len(others)} more" if others else "")
+        why = ", for a failure that neither endpoint has" if failure else ""
+        notes.append(f"{who} could not be judged{why} ({first.summary})")
+    return notes
+
+
+def two_answers(sampler: Sampler, case: int) -> list[Column]:
+    """Of the first revision that has answered a case differently twice."""
+    for symptom, names in sampler.varying.items():
+        for name in filter(names.__contains__, sampler.first if symptom.case == case else ()):
+            usual = sampler.typical(name, case)
+            samples = sampler.samples[name][case]
+            other = next(seen for seen in samples if usual.agrees(seen, symptom.aspect) is False)
+            return [
+                Column(f"{short(name)}, {when}", replace(sampler.first[name], results=(seen,)))
+                for when, seen in (("once", usual), ("again", other))
+            ]
+    return []
+
+
+def path_of_runs(
+    sampler: Sampler, ends: PairedRuns, stages: Mapping[str, int | None]
+) -> list[Step]:
+    """Revisions of one stage have the same steps behind them. None is one that was skipped."""
+    quantity, case, effect = ends.quantity, ends.quantity.symptom.case, ends.effect
+    numbers = {} if quantity.is_rate else _without_drift(sampler, ends)
+    behaviours: dict[int, int] = {}
+    path = []
+    for name, stage in stages.items():
+        first, *repeats = sampler.samples[name].get(case) or sampler.first[name].results[:1]
+        events = (quantity.of({case: seen}) for seen in repeats if quantity.is_rate)
+        samples = tuple(value for value in numbers.get(name, events) if value is not None)
+        behaviour, summary, runs = None, first.summary, counted(len(samples), "run")
+        if stage is not None:
+            behaviour = behaviours.setdefault(stage, len(behaviours))
+        if stage is None or not samples:
+            samples = ()
+        elif quantity.is_rate:
+            summary = f"{effect.quantity} in {sum(samples):.0f} of {runs}"
+        else:
+            middle = f"{figure(quantity.middle(samples))} {effect.unit}".strip()
+            summary = f"{effect.quantity}: median {middle} of {runs}"
+        path.append(Step(name, behaviour, summary, sampler.first[name].level, samples=samples))
+    return path
+
+
+def _without_drift(sampler: Sampler, ends: PairedRuns) -> dict[str, list[float]]:
+    """Each run's number as it would have been, had its partner run been a typical one."""
+    quantity = ends.quantity
+    links = [PairedRuns(*names, quantity, pairs, 0) for names, pairs in sampler.pairs.items()]
+    links = sorted((link for link in links if link.values), key=lambda link: -len(link.values))
+    typical = {ends.old: ends.effect.before}
+    while link := next((it for it in links if (it.old in typical) != (it.new in typical)), None):
+        if link.old in typical:
+            typical[link.new] = quantity.moved(typical[link.old], link.size)
+        else:
+            typical[link.old] = quantity.moved(typical[link.new], -link.size)
+    samples = defaultdict(list)
+    for link in links:
+        for difference in link.differences if link.old in typical else ():
+            samples[link.new].append(quantity.moved(typical[link.old], difference))
+            samples[link.old].append(quantity.moved(typical[link.new], -difference))
+    return samples

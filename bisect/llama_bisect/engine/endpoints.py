@@ -1,133 +1,213 @@
-"""Judge the good and the bad endpoint: pick the case to follow, or say why there is none."""
+"""Judge the good and the bad endpoint: list the symptoms, or say why there is nothing to find."""
 
-import enum
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from llama_bisect.engine.errors import NoAnswer
-from llama_bisect.engine.pipeline import Start, cannot_be_tested
-from llama_bisect.engine.verdicts import Criterion, forgotten_specials, is_right
-from llama_bisect.observations import Observation, Outcome, Probe
-from llama_bisect.oracles.base import Aspect, Oracle
-from llama_bisect.quoting import short
+from llama_bisect.aspects import EXIT_STATUS, FAILURE, OUTPUT, Number, Weight
+from llama_bisect.effects import Scale
+from llama_bisect.engine.judging import Judgement, Verdict
+from llama_bisect.engine.measuring import PairedRuns
+from llama_bisect.engine.observer import Observer
+from llama_bisect.engine.sampler import Sampler, Symptom
+from llama_bisect.observations import NOT_RUN, Observation, Outcome
+from llama_bisect.quoting import counted, short
 from llama_bisect.results import Status
 
+_CHANCE_TO_MISS = 0.05
 
-class _Kind(enum.Enum):
-    """What the endpoints do with one case."""
 
-    DIFFER = enum.auto()
-    AGREE = enum.auto()
-    """And nothing says what is right, so a finer difference still counts."""
-    SETTLED = enum.auto()
-    """Both are right, or one cannot take the case."""
-    SWAPPED = enum.auto()
-    NEVER_RIGHT = enum.auto()
-    GOOD_FAILS = enum.auto()
+@dataclass(frozen=True)
+class Reason:
+    """Why no commit can be named. `case` is the one to show."""
+
+    status: Status
+    message: str
+    case: int = 0
+    notes: Sequence[str] = ()
+    runs: PairedRuns | None = None
+
+
+def is_right(seen: Observation, expected: Observation) -> bool:
+    return seen.ok and seen.ids == expected.ids
+
+
+def forgotten_specials(seen: Observation, expected: Observation | None) -> str | None:
+    """A note for ids that a user gave, if they seem to have been copied without BOS or EOS."""
+    given = expected.ids if expected and not expected.pieces else ()
+    if given and given in (seen.ids[1:], seen.ids[1:-1]):
+        return (
+            "the expected ids lack only the first token; if that is BOS, add it or use"
+            " --no-add-special"
+        )
+    return None
+
+
+def scope(observer: Observer) -> str:
+    """What an all-clear covers, and what it does not."""
+    descriptions = observer.descriptions
+    watched = "; ".join(each.watched for each in descriptions)
+    topics = [each.topic for each in descriptions]
+    unwatched = [item for each in descriptions for item in each.unwatched if item not in topics]
+    unwatched.append("what the runs answer" if observer.is_timed else "speed")
+    return f"watched: {watched}; not watched: {', '.join(dict.fromkeys(unwatched))}"
+
+
+def cannot_be_tested(sampler: Sampler, name: str, role: str) -> Reason | None:
+    results = sampler.first[name].results
+    if not all(seen.outcome in NOT_RUN for seen in results):
+        return None
+    message = f"The {role} {short(name)} cannot be tested: {results[0].detail}"
+    return Reason(Status.UNTESTABLE, message)
+
+
+def varies(sampler: Sampler, symptom: Symptom) -> Reason:
+    name = short(min(sampler.varying[symptom], key=list(sampler.first).index))
+    message = f"{name} answers differently when asked again, so no commit can be blamed."
+    advice = [each.if_unstable for each in sampler.observer.descriptions if each.if_unstable]
+    return Reason(Status.UNSTABLE, " ".join([message, *advice]), symptom.case)
 
 
 @dataclass(frozen=True)
 class Endpoints:
-    oracle: Oracle
-    revisions: tuple[str, str]
-    good: Probe
-    bad: Probe
-    expected: Sequence[Observation | None]
+    sampler: Sampler
+    good: str
+    bad: str
     good_is_older: bool
+    expected: Sequence[Observation | None]
+    judgement: Judgement
 
-    def examine(self) -> Start:
-        names = [f"The {role} revision {short(end)}" for role, end in self._roles()]
-        if reason := cannot_be_tested(names, [self.good, self.bad]):
-            return self._start(0, no_answer=reason)
-        cases: dict[_Kind, list[int]] = {kind: [] for kind in _Kind}
-        for index in range(len(self.good.results)):
-            cases[self._kind(index)].append(index)
+    def _sides(self, case: int) -> tuple[Observation, Observation]:
+        return self.sampler.typical(self.good, case), self.sampler.typical(self.bad, case)
 
-        if differing := cases[_Kind.DIFFER]:
-            # A wrong answer is quicker to prove than a crash, which needs full builds.
-            index = min(differing, key=lambda index: self.bad.results[index].broke)
-            return self._start(index, others=len(differing) - 1)
-        for index in cases[_Kind.AGREE]:
-            if aspect := self.oracle.finer_aspect(self.good, self.bad, index):
-                return self._start(index, aspect=aspect)
-        if swapped := cases[_Kind.SWAPPED]:
+    def symptoms(self) -> list[Symptom]:
+        """The heaviest first. Where the right ids are known, nothing lighter than they counts."""
+        if self._unsettled_failure():
+            return []
+        return [
+            symptom
+            for symptom in self.judgement.that_are(Verdict.DIFFERENT)
+            if not self._objection(symptom.case)
+            and (symptom.aspect.weight <= Weight.SUBSTANCE or not self.expected[symptom.case])
+        ]
+
+    def _unsettled_failure(self) -> Symptom | None:
+        """One that only the bad endpoint had, too seldom to search. Nothing may outweigh it."""
+        if any(it.aspect == FAILURE for it in self.judgement.that_are(Verdict.DIFFERENT)):
+            return None
+        for symptom in self.judgement.that_are(Verdict.UNKNOWN):
+            if symptom.aspect == FAILURE and self.good not in self.sampler.varying[symptom]:
+                return symptom
+        return None
+
+    def _objection(self, case: int) -> Reason | None:
+        """What keeps the good endpoint from saying what is right for a case."""
+        (good, bad), right = self._sides(case), self.expected[case]
+        failures = self.judgement.measured.get(Symptom(case, FAILURE))
+        if not good.ok or (good.failure and good.aspects == [FAILURE]):
+            return self._good_fails(case)
+        if failures and failures.is_established and failures.is_a_gain:
+            message = "The good revision is the worse: to find where that changed, swap them."
+            return Reason(Status.GOOD_FAILS, f"{message} {_course(failures)}", case, runs=failures)
+        if not right or not right.ok or is_right(good, right):
+            return None
+        if is_right(bad, right):
             message = "Only the bad revision gives the expected ids: swap --good and --bad."
-            return self._start(swapped[0], no_answer=NoAnswer(Status.SWAPPED, message))
-        if never := cases[_Kind.NEVER_RIGHT]:
-            return self._start(never[0], no_answer=self._never_right(never[0]))
-        if failing := cases[_Kind.GOOD_FAILS]:
-            return self._start(failing[0], no_answer=self._good_fails(failing[0]))
-        return self._start(0, no_answer=self._agreement(closely=not cases[_Kind.SETTLED]))
-
-    def _roles(self) -> list[tuple[str, str]]:
-        return list(zip(("good", "bad"), self.revisions, strict=True))
-
-    def _aspect(self, index: int) -> Aspect:
-        return self.oracle.aspect_among([self.good.results[index], self.bad.results[index]])
-
-    def _differ(self, index: int) -> bool:
-        key = self._aspect(index).key
-        return key(self.good.results[index]) != key(self.bad.results[index])
-
-    def _kind(self, index: int) -> _Kind:
-        good, bad, right = self.good.results[index], self.bad.results[index], self.expected[index]
-        if not self.oracle.can_be_good(good):
-            return _Kind.GOOD_FAILS
-        if right and right.ok and not is_right(good, right):
-            return _Kind.SWAPPED if is_right(bad, right) else _Kind.NEVER_RIGHT
-        if bad.outcome == Outcome.UNSUPPORTED:
-            return _Kind.SETTLED
-        if self._differ(index):
-            return _Kind.DIFFER
-        return _Kind.SETTLED if right else _Kind.AGREE
-
-    def _start(
-        self,
-        index: int,
-        aspect: Aspect | None = None,
-        others: int = 0,
-        no_answer: NoAnswer | None = None,
-    ) -> Start:
-        ends = [self.good.only([index]), self.bad.only([index])]
-        criterion = Criterion.for_one_change(aspect or self._aspect(index), ends)
-        notes, total = [], len(self.good.results)
-        if total > 1 and not no_answer:
-            notes.append(f"followed case {index + 1} of {total}; {others} more differ")
-        return Start(criterion, [index], notes, self.expected[index], no_answer)
-
-    def _never_right(self, index: int) -> NoAnswer:
+            return Reason(Status.SWAPPED, message, case)
         message = "Neither endpoint gives the expected ids"
-        if hint := forgotten_specials(self.good.results[index], self.expected[index]):
-            return NoAnswer(Status.NEVER_RIGHT, f"{message}, but for the good one {hint}.")
+        if hint := forgotten_specials(good, right):
+            return Reason(Status.NEVER_RIGHT, f"{message}, but for the good one {hint}.", case)
         message += ", so this is not a regression in this range."
-        if self._differ(index):
-            message += (
-                " They do differ from each other: leave out the expectation to find that change."
-            )
-        return NoAnswer(Status.NEVER_RIGHT, message)
+        if (good.ids, good.failure) != (bad.ids, bad.failure):
+            message += " They differ from each other: leave out the expectation to find that."
+        return Reason(Status.NEVER_RIGHT, message, case)
 
-    def _good_fails(self, index: int) -> NoAnswer:
-        good, bad = self.good.results[index], self.bad.results[index]
-        name = f"good revision {short(self.revisions[0])}"
+    def _good_fails(self, case: int) -> Reason:
+        (good, bad), name = self._sides(case), f"good revision {short(self.good)}"
         refuses_the_model = good.outcome == Outcome.LOAD_ERROR and self.good_is_older
         if refuses_the_model and (bad.ok or "unknown" in good.detail):
-            return NoAnswer(
-                Status.MODEL_TOO_NEW,
+            message = (
                 f"The model is too new for the {name} ({good.detail}). Choose a later good"
-                " revision, a file of that time, or --convert.",
+                " revision, a file of that time, or --convert."
             )
-        cause = f"{good.summary}: {good.detail}" if good.status and good.detail else good.summary
+            return Reason(Status.MODEL_TOO_NEW, message, case)
+        cause = f"{good.summary}: {good.detail}" if good.ok and good.detail else good.summary
         message = f"The {name} fails ({cause})."
-        if bad.ok and not bad.status:
+        if bad.ok and not bad.failure:
             message += " The bad one does not: to find where that changed, swap them."
-        return NoAnswer(Status.GOOD_FAILS, message)
+        return Reason(Status.GOOD_FAILS, message, case)
 
-    def _agreement(self, closely: bool) -> NoAnswer:
-        oracle = self.oracle
-        message = f"Both endpoints behave the same on {self.good.level} builds."
-        notes = [oracle.scope(len(self.good.results), closely), *oracle.advice(self.good)]
-        if difference := oracle.rounding(self.good, self.bad):
-            return NoAnswer(Status.ROUNDING, difference, notes=notes)
-        return NoAnswer(
-            Status.NO_CHANGE, oracle.remark_on_agreement(self.good) or message, notes=notes
-        )
+    def reason(self) -> Reason:
+        """For endpoints without a symptom."""
+        objections = filter(None, map(self._objection, range(len(self.expected))))
+        order = [Status.SWAPPED, Status.NEVER_RIGHT, Status.MODEL_TOO_NEW, Status.GOOD_FAILS]
+        if objection := min(objections, key=lambda it: order.index(it.status), default=None):
+            return objection
+        measured, unknown = self.judgement.measured, self.judgement.that_are(Verdict.UNKNOWN)
+        numbers = [runs for runs in measured.values() if not runs.quantity.is_rate and runs.values]
+        if numbers and not self._unsettled_failure():
+            return self._same_number(max(numbers, key=lambda runs: abs(runs.size)))
+        if unknown and (runs := measured.get(unknown[0])) and runs.values:
+            message = (
+                f"The answers vary, but the endpoints were not seen to differ. {_course(runs)}"
+            )
+            notes = ["--repeat N makes more runs"]
+            return Reason(Status.UNSTABLE, message, unknown[0].case, notes, runs)
+        if self.sampler.observer.is_timed:
+            return self._no_number()
+        return varies(self.sampler, unknown[0]) if unknown else self._agreement()
+
+    def _no_number(self) -> Reason:
+        for role, name in (("good", self.good), ("bad", self.bad)):
+            seen = self.sampler.typical(name, 0)
+            if not any(isinstance(aspect, Number) for aspect in seen.aspects):
+                message = f"The {role} revision {short(name)} cannot be measured ({seen.summary})."
+                return Reason(Status.GOOD_FAILS if role == "good" else Status.UNTESTABLE, message)
+        return Reason(Status.UNTESTABLE, "The endpoints' runs have no number in common.")
+
+    def _same_number(self, runs: PairedRuns) -> Reason:
+        least, notes = runs.quantity.least_change, [scope(self.sampler.observer)]
+        message = f"The endpoints were not seen to differ. {_course(runs)} {_what_would_show(runs)}"
+        if runs.doubt <= runs.allowed_doubt and least:
+            message = f"The endpoints differ by under {least:.0%}, which counts as none."
+            message += f" {_course(runs)}"
+        if not runs.is_within(0):  # otherwise the runs stopped because they had settled it
+            notes.append("a larger --repeat N makes more pairs of runs")
+        return Reason(Status.NO_CHANGE, message, notes=notes, runs=runs)
+
+    def _agreement(self) -> Reason:
+        observer, runs = self.sampler.observer, int(self.sampler.runs(self.bad, 0))
+        notes = [scope(observer)]
+        if runs > 1:
+            once_in = round(1 / (1 - _CHANCE_TO_MISS ** (1 / runs)))
+            notes[0] += (
+                f". The bad revision ran {counted(runs, 'time')}, so a fault that shows less than"
+                f" once in {max(once_in, 2)} runs needs --repeat N"
+            )
+        notes += [each.advice for each in observer.descriptions if each.advice][:1]
+        for case, aspect in self.judgement.that_are(Verdict.SAME):
+            if apart := aspect.rounding(*(seen.get(aspect) for seen in self._sides(case))):
+                message = f"The endpoints differ only by rounding: {apart}."
+                return Reason(Status.ROUNDING, message, case, notes)
+        good, level = self.sampler.typical(self.good, 0), self.sampler.first[self.good].level
+        message = f"Both endpoints behave the same on {level} builds."
+        if status := good.get(EXIT_STATUS):
+            message = f"The command fails alike at both endpoints, with exit status {status}."
+        elif good.get(OUTPUT) == b"":
+            message = "The command prints nothing, or --match finds nothing, at either endpoint."
+        return Reason(Status.NO_CHANGE, message, notes=notes)
+
+
+def _course(runs: PairedRuns) -> str:
+    return f"From good to bad, {runs.effect.quantity} went {runs.effect.summary}."
+
+
+def _what_would_show(runs: PairedRuns) -> str:
+    """A change as large as the interval is wide passes the test nearly always."""
+    size, is_ratio = max(runs.width, runs.quantity.least_change), runs.quantity.scale == Scale.RATIO
+    if size == math.inf or (is_ratio and size > math.log(2)):
+        return "The runs vary too much to tell: make them longer, or make more."
+    if not size:
+        return "Any change would have been seen."
+    amount = f"{math.expm1(size):.1%}" if is_ratio else f"{size:.3g}"
+    return f"A change of more than {amount} would have been seen."

@@ -1,94 +1,106 @@
 """Narrow a change down to a small input and the hunks that cause it."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 
-from llama_bisect.engine.search import Search
+from llama_bisect.engine.changes import has_the_change
+from llama_bisect.engine.noisy import Found
+from llama_bisect.engine.sampler import Sampler
 from llama_bisect.inputs.cases import Case, Kind
-from llama_bisect.jobs import Job
-from llama_bisect.observations import Observation, Outcome
+from llama_bisect.observations import Job, Observation, Outcome
 from llama_bisect.results import Change, Explanation
 from llama_bisect.search.shrink import shrink_set, shrink_texts
-from llama_build import Level, upstream
+from llama_build import upstream
 from llama_build.hunks import Difference, Hunk
 
 logger = logging.getLogger(__name__)
 
 
-def _sides(change: Change) -> list[str]:
-    return [change.previous.id, change.candidates[-1].id]
-
-
-def smallest_input(search: Search, change: Change) -> tuple[Case, Observation, Observation]:
+def smallest_input(
+    sampler: Sampler, found: Found, change: Change
+) -> tuple[Case, Observation, Observation]:
     """A short text on which the two sides still differ in the same way, and what each does."""
-    outcomes = (change.before.outcome, change.after.outcome)
-    is_dear = Outcome.TIMEOUT in outcomes or not search.observer.oracle.cases_are_cheap
-    if not search.cases or is_dear or change.case.kind != Kind.TEXT:
+    observer, outcomes = sampler.observer, (change.before.outcome, change.after.outcome)
+    is_dear = Outcome.TIMEOUT in outcomes or not observer.oracle_of(change.case).cases_are_cheap
+    if is_dear or found.across or change.case.kind != Kind.TEXT:
         return change.case, change.before, change.after
-    key, full = search.criterion.aspect.key, change.level == Level.FULL
+    sides, aspect = (found.boundary.before[0], found.boundary.after), found.symptom.aspect
     seen = {change.case.text: (change.before, change.after)}
 
     def shows(trials: list[tuple[int, bytes]]) -> list[bool]:
         texts = [text for _, text in trials]
         cases = [replace(change.case, text=text) for text in texts]
-        old, new = search.observer.observe_all(Job(side, cases, full) for side in _sides(change))
+        old, new = observer.observe_all(Job(side, cases) for side in sides)
         pairs = list(zip(old.results, new.results, strict=True))
         seen.update(zip(texts, pairs, strict=True))
-        return [(a.outcome, b.outcome) == outcomes and key(a) != key(b) for a, b in pairs]
+        return [
+            (a.outcome, b.outcome) == outcomes and a.agrees(b, aspect) is False for a, b in pairs
+        ]
 
     [text] = shrink_texts([change.case.text], shows)
     return replace(change.case, text=text, ids=None, origin=()), *seen[text]
 
 
-def explain(search: Search, change: Change, budget: int) -> Explanation:
-    """Try subsets of the culprit's hunks on its parent, at most `budget` of them."""
-    observer, key = search.observer, search.criterion.aspect.key
+def explain(causes: Sequence[tuple[Sampler, Found]], change: Change, budget: int) -> Explanation:
+    """`causes` is the same change as each kind of build showed it, the cheapest first.
+
+    Hunks are sought on the cheapest builds, and count only once the last kind bears them out.
+    """
+    (sampler, found), observer = causes[-1], causes[-1][0].observer
     logger.info("Explaining the change")
-    case, before, after = smallest_input(search, change)
-    departure = observer.oracle.departure(change)
+    case, before, after = smallest_input(sampler, found, change)
+    departure = observer.oracle_of(case).departure(change.before, change.after)
     if not observer.provider.has_sources:
         return Explanation(case, before, after, [], 0, complete=True, departure=departure)
-    difference = Difference(*(observer.provider.tree(Job(side)) for side in _sides(change)))
-    suspects, rest = _by_relevance(search, change, difference)
-    trials = 0
-
-    def has_the_change(hunks: list[Hunk]) -> bool:
-        job = Job(difference.apply([*rest, *hunks]), search.cases, change.level == Level.FULL)
-        return key(observer.observe(job).results[0]) == key(change.after)
-
-    def shows(hunks: list[Hunk]) -> bool:
-        nonlocal trials
-        trials += 1
-        if trials > budget:
-            return False
-        logger.info("Trying %d of %d hunks", len(hunks), len(suspects))
-        return has_the_change(hunks)
-
-    if not suspects or (rest and has_the_change([])):  # a script reads what no compiler does
-        suspects, rest = difference.hunks, []
-    hunks = shrink_set(suspects, shows)
-    complete = trials <= budget
+    sides = found.boundary.before[0], found.boundary.after
+    difference = Difference(*(observer.provider.tree(Job(side)) for side in sides))
+    for cause in causes:
+        hunks, rest, complete = _shrink(*cause, difference, budget)
+        is_proven = cause is causes[-1] or len(hunks) == len(difference.hunks)
+        if is_proven or has_the_change(sampler, found, Job(difference.apply([*rest, *hunks]))):
+            break
     return Explanation(case, before, after, hunks, len(difference.hunks), complete, departure)
 
 
+def _shrink(
+    sampler: Sampler, found: Found, difference: Difference, budget: int
+) -> tuple[list[Hunk], list[Hunk], bool]:
+    """The hunks that cause it, those that every trial got, and whether the budget sufficed."""
+    suspects, rest = _by_relevance(sampler, found, difference)
+    trials = 0
+
+    def suffice(hunks: list[Hunk]) -> bool:
+        return has_the_change(sampler, found, Job(difference.apply([*rest, *hunks])))
+
+    def suffice_within_the_budget(hunks: list[Hunk]) -> bool:
+        nonlocal trials
+        trials += 1
+        if trials <= budget:
+            logger.info("Trying %d of %d hunks", len(hunks), len(suspects))
+        return trials <= budget and suffice(hunks)
+
+    if not suspects or (rest and suffice([])):  # a script reads what no compiler does
+        suspects, rest = difference.hunks, []
+    return shrink_set(suspects, suffice_within_the_budget), rest, trials <= budget
+
+
 def _by_relevance(
-    search: Search, change: Change, difference: Difference
+    sampler: Sampler, found: Found, difference: Difference
 ) -> tuple[list[Hunk], list[Hunk]]:
     """The hunks that can be the cause, and those that every trial gets: CMake may list them."""
-    observer = search.observer
-    jobs = [Job(side, search.cases, change.level == Level.FULL) for side in _sides(change)]
-    levels = [level for side in _sides(change) if (level := search.probes[side].level)]
-    if len(levels) < len(jobs):  # one side does not convert, and so was never built
-        return difference.hunks, []
-    needs = list(map(observer.needs, jobs))
-    sources = [build.sources for build in map(observer.provider.build, jobs, needs, levels)]
-    settings = observer.oracle.settings
+    observer, case = sampler.observer, sampler.cases[found.symptom.case]
+    jobs = [Job(side, [case]) for side in (found.boundary.before[0], found.boundary.after)]
+    if len(builds := list(filter(None, map(observer.build, jobs)))) < len(jobs):
+        return difference.hunks, []  # one side does not convert, and so was never built
+    sources, oracle = [build.sources for build in builds], observer.oracle_of(case)
+    with_programs = bool(oracle.needs(jobs[0]).programs)
 
     def matters(path: str) -> bool:
-        if settings.convert and upstream.CONVERTER.match(path):
+        if oracle.settings.convert and upstream.CONVERTER.match(path):
             return True
         if None in sources or upstream.CMAKE.match(path):
-            return upstream.may_be_built(path, settings.backend, bool(needs[0].programs))
+            return upstream.may_be_built(path, oracle.settings.backend, with_programs)
         return any(path in each for each in sources if each)
 
     suspects = [hunk for hunk in difference.hunks if matters(hunk.path)]

@@ -1,197 +1,272 @@
-"""The steps that answer `run` where observations vary: endpoints, search, confirm, conclude."""
+"""Narrow down a symptom whose runs vary: place each step of it, and confirm that on new runs."""
 
 import logging
 import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from llama_bisect.engine.contrast import Contrast, Effort, Reckoning, contrast
-from llama_bisect.engine.errors import NoAnswer
-from llama_bisect.engine.findings import conclude, record_path
-from llama_bisect.engine.gauges import Failures, Gauge, Number, OtherAnswers, fails
-from llama_bisect.engine.locator import ALLOWED_DOUBT
-from llama_bisect.engine.pipeline import cannot_be_tested, without_answer
-from llama_bisect.engine.regression import Regression
-from llama_bisect.engine.sampler import Sampler
-from llama_bisect.engine.steps import Steps
-from llama_bisect.inputs.cases import Case
-from llama_bisect.inputs.metric import Metric
-from llama_bisect.jobs import Job
-from llama_bisect.observations import Reading
+from llama_bisect.engine.guides import CheaperSearch, Priors
+from llama_bisect.engine.judging import ALLOWED_DOUBT, Effort, judge
+from llama_bisect.engine.measuring import PairedRuns
+from llama_bisect.engine.sampler import Sampler, Symptom
+from llama_bisect.engine.search import SoFar
+from llama_bisect.observations import NOT_RUN
 from llama_bisect.quoting import short
-from llama_bisect.results import NO_INPUT, Bisection, Status
-from llama_build import Level
+from llama_bisect.search.boundaries import Boundary, analyse, main_line
+from llama_bisect.search.culprit import find_culprit
+from llama_bisect.search.posterior import Posterior, Tally
 
 logger = logging.getLogger(__name__)
 
-# 300 pairs show a change of 3% under noise of 5%, or failures in one run of twenty.
-_LEAST_PAIRS, _MOST_PAIRS = 30, 300
-_PAIRS_FOR_A_PROOF = 13  # if all go one way
-_TRIAL_RUNS = 5
+_RANGE_DOUBT = 0.01
+_MOST_VOID = 5  # a revision is skipped once so many runs say nothing, for each that says something
+_LEAST_SHARE = 0.15  # a smaller part of the whole is neither sought nor blamed
+_SLACK_OF_A_RATE = 0.6  # it is known from about a dozen events, so this much of it may be luck
+_ERRORS_OF_A_REST = 2 / 6.6  # two standard errors; an interval reaches over three to each side
+_UNDOES = 2 / 3  # a later step the other way, of so much of its size, undoes a step
+# The search is sure already if runs behave as it assumes. This guards against their not doing so.
+_CONFIRMING_DOUBT = 0.01
+_HIGHEST_CONFIDENCE = 0.9999  # beyond that, the assumptions are the greater risk
 
 
-def follow_a_number(question: Regression, metric: Metric) -> Bisection:
-    sampler = Sampler(question.observer, Job(None, question.cases, full=True, metric=metric))
-    result = _begin(question, sampler, question.cases)
-    try:
-        gauges = _numbers(question, sampler, metric)
-    except NoAnswer as reason:
-        return without_answer(result, reason)
-    least, most = _LEAST_PAIRS, _MOST_PAIRS
-    if question.repeat:
-        least = most = max(question.repeat, _PAIRS_FOR_A_PROOF)
-    result = _search(question, sampler, gauges, Effort(least, most, ALLOWED_DOUBT), result)
-    if result.culprit and metric.is_better(result.effects[0].after, result.effects[0].before):
-        result.message += " But by this number, the bad endpoint is the better one."
-    result.notes += question.observer.oracle.remarks_on_a_metric()
-    return result
+@dataclass(frozen=True)
+class Found:
+    """A place where a symptom changes."""
+
+    symptom: Symptom
+    boundary: Boundary
+    is_cause: bool = False
+    """This is the change that makes the endpoints differ in it."""
+    is_fix: bool = False
+    confidence: float = 1.0
+    across: PairedRuns | None = None
+    share: float = 1.0
+    shortfall: str = ""
+    """Why it is a range, unless skipped revisions are why."""
 
 
-def follow_a_rate(question: Regression, unstable: Bisection) -> Bisection:
-    """`unstable` shows two answers of one revision. It stands if there is nothing to count."""
-    oracle, (first, again) = question.observer.oracle, (end.probe for end in unstable.endpoints)
-    aspect, seen = oracle.aspect, [*first.results, *again.results]
-    if aspect.key(seen[0]) == aspect.key(seen[1]):
-        aspect = oracle.finer_aspect(first, again, 0) or aspect
-    logger.info("The answers vary, so runs are counted from here on")
-    cases = unstable.cases if question.cases else []
-    full = first.level == Level.FULL or any(one.broke for one in seen)
-    sampler = Sampler(question.observer, Job(None, cases, full))
-    result = _begin(question, sampler, cases)
-
-    trials = [sampler.run(question.ends[0]) for _ in range(_TRIAL_RUNS)]
-    answers = Counter(aspect.key(one) for one in trials if not fails(oracle, aspect, one))
-    gauges: list[Gauge] = [Failures(oracle, aspect)]
-    usual = [key for key, count in answers.items() if count > answers.total() / 2]
-    if usual:
-        gauges.append(OtherAnswers(oracle, aspect, usual[0]))
-    elif not any(fails(oracle, aspect, one) for one in seen + trials):
-        return unstable
-    pairs = 3 * (question.repeat or 0)  # one failure proves little
-    effort = Effort(max(pairs, _LEAST_PAIRS), max(pairs, _MOST_PAIRS), ALLOWED_DOUBT)
-    result = _search(question, sampler, gauges, effort, result)
-    if result.status == Status.UNSTABLE:
-        result.endpoints = unstable.endpoints
-    if result.effects and result.effects[0].quantity == OtherAnswers.quantity:
-        result.notes.append('"other answers" are any but the good revision\'s usual one')
-    return result
+def measure(sampler: Sampler, old: str, new: str, like: PairedRuns, effort: Effort) -> PairedRuns:
+    symptom = like.quantity.symptom
+    return judge(sampler, old, new, [symptom.case], effort, like.quantity).measured[symptom]
 
 
-def _begin(question: Regression, sampler: Sampler, cases: Sequence[Case]) -> Bisection:
-    logger.info("Warming up the endpoints %s and %s", *map(short, question.ends))
-    for end in question.ends:
-        sampler.warm_up(end)
-    columns = question.columns(sampler.first)
-    return Bisection(
-        status=Status.NO_CHANGE, message="", cases=list(cases) or [NO_INPUT], endpoints=columns
-    )
+def measure_part(
+    sampler: Sampler, old: str, new: str, whole: PairedRuns, doubt: float = _CONFIRMING_DOUBT
+) -> PairedRuns:
+    """A part is harder to see than the whole, so it gets up to three times the pairs."""
+    pairs, least = len(whole.pairs), _LEAST_SHARE * abs(whole.size)
+    effort = Effort(0, least_pairs=pairs, most_pairs=3 * pairs, allowed_doubt=doubt)
+    return measure(sampler, old, new, whole, replace(effort, negligible=least))
 
 
-def _readings(sampler: Sampler, revision: str, role: str) -> dict[str, Reading]:
-    name, seen = f"The {role} revision {short(revision)}", sampler.warm_up(revision)
-    if reason := cannot_be_tested([name], [sampler.first[revision]]):
-        raise reason
-    for _ in range(_TRIAL_RUNS):
-        if not seen.readings and (seen.status or not seen.ok) and seen.was_tried:  # by chance?
-            seen = sampler.run(revision)
-    if not seen.readings:
-        cause = f"{seen.summary}: {seen.detail}" if seen.ok and seen.detail else seen.summary
-        status = Status.GOOD_FAILS if role == "good" else Status.UNTESTABLE
-        raise NoAnswer(status, f"{name} cannot be measured ({cause}).")
-    return {reading.name: reading for reading in seen.readings}
-
-
-def _numbers(question: Regression, sampler: Sampler, metric: Metric) -> list[Gauge]:
-    good = _readings(sampler, question.ends[0], "good")
-    bad = _readings(sampler, question.ends[1], "bad")
-    gauges: list[Gauge] = [
-        Number(bad[name], min(good[name].value, bad[name].value) > 0, metric.least_change)
-        for name in bad
-        if name in good
+def _cause_among(steps: Sequence[Found]) -> Found | None:
+    """The largest that goes the whole's way, and that no later one undoes."""
+    lasting = [
+        step
+        for at, step in enumerate(steps)
+        if step.share > 0 and all(later.share > -_UNDOES * step.share for later in steps[at + 1 :])
     ]
-    if not gauges:
-        raise NoAnswer(Status.UNTESTABLE, "The endpoints' tables have no test in common.")
-    return gauges
+    return max(lasting, key=lambda step: step.share, default=None)
 
 
-def _search(
-    question: Regression,
-    sampler: Sampler,
-    gauges: Sequence[Gauge],
-    effort: Effort,
-    result: Bisection,
-) -> Bisection:
-    ends = contrast(sampler, *question.ends, gauges, effort)
-    result.effects = ends.effects
-    try:
-        _require_a_difference(ends.followed)
-        logger.info("%s: %s", result.effects[0].quantity, result.effects[0].summary)
-        whole = _from_the_base(question, sampler, ends, effort)
-    except NoAnswer as reason:
-        record_path(result, sampler, ends.followed.gauge, dict.fromkeys(sampler.first, 0))
-        return without_answer(result, reason)
-    conclude(question, sampler, whole, Steps(sampler, whole, question.most_runs), result)
-    return result
+class NoisySearch:
+    """`whole` is an established difference between a revision and a descendant of it."""
 
-
-def _require_a_difference(ends: Reckoning) -> None:
-    if not ends.values:
-        raise NoAnswer(Status.UNTESTABLE, "No pair of the endpoints' runs could be compared.")
-    effect = ends.effect
-    seen = f"From good to bad, {effect.quantity} went {effect.summary}."
-    if ends.gauge.is_rate:
-        if not ends.is_established:
-            message = f"The answers vary, but the endpoints were not seen to differ. {seen}"
-            raise NoAnswer(Status.UNSTABLE, message, notes=["--repeat N makes more runs"])
-        if ends.size < 0:
-            message = (
-                f"The good revision is the worse: to find where that changed, swap them. {seen}"
-            )
-            raise NoAnswer(Status.GOOD_FAILS, message)
-    elif not ends.is_established:
-        message = f"The endpoints were not seen to differ. {seen} {_what_would_show(ends)}"
-        if ends.doubt <= ends.allowed_doubt and ends.gauge.least_change:
-            least = f"{ends.gauge.least_change:.0%}"
-            message = f"The endpoints differ by under {least}, which counts as none. {seen}"
-        scope = (
-            "watched: the median of that number; not watched: what the runs answer, rare slow or"
-            " failing runs, and other inputs"
+    def __init__(
+        self,
+        sampler: Sampler,
+        whole: PairedRuns,
+        cheaper: CheaperSearch,
+        so_far: SoFar,
+        most_runs: int,
+    ) -> None:
+        self.sampler, self.cheaper, self.so_far = sampler, cheaper, so_far
+        case = whole.quantity.symptom.case
+        failures = {
+            seen.failure for end in (whole.old, whole.new) for seen in sampler.samples[end][case]
+        }
+        self._whole = replace(
+            whole, quantity=replace(whole.quantity, failures=frozenset({"", *failures}))
         )
-        if not ends.is_within(0):  # otherwise the runs stopped because they had settled it
-            scope += "; a larger --repeat N makes more pairs of runs"
-        raise NoAnswer(Status.NO_CHANGE, message, notes=[scope])
+        self.last_run = sampler.repeats + most_runs
+        self.skipped: set[str] = set()
+
+    def find(self, known: Sequence[Found]) -> list[Found]:
+        """All steps, oldest first.
+
+        The pairs that confirmed another symptom's `known` steps may already account for it.
+        """
+        whole = self._whole
+        for other in known:
+            if other.across and not other.shortfall:
+                across = replace(other.across, quantity=whole.quantity)
+                if self._counts(across, whole) and not self._leaves_a_rest(across, whole):
+                    return [
+                        replace(self._step(other.boundary, other.confidence, across), is_cause=True)
+                    ]
+        steps = self._within(whole)
+        if steps and not _cause_among(steps):  # they cancel out, so look behind them
+            steps += self._remainder(steps[-1].boundary.after, whole.new)
+        if cause := _cause_among(steps):
+            return [replace(step, is_cause=step is cause) for step in steps]
+        shortfall = (
+            f"no single one was confirmed to make {_LEAST_SHARE:.0%} of the difference for good,"
+            " so it may have crept in"
+        )
+        everything = self._step(self.all_between(whole.old, whole.new), 1 - whole.doubt, whole)
+        return [*steps, replace(everything, is_cause=True, shortfall=shortfall)]
+
+    def all_between(self, old: str, new: str) -> Boundary:
+        between = self.sampler.observer.source.history(old, new).parents
+        return Boundary((old,), new, tuple(between), proven=False)
+
+    def _step(self, boundary: Boundary, confidence: float, across: PairedRuns) -> Found:
+        symptom, share = across.quantity.symptom, across.size / self._whole.size
+        confidence = min(confidence, _HIGHEST_CONFIDENCE)
+        return Found(symptom, boundary, False, False, confidence, across, share)
+
+    def _within(self, total: PairedRuns) -> list[Found]:
+        boundary, confidence, is_final = _Locator(self, total).locate()
+        if not is_final:
+            step = self._step(boundary, confidence, total)
+            return [replace(step, shortfall="the runs ended first; raise --max-runs")]
+        steps = []
+        if across := self._confirm(boundary, total):
+            steps.append(self._step(boundary, confidence, across))
+            if not self._leaves_a_rest(across, total):
+                return steps
+        earlier = self._remainder(total.old, boundary.before[0])
+        return [*earlier, *steps, *self._remainder(boundary.after, total.new)]
+
+    def _leaves_a_rest(self, step: PairedRuns, total: PairedRuns) -> bool:
+        """Looking for a rest that is only noise would take longer than all else."""
+        rest, slack = abs(total.size - step.size), _LEAST_SHARE
+        if step.quantity.is_rate:
+            slack = _SLACK_OF_A_RATE
+        noise = _ERRORS_OF_A_REST * math.hypot(step.width, total.width)
+        return rest > max(slack * abs(self._whole.size), noise)
+
+    def _confirm(self, boundary: Boundary, total: PairedRuns) -> PairedRuns | None:
+        if (*boundary.before, boundary.after) == (total.old, total.new):
+            return total
+        logger.info("Confirming %s", short(boundary.after))
+        sides = []
+        for before in boundary.before:
+            sides.append(measure_part(self.sampler, before, boundary.after, self._whole))
+            if not self._counts(sides[-1], total):
+                return None
+        return sides[0]
+
+    def _remainder(self, old: str, new: str) -> list[Found]:
+        if old == new or self.sampler.observer.source.merge_base(old, new) != old:
+            return []
+        rest = measure_part(self.sampler, old, new, self._whole, ALLOWED_DOUBT)
+        if not self._counts(rest, rest):
+            return []
+        steps, share = self._within(rest), rest.size / self._whole.size
+        if share < 0 and sum(step.share for step in steps) > share / 2:
+            # It may undo an earlier step, which must not be blamed for want of this one's place.
+            somewhere = self._step(self.all_between(old, new), 1 - rest.doubt, rest)
+            return [replace(somewhere, shortfall="no single step was confirmed")]
+        return steps
+
+    def _counts(self, part: PairedRuns, total: PairedRuns) -> bool:
+        is_large = abs(part.size) >= _LEAST_SHARE * abs(self._whole.size)
+        return part.is_established and is_large and part.size / total.size > 0
 
 
-def _what_would_show(ends: Reckoning) -> str:
-    """A change as large as the interval is wide passes the test nearly always."""
-    size = max(ends.interval[1] - ends.interval[0], ends.gauge.least_change)
-    if size == math.inf:
-        return "So few runs could not have shown any change."
-    if not size:
-        return "Any change would have been seen."
-    is_ratio = isinstance(ends.gauge, Number) and ends.gauge.is_positive
-    if is_ratio and size > math.log(2):
-        return "The runs vary too much to tell: make them longer, or make more."
-    amount = f"{math.expm1(size):.1%}" if is_ratio else f"{size:.3g}"
-    return f"A change of more than {amount} would have been seen."
+class _Locator:
+    """Places one change between two revisions, on the same walk as the steady search takes."""
 
+    def __init__(self, search: NoisySearch, total: PairedRuns) -> None:
+        self._search, self._sampler, self._total = search, search.sampler, total
+        self._history = self._sampler.observer.source.history(total.old, total.new)
+        self._weights = Priors(self._sampler.observer, self._history, ()).weights
+        self._is_past: dict[str, bool | None] = {total.old: False, total.new: True}
+        count = len(total.values)
+        if total.quantity.is_rate:
+            before, after = (int(sum(side)) for side in zip(*total.values, strict=True))
+        else:  # noise takes as many runs over the middle from one side as from the other
+            after = sum(difference / total.size > 0.5 for difference in total.differences)
+            before = count - after
+        self._tallies = {False: Tally(before, count - before), True: Tally(after, count - after)}
+        self._void: Counter[str] = Counter()
+        self._valid: Counter[str] = Counter()
+        self._certainty = 1.0
+        """The chance that all decisions so far are right."""
+        self._range = total.old, total.new, 1.0
 
-def _from_the_base(
-    question: Regression, sampler: Sampler, ends: Contrast, effort: Effort
-) -> Contrast:
-    """The difference to search, from an ancestor to a descendant."""
-    (good, bad), base = question.ends, question.base
-    if base in (good, bad):
-        return ends if base == good else ends.reversed()
-    sampler.warm_up(base)
-    if reason := cannot_be_tested([f"The merge base {short(base)}"], [sampler.first[base]]):
-        raise reason
-    for tip, way in ((bad, ends.followed.size), (good, -ends.followed.size)):
-        side = contrast(sampler, base, tip, [ends.followed.gauge], effort)
-        if side.followed.is_established and side.followed.size / way > 1 / 3:
-            return side.with_rows_of(ends)
-    raise NoAnswer(
-        Status.UNTESTABLE,
-        f"The endpoints have diverged, and their merge base {short(base)} could not be placed on"
-        " either side.",
-    )
+    def locate(self) -> tuple[Boundary, float, bool]:
+        """The place, its confidence, and False if the runs ended first."""
+        old, new, parents = self._total.old, self._total.new, self._history.parents
+        line, doubt = main_line(parents, old, new), ALLOWED_DOUBT
+        while (state := analyse(parents, line, self._is_past)).needed or state.gaps:
+            doubt /= 2  # however many decisions there are, their doubts add up to no more
+            stretch = [old, state.needed[0], new] if state.needed else state.gaps[0]
+            if not self._decide(stretch, doubt, is_gap=not state.needed):
+                return self._search.all_between(*self._range[:2]), self._range[2], False
+        judged = {name: past for name, past in self._is_past.items() if past is not None}
+        boundary = find_culprit(state.boundaries, parents, self._is_past, judged, new)
+        return boundary, self._certainty, True
+
+    def _decide(self, line: Sequence[str], doubt: float, is_gap: bool) -> bool:
+        """Judge the revisions on both sides of a line's change. False if the runs end first."""
+        search, sampler, last = self._search, self._sampler, bool(self._is_past[line[-1]])
+        weights = self._weights if is_gap else dict.fromkeys(line, 1.0)
+        posterior = Posterior(line, weights, self._tallies[not last], self._tallies[last])
+        for revision in self._is_past.keys() & set(line[1:-1]):
+            posterior.skip(revision)
+        # A guide's hint is tried first, as if it were built. It must not sway the confidence.
+        hints = {step[end] for step in search.cheaper.steps(line) for end in (0, -1)}
+        at_hand = {*sampler.built, *sampler.first, *hints}
+        while True:
+            if is_gap and last:
+                likely = posterior.likely_range(_RANGE_DOUBT)
+                self._range = line[likely.start], line[likely.end], self._certainty * likely.chance
+                search.so_far.ranges = [self._range[:2]]
+            if posterior.is_certain(doubt):
+                break
+            if sampler.repeats >= search.last_run:
+                return False
+            self._observe(posterior.choose_next(sampler.prices, at_hand), posterior, hints)
+        found = posterior.likeliest
+        self._is_past.setdefault(line[found.start], not last)
+        self._is_past.setdefault(line[found.end], last)
+        self._tallies[not last], self._tallies[last] = posterior.sides
+        self._certainty *= found.chance
+        return True
+
+    def _observe(self, revision: str, posterior: Posterior, hints: set[str]) -> None:
+        sampler, case = self._sampler, self._total.quantity.symptom.case
+        if revision not in sampler.first:
+            left = posterior.likeliest.end - posterior.likeliest.start - 1
+            progress = f"revisions left: about {left}, runs so far: {sampler.repeats}"
+            logger.info("Testing %s (%s)", short(revision), progress)
+            if revision not in hints:
+                self._search.so_far.likely = None
+        sampler.add([revision], [case])  # it warms the build up, and does not count
+        first = sampler.samples[revision][case][0]
+        is_hit = None if first.outcome in NOT_RUN else self._is_hit(revision, case)
+        if is_hit is not None:
+            self._valid[revision] += 1
+            posterior.record(revision, is_hit)
+            return
+        self._void[revision] += 1
+        is_hopeless = self._void[revision] >= _MOST_VOID * max(1, self._valid[revision])
+        if first.outcome in NOT_RUN or is_hopeless:
+            logger.info("%s: %s (skipped)", short(revision), first.summary)
+            self._is_past[revision] = None
+            self._search.skipped.add(revision)
+            posterior.skip(revision)
+
+    def _is_hit(self, revision: str, case: int) -> bool | None:
+        """A number is a hit if it has gone more than half of the way from the old end's."""
+        total, quantity = self._total, self._total.quantity
+        if quantity.is_rate:
+            value = quantity.of(self._sampler.repeat([revision], [case])[revision])
+            return None if value is None else bool(value)
+        fixed, value = map(quantity.of, self._sampler.pair(total.old, revision, [case]))
+        if fixed is None or value is None:
+            return None
+        return quantity.difference(fixed, value) / total.size > 0.5

@@ -1,20 +1,23 @@
-"""From a job to its observations: get the cheapest build that will do, and have it watched."""
+"""From a job to its observations: get one build, and have every oracle in use watch it."""
 
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
-from llama_bisect.jobs import Job, Needs
-from llama_bisect.observations import ConversionFailed, Outcome, Probe
-from llama_bisect.oracles import Oracle
+from llama_bisect.inputs.cases import Case
+from llama_bisect.observations import ConversionFailed, Job, Needs, Observation, Outcome, Probe
+from llama_bisect.oracles.base import Description, Oracle
 from llama_bisect.providers import Provider
-from llama_build import LeftOut, Level, Source, Untestable
+from llama_build import Build, LeftOut, Level, Source, Untestable
 from llama_build.native.options import SHORTCUTS
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _MOST_ADDITIONS = 30  # each takes a link and a run; by then a wide build is the cheaper way
 
@@ -25,69 +28,105 @@ class Observer:
 
     source: Source
     provider: Provider
-    oracle: Oracle
+    oracles: Mapping[str, Oracle]
     cores: int
     at_once: Callable[[Callable[[Job], Any], Sequence[Job]], list[Any]]
     """Runs a function on several jobs side by side."""
-    clock: Callable[[], float] = time.perf_counter
-    guesses: bool = False
-    """Take shortcuts although the oracle needs full builds. What is seen there is only a guess."""
+    clock: Callable[[], float] = time.monotonic
+    is_lean: bool = False
+    """It takes shortcuts in building, so what it sees is only likely."""
     _reached: set[str] = field(default_factory=set)
     """What one revision's lean build lacked, the next one's gets from the start."""
 
+    def oracle_of(self, case: Case) -> Oracle:
+        return self.oracles[case.watch or next(iter(self.oracles))]
+
+    @property
+    def descriptions(self) -> list[Description]:
+        reached = frozenset(self._reached) if self.is_lean else None
+        return [oracle.describe(reached) for oracle in self.oracles.values()]
+
+    @property
+    def is_timed(self) -> bool:
+        return any(oracle.metric for oracle in self.oracles.values())
+
+    @property
+    def runs_alone(self) -> bool:
+        return self.is_timed or any(oracle.runs_alone for oracle in self.oracles.values())
+
+    def lean(self) -> "Observer | None":
+        """The same on lean builds, if those can show what is watched."""
+        if self.is_timed or not all(each.can_be_lean for each in self.descriptions):
+            return None
+        return replace(self, is_lean=True) if self.provider.levels(None)[0] in SHORTCUTS else None
+
     def observe(self, job: Job) -> Probe:
         try:
-            return self._observe_on_cheapest_build(job)
-        except ConversionFailed as failure:
-            return Probe.failed(job.size, Outcome.CONVERSION_ERROR, str(failure), failure.log)
+            return self._on_cheapest_build(job, partial(self._watch, job))
         except Untestable as failure:
-            return Probe.failed(job.size, Outcome.UNTESTABLE, str(failure), failure.log)
+            is_converter = isinstance(failure, ConversionFailed)
+            outcome = Outcome.CONVERSION_ERROR if is_converter else Outcome.UNTESTABLE
+            seen = Observation(outcome, detail=str(failure))
+            return Probe((seen,) * len(job.cases), log=failure.log)
 
     def observe_all(self, jobs: Iterable[Job]) -> list[Probe]:
-        jobs, oracle = list(jobs), self.oracle
-        has_room = self.provider.machines > 1 and not oracle.keeps_order
-        if has_room or not oracle.runs_alone:
+        jobs = list(jobs)
+        if self.provider.machines > 1 or not self.runs_alone:
             return self.at_once(self.observe, jobs)
-        if len(jobs) > 1:
-            self.at_once(self._build_ahead, jobs)
+        self.build_ahead(jobs)
         return list(map(self.observe, jobs))
 
-    def needs(self, job: Job) -> Needs:
-        needs = replace(self.oracle.needs(job), reached=frozenset(self._reached))
-        return replace(needs, full=False) if self.guesses else needs
+    def build_ahead(self, jobs: Sequence[Job]) -> None:
+        """One build leaves cores idle, so several are made at once before any of them runs."""
+        if len(jobs) > 1 and not jobs[0].is_repeat:
+            self.at_once(self.build, jobs)
 
-    def _build_ahead(self, job: Job) -> None:
-        """A lean build leaves cores idle, so several are made at once. A full one does not."""
-        with contextlib.suppress(Untestable, LeftOut):  # these show when the job's turn comes
-            needs = self.needs(job)
-            level = self.provider.levels(job, needs)[0]
-            if not job.attempt and (level in SHORTCUTS or self.provider.machines > 1):
-                self.provider.build(job, needs, level)
+    def build(self, job: Job) -> Build | None:
+        """None if there is none. Observing the job will say why."""
+        with contextlib.suppress(Untestable):
+            return self._on_cheapest_build(job, lambda build, _: build)
+        return None
 
-    def _observe_on_cheapest_build(self, job: Job) -> Probe:
-        """The one place that moves up a level: what a build left out is never a verdict."""
-        needs = self.needs(job)
-        for level in self.provider.levels(job, needs):
-            try:
-                return self._observe_at(level, job, needs)
-            except LeftOut as error:
-                reason = str(error)
-                logger.info("The %s build will not do: %s", level, reason)
-        raise Untestable(f"its library cannot be used: {reason}")
+    def _needs(self, job: Job) -> Needs:
+        """Those of all oracles together, so that they share a build."""
+        every = [oracle.needs(job) for oracle in self.oracles.values()]
+        return replace(
+            every[0],
+            programs=sorted({name for needs in every for name in needs.programs}),
+            inference=any(needs.inference for needs in every),
+            is_timed=self.is_timed,
+            reached=frozenset(self._reached if self.is_lean else ()),
+        )
 
-    def _observe_at(self, level: Level, job: Job, needs: Needs) -> Probe:
-        """A lean build is given whatever it turns out to lack, for as long as that helps."""
-        additions = 0
+    def _watch(self, job: Job, build: Build, needs: Needs) -> Probe:
+        self.provider.require_device(build)
+        results: dict[int, Observation] = {}
+        notes, is_recalled = list(needs.notes), False
+        for oracle in self.oracles.values():
+            if own := [at for at, case in enumerate(job.cases) if self.oracle_of(case) is oracle]:
+                cases, is_repeat = [job.cases[at] for at in own], job.is_repeat or self.is_timed
+                probe = oracle.observe(build, replace(job, cases=cases, is_repeat=is_repeat), needs)
+                results.update(zip(own, probe.results, strict=True))
+                notes += probe.notes
+                is_recalled |= probe.is_recalled
+        in_order = tuple(results[at] for at in range(len(job.cases)))
+        return Probe(in_order, build.level, tuple(notes), needs.model, is_recalled=is_recalled)
+
+    def _on_cheapest_build(self, job: Job, use: Callable[[Build, Needs], T]) -> T:
+        """The one place that moves up a level: what a build left out is never an observation."""
+        levels = list(self.provider.levels(job.backend))[0 if self.is_lean else -1 :]
+        needs, additions = self._needs(job), 0
         while True:
             try:
-                build = self.provider.build(job, needs, level)
-                self.provider.require_device(build)
-                return self.oracle.observe(build, job, needs)
+                return use(self.provider.build(job, needs, levels[0]), needs)
             except LeftOut as error:
                 is_new = error.symbol and error.symbol not in needs.reached
-                if level != Level.LEAN or not is_new or additions == _MOST_ADDITIONS:
-                    raise
-                logger.info("Adding %s to the lean build", error.symbol)
-                additions += 1
-                self._reached.add(error.symbol)
-                needs = replace(needs, reached=needs.reached | {error.symbol})
+                if levels[0] == Level.LEAN and is_new and additions < _MOST_ADDITIONS:
+                    logger.info("Adding %s to the lean build", error.symbol)
+                    additions += 1
+                    self._reached.add(error.symbol)
+                    needs = replace(needs, reached=needs.reached | {error.symbol})
+                elif len(levels) > 1:
+                    logger.info("The %s build will not do: %s", levels.pop(0), error)
+                else:
+                    raise Untestable(f"its library cannot be used: {error}") from error

@@ -1,79 +1,131 @@
-"""Run revisions again and again, one at a time, and keep what that gave and what it cost."""
+"""Run revisions as often as is asked, and keep what each run gave and what it cost."""
 
 import random
 import statistics
 from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
+from llama_bisect.aspects import Aspect, Number
 from llama_bisect.engine.observer import Observer
-from llama_bisect.jobs import Job
-from llama_bisect.observations import Observation, Probe
+from llama_bisect.inputs.cases import Case
+from llama_bisect.observations import Job, Observation, Probe
 from llama_bisect.search.posterior import Prices
 
-Pair = tuple[Observation, Observation]
+Run = dict[int, Observation]
+"""What one run gave, by the index of the case."""
+Pair = tuple[Run, Run]
 
-_FIRST_ATTEMPT = 1_000_000  # beyond those of the exact search, whose answers may be cached
 _GUESSED_BUILD = 60  # seconds; it counts as one more build that was timed
 _TICK = 1e-6  # a clock may be too coarse to see a run
 
 
-class Sampler:
-    """`job` is for one case, and for any subject."""
+class Symptom(NamedTuple):
+    """One aspect of one case, in which two revisions may differ."""
 
-    def __init__(self, observer: Observer, job: Job) -> None:
-        self.observer, self._job = observer, job
-        self.built = set(observer.provider.already_built(full=job.full))
+    case: int
+    aspect: Aspect[Any]
+
+
+class Sampler:
+    """A name stands for that revision, unless it is in `jobs` or was `stated`."""
+
+    def __init__(self, observer: Observer, cases: Sequence[Case]) -> None:
+        self.observer, self.cases = observer, cases
+        self.jobs: dict[str, Job] = {}
         self.first: dict[str, Probe] = {}
-        """Each revision's run that came with its build, and warmed it up. It never counts."""
-        self.runs: defaultdict[str, list[Observation]] = defaultdict(list)
+        self.samples: defaultdict[str, dict[int, list[Observation]]] = defaultdict(dict)
+        """By name and case. The first may come from the cache, and the rest never do."""
+        self.varying: defaultdict[Symptom, set[str]] = defaultdict(set)
+        """The names that have answered differently twice."""
         self.pairs: defaultdict[tuple[str, str], list[Pair]] = defaultdict(list)
-        self.skipped: set[str] = set()
-        self.count = 0
-        self._jobs: dict[str, Job] = {}
-        self._attempts: Counter[str] = Counter()
-        self._distinct: dict[Observation, Observation] = {}
+        self.repeats = 0
+        self.built = set(observer.provider.already_built(full=not observer.is_lean))
+        self._stated: set[str] = set()
+        self._real_runs: Counter[tuple[str, int]] = Counter()
+        self._baselines: dict[Case, Observation] = {}
         self._random = random.Random(0)
         self._running_seconds = 0.0
         self._building_seconds: list[float] = [_GUESSED_BUILD]
 
     @property
     def prices(self) -> Prices:
-        run = self._running_seconds / max(self.count, 1) + _TICK
+        run = self._running_seconds / max(self.repeats, 1) + _TICK
         return Prices(run, max(0, statistics.fmean(self._building_seconds) - run))
 
-    def crossed(self, library: str, converter: str) -> str:
-        """A name for one revision's library with another's converter."""
-        name = f"{library[:10]} with {converter[:10]}'s converter"
-        self._jobs[name] = replace(self._job, subject=library, converter_from=converter)
-        return name
+    def runs(self, name: str, case: int) -> float:
+        """How many really took place. An answer that was stated needs none."""
+        return float("inf") if name in self._stated else self._real_runs[name, case]
 
-    def warm_up(self, name: str) -> Observation:
-        if name not in self.first:
-            self._jobs.setdefault(name, replace(self._job, subject=name))
-            self.first[name], seconds = self._observe(name)
-            if name not in self.built:
-                self._building_seconds.append(seconds)
-        return self.first[name].results[0]
+    def typical(self, name: str, case: int) -> Observation:
+        """The first sample that did not fail, or else the first."""
+        samples = self.samples[name][case]
+        return next((seen for seen in samples if not seen.failure), samples[0])
 
-    def run(self, name: str) -> Observation:
-        self.warm_up(name)
-        probe, seconds = self._observe(name)
-        self._running_seconds += seconds
-        self.count += 1
-        [seen] = probe.results
-        self.runs[name].append(self._distinct.setdefault(seen, seen))  # an answer can be large
-        return self.runs[name][-1]
+    def probe(self, name: str, cases: Iterable[int]) -> Probe:
+        return replace(self.first[name], results=tuple(self.typical(name, at) for at in cases))
 
-    def run_pair(self, one: str, other: str) -> Pair:
-        """In a random order, so that nothing on the machine can keep in step with us."""
-        order = (one, other) if self._random.random() < 0.5 else (other, one)
-        seen = {name: self.run(name) for name in order}
-        self.pairs[one, other].append((seen[one], seen[other]))
-        return seen[one], seen[other]
+    def state(self, name: str, results: Sequence[Observation]) -> None:
+        """Give a name answers that no build made, such as a reference's."""
+        self._stated.add(name)
+        self._keep(name, range(len(results)), Probe(tuple(results)))
 
-    def _observe(self, name: str) -> tuple[Probe, float]:
-        self._attempts[name] += 1
-        job = replace(self._jobs[name], attempt=_FIRST_ATTEMPT + self._attempts[name])
+    def add(self, names: Iterable[str], cases: Sequence[int]) -> None:
+        """Make sure that each has a sample of these cases. The first to work is the baseline."""
+        observer = self.observer
+        new = [name for name in names if not self.samples[name].keys() >= set(cases)]
+        if observer.runs_alone and not self._baselines:
+            observer.build_ahead([self._job(name, cases) for name in new])
+        while new:
+            count = 1 if observer.runs_alone and not self._baselines else len(new)
+            batch, new, start = new[:count], new[count:], observer.clock()
+            probes = observer.observe_all(self._job(name, cases) for name in batch)
+            if not self.built.issuperset(batch):
+                self._building_seconds.append((observer.clock() - start) / count)
+            for name, probe in zip(batch, probes, strict=True):
+                self._keep(name, cases, probe)
+
+    def repeat(self, names: Collection[str], cases: Sequence[int]) -> dict[str, Run]:
+        """Run each again, in a random order, so that nothing can keep in step with us."""
+        runs = {name: {at: self.typical(name, at) for at in cases} for name in self._stated}
+        order = [name for name in names if name not in self._stated]
+        if self._random.random() >= 0.5:
+            order.reverse()
         start = self.observer.clock()
-        probe = self.observer.observe(job)
-        return probe, self.observer.clock() - start
+        probes = self.observer.observe_all(self._job(name, cases, True) for name in order)
+        self._running_seconds += self.observer.clock() - start
+        self.repeats += len(order)
+        for name, probe in zip(order, probes, strict=True):
+            runs[name] = self._keep(name, cases, probe)
+        return runs
+
+    def pair(self, one: str, other: str, cases: Sequence[int]) -> Pair:
+        runs = self.repeat([one, other], cases)
+        self.pairs[one, other].append((runs[one], runs[other]))
+        return runs[one], runs[other]
+
+    def _job(self, name: str, cases: Sequence[int], is_repeat: bool = False) -> Job:
+        job, chosen = self.jobs.get(name) or Job(name), [self.cases[at] for at in cases]
+        return replace(job, cases=chosen, is_repeat=is_repeat, baselines=self._baselines)
+
+    def _keep(self, name: str, cases: Sequence[int], probe: Probe) -> Run:
+        self.first.setdefault(name, probe)
+        run = {}
+        for case, seen in zip(cases, probe.results, strict=True):
+            if samples := self.samples[name].setdefault(case, []):
+                seen = self._hold_against(name, case, seen)
+            samples.append(seen)
+            run[case] = seen
+            self._real_runs[name, case] += not probe.is_recalled
+            if seen.ok and self.observer.runs_alone and name not in self._stated:
+                self._baselines.setdefault(self.cases[case], seen)
+        return run
+
+    def _hold_against(self, name: str, case: int, seen: Observation) -> Observation:
+        """Note how a sample differs from the earlier ones. An equal one is kept only once."""
+        typical = self.typical(name, case)
+        for aspect in seen.aspects:
+            if not isinstance(aspect, Number) and typical.agrees(seen, aspect) is False:
+                self.varying[Symptom(case, aspect)].add(name)
+        return typical if typical == seen else seen

@@ -1,155 +1,137 @@
-"""Drive the pure search: observe what it asks for, and keep what was seen."""
+"""Narrow down steady symptoms, all on the same observations."""
 
 import logging
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-from llama_bisect.engine.guide import Guide
-from llama_bisect.engine.observer import Observer
-from llama_bisect.engine.verdicts import Criterion
-from llama_bisect.inputs.cases import Case
-from llama_bisect.jobs import Job
-from llama_bisect.observations import Probe
+from llama_bisect.aspects import FAILURE
+from llama_bisect.engine.behaviours import Behaviours
+from llama_bisect.engine.guides import CheaperSearch, Grafts, Guide, Priors
+from llama_bisect.engine.sampler import Sampler, Symptom
 from llama_bisect.quoting import short
-from llama_bisect.results import Step, standing
-from llama_bisect.search.boundaries import Boundary, State, analyse, main_line
-from llama_build.native.options import SHORTCUTS
+from llama_bisect.results import Bisection, Step, standing
+from llama_bisect.search.boundaries import Boundary, analyse, main_line
 from llama_build.sources import History
 
 logger = logging.getLogger(__name__)
 
-# A lean build has about eight large units; further cores go to further revisions.
-_CORES_PER_BUILD = 8
 _ROUNDS = 4  # of a long list that a cluster gets at once, so that few workers wait for the slowest
+_TRIES, _TRIES_IF_FLAKY = 2, 5  # before a revision is skipped for failing
+
+
+@dataclass
+class SoFar:
+    """What to tell a user who interrupts."""
+
+    ranges: list[tuple[str, str]] = field(default_factory=list)
+    likely: Bisection | None = None
 
 
 class Search:
-    """The observations of one search, which starts from those of its endpoints."""
+    """The first of the `behaviours` is of the heaviest symptom."""
 
     def __init__(
-        self,
-        observer: Observer,
-        cases: Sequence[Case],
-        criterion: Criterion,
-        full: bool,
-        ends: Mapping[str, Probe],
-        has_two_sides: bool,
+        self, behaviours: Sequence[Behaviours], cheaper: CheaperSearch, so_far: SoFar
     ) -> None:
-        """`has_two_sides` says that the `ends` are a good and a bad revision, which differ."""
-        self._has_two_sides = has_two_sides
-        self.observer, self.cases, self.criterion = observer, cases, criterion
-        self.probes: dict[str, Probe] = {}
-        self.verdicts: dict[str, int | None] = {}
-        self.path: list[Step] = []
-        self._full = full
-        self._is_cheap = any(probe.level in SHORTCUTS for probe in ends.values())
-        self._behaviours: dict[Hashable, int] = {}
-        self._states: dict[str, State] = {}
-        for revision, probe in ends.items():
-            self._record(revision, probe)
+        self.behaviours, self._cheaper, self._so_far = behaviours, cheaper, so_far
+        self._sampler: Sampler = behaviours[0].sampler
+        self._cases = sorted({case for each in behaviours for case in each.cases})
+        self._verdicts = behaviours[0].verdicts
+        self._tell(list(self._verdicts))
 
     @property
-    def ranges(self) -> list[tuple[str, str]]:
-        """The pairs of revisions between which changes are known to lie."""
-        ranges = []
-        for state in self._states.values():
-            ranges += [(boundary.before[0], boundary.after) for boundary in state.boundaries]
-            ranges += [(gap[0], gap[-1]) for gap in state.gaps]
-        return ranges
-
-    @property
-    def _width(self) -> int:
-        """How many revisions to test at once. A cluster's workers come and go."""
-        if (machines := self.observer.provider.machines) > 1:
-            return machines
-        return max(1, self.observer.cores // _CORES_PER_BUILD) if self._is_cheap else 1
-
-    @property
-    def has_guesses(self) -> bool:
-        levels = {probe.level for probe in self.probes.values()}
-        return self.observer.guesses and not levels.isdisjoint(SHORTCUTS)
+    def path(self) -> list[Step]:
+        leading, path = self.behaviours[0], []
+        for name, verdict in self._verdicts.items():
+            if first := self._sampler.first.get(name):
+                seen = self._sampler.typical(name, leading.cases[0])
+                has_many = len(leading.cases) > 1 and verdict is not None
+                summary = f"{len(leading.cases)} cases" if has_many else seen.summary
+                path.append(Step(name, verdict, summary, first.level, seen))
+        return path
 
     def test(self, revisions: Sequence[str]) -> None:
-        untested = [revision for revision in revisions if revision not in self.verdicts]
-        size = self._width + 1 if self.observer.provider.machines == 1 else _ROUNDS * self._width
+        sampler = self._sampler
+        untested = [revision for revision in revisions if revision not in self._verdicts]
+        machines = sampler.observer.provider.machines
+        size = _ROUNDS * machines if machines > 1 else sampler.observer.cores
         for start in range(0, len(untested), size):
             batch = untested[start : start + size]
-            probes = self.observer.observe_all(Job(name, self.cases, self._full) for name in batch)
-            for revision, probe in zip(batch, probes, strict=True):
-                self._record(revision, probe)
+            sampler.add(batch, self._cases)
+            for revision in batch:
+                for each in self.behaviours:
+                    self._try_again(revision, each)
+                    each.record(revision)
+            self._tell(batch)
 
-    def narrow(self, history: History, old: str, new: str) -> list[Boundary]:
+    def _try_again(self, revision: str, behaviours: Behaviours) -> None:
+        """A crash that would hide the answer may be one that comes and goes."""
+        sampler, case = self._sampler, behaviours.cases[0]
+        tries = _TRIES_IF_FLAKY if Symptom(case, FAILURE) in sampler.varying else _TRIES
+        while behaviours.verdict(revision) is None and sampler.runs(revision, case) < tries:
+            seen = sampler.typical(revision, case)
+            if not (seen.failure and seen.was_tried):
+                return
+            sampler.repeat([revision], [case])
+
+    def _tell(self, revisions: Sequence[str]) -> None:
+        path = self.path if logger.isEnabledFor(logging.INFO) else []
+        for step in path:
+            if step.revision in revisions:
+                label = standing(step, path, len(self.behaviours[0].symptoms) == 1)
+                logger.info("%s: %s (%s)", short(step.revision), step.summary, label)
+
+    def narrow(self, history: History, old: str, new: str) -> dict[Behaviours, list[Boundary]]:
         """Narrow down every difference between revisions that have been tested."""
-        line = main_line(history.parents, old, new)
-        guide = Guide(self.observer, history, self.cases, self.criterion, self._is_cheap)
+        observer, line = self._sampler.observer, main_line(history.parents, old, new)
+        priors = Priors(observer, history, self._sampler.built)
+        guides: list[Guide] = [self._cheaper, priors]
+        if observer.is_lean:
+            guides.insert(1, Grafts(observer, priors))
         while True:
-            state = analyse(history.parents, line, self.verdicts)
-            if state.gaps or not state.needed:
-                self._states[new] = state
-            if not state.gaps and not state.needed:
-                return state.boundaries
-            chosen = state.needed or guide.choose(state.gaps[0], self.verdicts, self._width)
-            untested = sum(revision not in self.verdicts for gap in state.gaps for revision in gap)
-            logger.info(
-                "Testing %s (revisions left: %d, steps left: about %d)",
-                ", ".join(map(short, chosen)),
-                untested + len(state.needed),
-                guide.steps_left(state.gaps, self._width) + len(state.needed),
-            )
-            if not state.needed:
-                self.observer.provider.anticipate(
-                    guide.following(state.gaps[0], self.verdicts, chosen)
-                )
-            self.test(chosen)
+            patterns = {each: tuple(each.verdicts.values()) for each in self.behaviours}
+            distinct = {pattern: each for each, pattern in patterns.items()}
+            states = {
+                key: analyse(history.parents, line, it.verdicts) for key, it in distinct.items()
+            }
+            found = {each: states[pattern] for each, pattern in patterns.items()}
+            leading = found[self.behaviours[0]]
+            if (leading.gaps or not leading.needed) and not self._so_far.likely:
+                self._so_far.ranges = leading.ranges
+            unfinished = [(each, it) for each, it in found.items() if it.gaps or it.needed]
+            if not unfinished:
+                if not any(each.merge_slight(it.boundaries) for each, it in found.items()):
+                    return {each: state.boundaries for each, state in found.items()}
+                continue
+            behaviours, state = unfinished[0]
+            if state.needed or not self._skip_hidden(state.gaps[0]):
+                suggestions = (guide.suggest(state.gaps[0], behaviours) for guide in guides)
+                chosen = state.needed or next(filter(None, suggestions))
+                self._announce(chosen, state.gaps, priors, behaviours)
+                self.test(chosen)
 
-    def merge_slight(self, boundaries: Sequence[Boundary]) -> bool:
-        """Make one behaviour of two that meet with no real step between them. True if any did.
+    def _announce(
+        self, chosen: list[str], gaps: list[list[str]], priors: Priors, behaviours: Behaviours
+    ) -> None:
+        names = ", ".join(map(short, chosen))
+        if not gaps or self._cheaper.suggest(gaps[0], behaviours):
+            logger.info("Testing %s", names)
+            return
+        self._so_far.likely = None  # if it were right, it would have led all the way
+        left = sum(revision not in self._verdicts for gap in gaps for revision in gap)
+        steps = priors.steps_left(gaps)
+        logger.info("Testing %s (revisions left: %d, steps left: about %d)", names, left, steps)
 
-        Small differences add up, and some revision is the first past any threshold.
+    def _skip_hidden(self, gap: Sequence[str]) -> bool:
+        """Two ends that cannot be judged speak for a stretch that the guide skipped throughout.
+
+        A range is right whatever lies inside it, and each real build there would take minutes.
         """
-        is_slight = self.observer.oracle.is_slight
-        for boundary in boundaries:
-            sides = boundary.before[0], boundary.after
-            old, new = (self.probes[side].results for side in sides)
-            if all(is_slight(old[index], new[index]) for index in self.differing(boundary)):
-                kept, dropped = sorted(self.verdicts[side] or 0 for side in sides)
-                if kept != dropped:
-                    self._renumber(dropped, kept)
-                    return True
+        for stretch in self._cheaper.hidden(gap):
+            inside = [revision for revision in stretch if revision not in self._verdicts]
+            ends = [each.verdicts.get(stretch[at], 0) for each in self.behaviours for at in (0, -1)]
+            if inside and all(verdict is None for verdict in ends):
+                for each in self.behaviours:
+                    each.verdicts.update(dict.fromkeys(inside))
+                return True
         return False
-
-    def _renumber(self, old: int, new: int) -> None:
-        self.verdicts.update({name: new for name, number in self.verdicts.items() if number == old})
-        self._behaviours.update(
-            {key: new for key, number in self._behaviours.items() if number == old}
-        )
-        self.path[:] = [replace(step, behaviour=self.verdicts[step.revision]) for step in self.path]
-
-    def differing(self, boundary: Boundary) -> list[int]:
-        """The cases that behave differently across a boundary."""
-        key = self.criterion.aspect.key
-        before, after = self.probes[boundary.before[0]], self.probes[boundary.after]
-        pairs = enumerate(zip(before.results, after.results, strict=True))
-        return [index for index, (old, new) in pairs if key(old) != key(new)]
-
-    def example(self, boundary: Boundary) -> int:
-        """The first of those, since a corpus puts common text first; an answer before a crash."""
-        sides = self.probes[boundary.before[0]], self.probes[boundary.after]
-
-        def fails(index: int) -> bool:
-            return not all(side.results[index].ok for side in sides)
-
-        return min(self.differing(boundary), key=fails)
-
-    def _record(self, revision: str, probe: Probe) -> None:
-        verdict = self.criterion.verdict(probe)
-        number = None
-        if verdict is not None:
-            number = self._behaviours.setdefault(verdict, len(self._behaviours))
-        summary = probe.results[0].summary
-        if verdict is not None and len(self.cases) > 1:
-            summary = f"{len(self.cases)} cases"
-        self.probes[revision], self.verdicts[revision] = probe, number
-        self.path.append(Step(revision, number, summary, probe.level, probe.results[0]))
-        label = standing(self.path[-1], self.path, self._has_two_sides)
-        logger.info("%s: %s (%s)", short(revision), summary, label)

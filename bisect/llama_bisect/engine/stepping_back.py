@@ -1,49 +1,45 @@
 """Find a good revision for a user who has only a bad one."""
 
 import logging
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
+from llama_bisect.engine.endpoints import forgotten_specials, is_right, scope
 from llama_bisect.engine.observer import Observer
-from llama_bisect.engine.verdicts import forgotten_specials, is_right, was_not_run
 from llama_bisect.inputs.cases import Case
-from llama_bisect.jobs import Job
-from llama_bisect.observations import SETUP_FAILURES, Observation, Probe
+from llama_bisect.observations import NOT_RUN, Job, Observation, Probe
 from llama_bisect.quoting import counted, short
-from llama_bisect.results import NO_INPUT, Bisection, Column, Status, Step
+from llama_bisect.results import Bisection, Column, Status, Step
 
 logger = logging.getLogger(__name__)
 
 
+@dataclass
 class _Walk:
-    def __init__(
-        self,
-        observer: Observer,
-        cases: Sequence[Case],
-        expected: Sequence[Observation | None],
-        repeat: int,
-    ) -> None:
-        self._observer, self._cases, self._repeat = observer, cases, repeat
-        self._expected = expected or [None]
-        self.probes: dict[str, Probe] = {}
+    observer: Observer
+    cases: Sequence[Case]
+    expected: Sequence[Observation | None]
+    most_runs: int
+    seconds: float
+    runs: int = 0
+    """How many the last revision took."""
+    probes: dict[str, Probe] = field(default_factory=dict)
 
     def wrong_cases(self, revision: str) -> list[int]:
         """Those of the first run that has any."""
-        for attempt in range(self._repeat):
-            probe = self._observer.observe(Job(revision, self._cases, attempt=attempt))
-            self.probes[revision] = probe
-            pairs = enumerate(zip(probe.results, self._expected, strict=True))
-            if wrong := [index for index, pair in pairs if self._is_wrong(*pair)]:
+        self.runs, deadline = 0, math.inf
+        while self.runs < self.most_runs and self.observer.clock() < deadline:
+            probe = self.observer.observe(Job(revision, self.cases, is_repeat=True))
+            self.probes[revision], self.runs = probe, self.runs + 1
+            deadline = min(deadline, self.observer.clock() + self.seconds)
+            pairs = enumerate(zip(probe.results, self.expected, strict=True))
+            if wrong := [index for index, pair in pairs if _is_wrong(*pair)]:
                 return wrong
         return []
 
-    def _is_wrong(self, seen: Observation, expected: Observation | None) -> bool:
-        if expected and expected.ok:
-            return not is_right(seen, expected)
-        return not self._observer.oracle.can_be_good(seen)
-
     def was_judged(self, revision: str) -> bool:
-        probe = self.probes[revision]
-        return not was_not_run(probe) and probe.results[0].outcome not in SETUP_FAILURES
+        return any(seen.was_tried for seen in self.probes[revision].results)
 
     def find(self, line: Sequence[str], wrong: Sequence[int]) -> str | None:
         """One that gets any of the `wrong` cases right. `line` starts at the bad revision."""
@@ -69,28 +65,38 @@ class _Walk:
         return None
 
 
+def _is_wrong(seen: Observation, expected: Observation | None) -> bool:
+    if expected and expected.ok:
+        return not is_right(seen, expected)
+    return not seen.ok or bool(seen.failure)
+
+
 def step_back(
     observer: Observer,
     bad: str,
     cases: Sequence[Case],
     expected: Sequence[Observation | None],
-    repeat: int,
+    repeat: int | None,
 ) -> str | Bisection:
     """A good revision, or the result that says why there is none."""
-    walk, name = _Walk(observer, cases, expected, repeat), short(bad)
+    usual, name = observer.descriptions[0], short(bad)
+    effort = (repeat, math.inf) if repeat else (usual.runs, usual.seconds)
+    walk = _Walk(observer, cases, expected, *effort)
     wrong = walk.wrong_cases(bad)
     index = wrong[0] if wrong else 0
-    right = expected[index] if expected else None
+    right = expected[index]
     seen = walk.probes[bad].results[index]
-    if was_not_run(walk.probes[bad]):
+    if all(each.outcome in NOT_RUN for each in walk.probes[bad].results):
         status, message = Status.UNTESTABLE, f"{name} cannot be tested: {seen.detail}"
     elif not wrong:
         status = Status.NO_CHANGE
-        message = f"{name} is right in {counted(repeat, 'run')}, so there is nothing to find."
+        message = f"{name} is right in {counted(walk.runs, 'run')}, so there is nothing to find."
         message += " For a fault that comes and goes, give --repeat N."
     elif hint := forgotten_specials(seen, right):
         status, message = Status.NEVER_RIGHT, f"{name} is not right, but {hint}."
     else:
+        if walk.runs == 1 and not repeat:  # a fault that shows at once needs no repeats
+            walk.most_runs = 1
         line = [bad, *observer.source.earlier(bad)]
         if good := walk.find(line, wrong):
             return good
@@ -111,5 +117,7 @@ def step_back(
         Step(each, 0 if walk.was_judged(each) else None, probe.results[index].summary, probe.level)
         for each, probe in walk.probes.items()
     ]
-    shown = cases[index] if cases else NO_INPUT
-    return Bisection(status=status, message=message, cases=[shown], endpoints=columns, path=path)
+    result = Bisection(status=status, message=message, cases=[cases[index]], endpoints=columns)
+    result.path, result.notes = path, [] if wrong else [scope(observer)]
+    result.shown_at, result.proven = observer.clock(), not observer.is_lean
+    return result

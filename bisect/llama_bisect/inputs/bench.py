@@ -6,9 +6,11 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from llama_bisect.aspects import Number
 from llama_bisect.inputs.embedded_json import split_at_objects
-from llama_bisect.observations import Reading
 
+# Where the linker happens to put code and data moves speed and memory by about this much.
+LEAST_CHANGE = 0.01
 _NO_SETTING = re.compile(
     r"test.*|t/s|size|params|model(_(type|size|n_params|filename))?|n_(prompt|gen|depth)|.*_[nt]s"
 )
@@ -57,17 +59,19 @@ def _rows(text: str) -> Iterator[_Row]:
         yield _Row(_test_name(cells), cells["avg_ts"], cells.get("model_type", ""), cells)
 
 
-def read_bench(text: str) -> tuple[Reading, ...]:
+def read_bench(text: str) -> dict[Number, float]:
     """A row is known by its test and its turn, since eras word the other columns differently."""
     rows = [(row, speed) for row in _rows(text) if (speed := _SPEED.match(row.speed))]
     columns = dict.fromkeys(name for row, _ in rows for name in row.cells)
     settings = [name for name in columns if not _NO_SETTING.fullmatch(name)]
     varied = [name for name in settings if len({row.cells.get(name) for row, _ in rows}) > 1]
     turns: Counter[str] = Counter()
-    readings = []
+    speeds = {}
     for row, speed in rows:
         turns[row.test] += 1
         name = row.test if turns[row.test] == 1 else f"{row.test} #{turns[row.test]}"
         chosen = [f"{column}={row.cells[column]}" for column in varied if column in row.cells]
-        readings.append(Reading(name, float(speed[0]), "t/s", ", ".join([row.model, *chosen])))
-    return tuple(readings)
+        about = ", ".join([row.model, *chosen])
+        number = Number(name, unit="t/s", about=about, better=1, least_change=LEAST_CHANGE)
+        speeds[number] = float(speed[0])
+    return speeds

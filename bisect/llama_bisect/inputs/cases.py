@@ -50,6 +50,8 @@ class Case:
     kind: Kind = Kind.TEXT
     name: str = field(default="", compare=False)
     """What an audit calls it."""
+    watch: str = ""
+    """The oracle that observes it. By default that is the first of those in use."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.text, bytes):
@@ -61,12 +63,8 @@ class Case:
 
 
 VOCABULARY = Case(b"", None, True, True, kind=Kind.VOCABULARY, name="the vocabulary")
-
-
-def require_cases(cases: Sequence[Case]) -> list[Case]:
-    if not cases:
-        raise InputError("give an input: --text, --file, --cases or --chat")
-    return list(cases)
+NO_INPUT = Case(b"", add_special=True, parse_special=True)
+"""The one case of an oracle that takes none."""
 
 
 def cases_key(cases: Sequence[Case]) -> str:

@@ -4,13 +4,11 @@ import math
 import re
 from dataclasses import dataclass
 
-from llama_bisect.inputs.bench import read_bench
-from llama_bisect.observations import Reading
+from llama_bisect.aspects import Number
+from llama_bisect.inputs.bench import LEAST_CHANGE, read_bench
 from llama_build import HostError, InputError
 
 _NAMED = ("time", "memory", "bench")
-# Where the linker happens to put code and data moves speed and memory by about this much.
-_LEAST_MEASURED_CHANGE = 0.01
 
 
 @dataclass(frozen=True)
@@ -36,34 +34,24 @@ class Metric:
         return self.text not in ("time", "memory")
 
     @property
-    def least_change(self) -> float:
-        """A smaller relative change is none."""
-        return _LEAST_MEASURED_CHANGE if self.text in _NAMED else 0
-
-    @property
     def if_missing(self) -> str:
         if self.text == "bench":
             return "it prints no llama-bench results as Markdown, CSV or JSON"
         return "--metric captures no number in what it prints"
 
-    def is_better(self, value: float, other: float) -> bool:
-        """False for a regular expression, of whose number nothing is known."""
-        if self.text == "bench":
-            return value > other
-        return self.text in _NAMED and value < other
-
-    def read(self, seconds: float, peak_bytes: int, printed: str = "") -> tuple[Reading, ...]:
+    def read(self, seconds: float, peak_bytes: int, printed: str = "") -> dict[Number, float]:
         """Empty if what was printed holds no number."""
         if self.text == "time":
-            return (Reading("time", seconds, "s"),)
+            return {Number("time", unit="s", better=-1, least_change=LEAST_CHANGE): seconds}
         if self.text == "memory":
             if not peak_bytes:
                 raise HostError("this system does not tell how much memory a process has used")
-            return (Reading("peak memory", peak_bytes / 2**20, "MiB"),)
+            memory = Number("peak memory", unit="MiB", better=-1, least_change=LEAST_CHANGE)
+            return {memory: peak_bytes / 2**20}
         if self.text == "bench":
             return read_bench(printed)
         try:
             value = float(re.findall(self.text, printed, re.MULTILINE)[-1])
         except (IndexError, ValueError):
-            return ()
-        return (Reading("the number", value),) if math.isfinite(value) else ()
+            return {}
+        return {Number("the number"): value} if math.isfinite(value) else {}

@@ -1,124 +1,80 @@
-"""What the engine asks of anything that can be watched."""
+"""What the engine asks of anything that can be watched.
 
+An oracle observes a build and describes itself. Its observations' aspects say how they compare.
+It holds no state that depends on the order of calls.
+"""
+
+import pkgutil
 import re
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 from llama_bisect.inputs.cases import Case
-from llama_bisect.inputs.chat import Request, messages_of
 from llama_bisect.inputs.metric import Metric
-from llama_bisect.jobs import Job, Needs
-from llama_bisect.observations import Observation, Probe
-from llama_bisect.oracles.converting import tell_the_side
-from llama_bisect.reports.document import Block
+from llama_bisect.observations import Departure, Job, Needs, Observation, Probe
+from llama_bisect.oracles import ORACLES, WATCHABLE
 from llama_bisect.resources import Resources
-from llama_bisect.results import Bisection, Change, Departure
 from llama_bisect.settings import Settings
 from llama_build import Build, InputError
-from llama_build.sources import History
+from llama_build.system.shells import users_shell
 
-Sides = Sequence[tuple[str, Observation]]
-"""One case as several named sides saw it."""
-Observe = Callable[[Case], Sequence[Observation]]
-"""Has the good and the bad endpoint run a case."""
-
-# If a boundary's two sides are really alike, and give either answer by chance, one more
-# observation of each confirms it with a chance of p * (1 - p) at most, which is 1 in 4 whatever
-# the rate p is. Six rounds leave luck 1 chance in 4,096.
-ROUNDS_AGAINST_LUCK = 6
+INLINE = 2000  # bytes of text, or ids, that still make a readable argument
 
 
 @dataclass(frozen=True)
-class Aspect:
-    """One way of comparing observations."""
-
-    key: Callable[[Observation], Hashable]
-    """Equal keys are the same behaviour."""
-    failure: Callable[[Observation], Hashable | None]
-    """The kind of failure, such as a signal, that kept an observation from showing anything."""
-
-
-@dataclass(frozen=True)
-class Repeats:
-    """How to make sure that a revision answers a case alike every time."""
-
-    rounds: int
-    """Each is a new process."""
-    copies: int = 1
-    """Of the case, within a round."""
-
-
-@dataclass(frozen=True)
-class Paths:
-    """Which files make a commit a likely cause."""
-
+class Description:
+    topic: str
+    """What the other oracles list as `unwatched` while this one is not in use."""
+    watched: str
+    unwatched: Sequence[str]
+    advice: str = ""
+    """The one thing to try next if the endpoints agree."""
+    if_unstable: str = ""
     likely: Sequence[re.Pattern[str]] = ()
     related: Sequence[re.Pattern[str]] = ()
+    """A commit that touches such paths is a likely cause, or a possible one."""
     grafted: Sequence[re.Pattern[str]] = ()
-    """Those that can be taken from one revision into another, and are cheap to build there."""
+    """These paths can be taken from one revision into another, and are cheap to build there."""
+    runs: int = 5
+    seconds: float = 2
+    """ "No change" rests on so many runs of the bad revision, or as many as start in this time."""
+    least_for_lean: int = 2
+    """A lean search pays for itself in a range of at least so many revisions."""
+    can_be_lean: bool = True
+    only_failures: bool = False
+    """A run that does not fail is right, so no good revision need say what is."""
+    nearby: Case | None = None
+    """If the endpoints agree, it is worth telling whether they differ in this."""
 
 
 class Oracle(ABC):
-    """Making one raises `InputError` if the settings do not suit it."""
+    """It serves one command, which may search between `ends` and measure a `metric`."""
 
-    name: ClassVar[str]
-    aspect: ClassVar[Aspect]
-    own_cases: ClassVar[Sequence[Case]] = ()
-    """What it watches if it takes no input."""
+    takes_texts: ClassVar[bool] = True
+    takes_requests: ClassVar[bool] = False
+    """Each revision renders a chat by itself."""
+    needs_weights: ClassVar[bool] = False
     runs_alone: ClassVar[bool] = False
-    """No two observations may overlap on one machine."""
-    keeps_order: ClassVar[bool] = False
-    """Nor on several."""
-    can_guess: ClassVar[bool] = False
-    """It needs full builds, but a lean one tends to give the same answer."""
-    endpoint_rounds: ClassVar[int] = 0
-    """How often to repeat the endpoints before anything else is built."""
-    second_look: ClassVar[tuple[int, float]] = (5, 2)
-    """How many runs to rest "no change" on, and for how many seconds to go on with them."""
-    cases_are_cheap: ClassVar[bool] = True
+    """No two runs may overlap on one machine."""
+    cases_are_cheap: ClassVar[bool] = False
     """Thousands can be tried, to shrink an input."""
-    can_be_audited: ClassVar[bool] = False
-    if_unstable: ClassVar[str] = ""
-    """Advice for a revision that answers differently twice."""
 
-    def __init__(self, resources: Resources) -> None:
+    def __init__(
+        self, resources: Resources, ends: Sequence[str] = (), metric: Metric | None = None
+    ) -> None:
         self.resources, self.settings = resources, resources.settings
-
-    @classmethod
-    def is_asked_for(cls, settings: Settings) -> bool:
-        return settings.watch == cls.name
-
-    # Inputs
+        self.ends, self.metric = ends, metric
 
     @abstractmethod
-    def check_cases(self, cases: Sequence[Case]) -> None:
-        """Raise `InputError` unless a bisect can follow these."""
-
-    def check_metric(self, metric: Metric) -> None:
-        """Raise `InputError` unless `observe` can measure it."""
-        if metric.reads_output:
-            raise InputError("this --metric reads what a command prints, so it goes with --exec")
-
-    def chat_case(self, request: Request) -> Case:
-        """Rendered once, here."""
-        self.resources.reopen_model()
-        return self.resources.template().render(messages_of(request))
+    def cases(self, given: Sequence[Case]) -> list[Case]:
+        """What it watches of the user's inputs. Raises `InputError` if the settings do not suit."""
 
     def corpus(self, jobs: Sequence[Job], seed: int) -> list[tuple[Case, float]]:
-        """For an audit of these revisions: cases, each with how common its kind is."""
+        """Cases for a user who gives none, each with how common its kind is."""
         return []
-
-    def default_cases(self, job: Job, seed: int) -> list[Case]:
-        """What a timeline watches if the user gives no input."""
-        return [case for case, _ in self.corpus([job], seed)]
-
-    # Observing
-
-    @abstractmethod
-    def prepare(self, ends: Sequence[str] = ()) -> None:
-        """Start a command, which may search between `ends`. Fail now if something is missing."""
 
     @abstractmethod
     def needs(self, job: Job) -> Needs:
@@ -126,109 +82,47 @@ class Oracle(ABC):
 
     @abstractmethod
     def observe(self, build: Build, job: Job, needs: Needs) -> Probe:
-        """Raise `LeftOut` if the build lacks something, and `HostError` if this machine does."""
+        """Raises `LeftOut` if the build lacks something, and `HostError` if this machine does."""
 
-    @property
     @abstractmethod
-    def paths(self) -> Paths: ...
+    def describe(self, reached: frozenset[str] | None) -> Description:
+        """`reached` is what lean builds had to be given, or None on other builds."""
 
-    def other_suspects(self, history: History) -> set[str]:
-        """Likely causes that their paths alone do not show, for a search that must miss none."""
-        return set()
+    @abstractmethod
+    def reproduce(self, case: Case, seen: Observation) -> tuple[list[str], str]:
+        """Our options for a case, and a command that shows it with llama.cpp's programs alone."""
 
-    # Judging
-
-    @classmethod
-    def aspect_among(cls, sides: Iterable[Observation]) -> Aspect:
-        """`aspect`, less what not all of these revisions can tell."""
-        return cls.aspect
-
-    @classmethod
-    def differing(cls, probes: Sequence[Probe]) -> list[int]:
-        """The cases on which not all agree."""
-        cases = enumerate(zip(*(probe.results for probe in probes), strict=True))
-        return [at for at, sides in cases if len(set(map(cls.aspect_among(sides).key, sides))) > 1]
-
-    def finer_aspect(self, good: Probe, bad: Probe, index: int) -> Aspect | None:
-        """For a case on which the endpoints agree: a closer look that tells them apart."""
+    def departure(self, before: Observation, after: Observation) -> Departure | None:
         return None
 
-    def can_be_good(self, seen: Observation) -> bool:
-        return seen.ok
 
-    @property
-    def knows_what_is_right(self) -> bool:
-        """`can_be_good` then says so, with no expectation and no good revision."""
-        return False
+def watched(settings: Settings) -> dict[str, type[Oracle]]:
+    names = list(dict.fromkeys(settings.watch))
+    if unknown := [name for name in names if name not in WATCHABLE] or not names:
+        raise InputError(f"cannot watch {unknown!r}: choose from {', '.join(WATCHABLE)}")
+    if settings.command:
+        if names != ["tokens"]:
+            raise InputError("give --exec or --watch, not both")
+        if settings.model or settings.convert or settings.reference or settings.overrides:
+            raise InputError("--exec takes no model, reference or override: put those in it")
+        names = ["command"]
+    if "output" not in names and (settings.params or settings.tolerance is not None):
+        raise InputError("--param and --tolerance go with --watch output")
+    return {name: pkgutil.resolve_name(ORACLES[name]) for name in names}
 
-    def can_judge(self, seen: Observation) -> bool:
-        """For `check`, which has no bad endpoint to say which failures count."""
-        return seen.was_tried
 
-    def is_slight(self, one: Observation, other: Observation) -> bool:
-        """Whether neighbours with different keys are too close for a change to lie between them."""
-        return False
+def as_argument(text: bytes) -> str | None:
+    """None if it is too long, or the user's shell would not pass it on unchanged."""
+    word = text.decode(sys.getfilesystemencoding(), "surrogateescape")
+    return word if len(text) <= INLINE and users_shell().can_pass(word) else None
 
-    def is_beside_the_point(self, seen: Observation, bad: Observation) -> bool:
-        """Whether an answer, if not the good one, is too little of the bad one to be the fault."""
-        return False
 
-    @abstractmethod
-    def repeats(self, case: Case | None, sides: Sequence[Observation]) -> Repeats: ...
-
-    # Telling
-
-    @abstractmethod
-    def scope(self, cases: int, closely: bool) -> str:
-        """What "no change" covers and what not. `closely` means by the finer aspects too."""
-
-    def advice(self, good: Probe) -> list[str]:
-        """What to try when the endpoints agree."""
-        return []
-
-    def remarks_on_a_metric(self) -> list[str]:
-        """What a user might wrongly take `--metric` to have measured."""
-        return []
-
-    def second_opinion(self, observe: Observe) -> list[str]:
-        """For endpoints that agree: notes on something close by in which they do not."""
-        return []
-
-    def remark_on_agreement(self, good: Probe) -> str | None:
-        """Said in place of "both behave the same", if there is a better explanation."""
-        return None
-
-    def rounding(self, one: Probe, other: Probe) -> str | None:
-        """For endpoints that agree, but not exactly: by how much they differ."""
-        return None
-
-    def departure(self, change: Change) -> Departure | None:
-        """Where inside the computation a change begins."""
-        return None
-
-    def add_details(
-        self, change: Change, before: Probe, after: Probe, is_new: Callable[[str, str], bool]
-    ) -> None:
-        """`is_new(a, b)`: does a's library, with b's converter, show the new behaviour?"""
-        if self.settings.convert:
-            tell_the_side(self.resources, change, before, after, is_new)
-
-    @abstractmethod
-    def options(self, case: Case) -> list[str]:
-        """The words that ask for this oracle and this case on the command line."""
-
-    def upstream_command(self, case: Case) -> str:
-        return ""
-
-    @staticmethod
-    def plots(result: Bisection) -> Iterator[Block]:
-        return iter(())
-
-    @staticmethod
-    @abstractmethod
-    def show(case: Case, sides: Sides) -> Iterator[Block]: ...
-
-    @classmethod
-    def show_in_issue(cls, change: Change, place: str) -> Iterator[Block]:
-        """A change as upstream's bug form wants it. `place` names the culprit."""
-        return cls.show(change.case, [("before", change.before), ("after", change.after)])
+def case_options(case: Case, given: Sequence[str] = ()) -> list[str]:
+    """The words that give a case on the command line. By default, its text is among them."""
+    if not given and (text := as_argument(case.text)) is not None:
+        given = ["--text", text]
+    words = list(given or case.origin or ["--file", "PROMPT_FILE"])
+    if case.ids is not None and words[0] != "--cases" and len(case.ids) <= INLINE:
+        words += ["--expect", str(list(case.ids)).replace(" ", "")]
+    flags = {"--no-add-special": case.add_special, "--no-parse-special": case.parse_special}
+    return [*(flag for flag, is_on in flags.items() if not is_on), *words]

@@ -1,26 +1,79 @@
-"""Run a script on a build's library in a child process, and tell whose fault a failure is.
+"""Run a probe in a child process, tell whose fault a failure is, and keep what it gave.
 
-The script gets two paths: a pickled request, and a file to which it appends pickled records.
+A child gets two paths: a pickled request, and a file to which it appends pickled records.
 """
 
+import contextlib
+import os
 import pickle
+import platform
 import sys
-from collections.abc import Iterator, Sequence
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from llama_bisect.inputs.metric import Metric
 from llama_bisect.observations import Observation, Outcome
-from llama_build import Build, Host, HostError, Untestable
+from llama_bisect.resources import Resources
+from llama_bisect.version import version
+from llama_build import Build, Host, HostError, LeftOut, Untestable
+from llama_build.cache import digest
 from llama_build.errors import blame_limits, blame_loader, blame_log, blame_signal, first_error
 from llama_build.native.lean.link import LEFT_OUT_MARK, require_nothing_left_out
 from llama_build.process import Finished, import_path
+from llama_build.system.identity import identity
+from llama_build.system.limits import memory_limits
 from llama_build.system.signals import OUR_FAULT, TIMED_OUT, ending
+
+_SHELLS_OWN = ("_", "OLDPWD", "PWD", "SHLVL")
+_THIS_PROCESS = uuid.uuid4().hex
 
 Record = tuple[Any, ...]
 """`(kind, case index, *values)`, as a child writes them."""
 
 
-def read_records(path: Path) -> Iterator[Record]:
+def _conditions(backend: str) -> str:
+    """All on this machine that can change what a build answers.
+
+    Nobody can list the variables that llama.cpp and its runtimes read, so every one counts. Only
+    NVIDIA's driver tells its version, so on other devices a probe lasts as long as this process.
+    """
+    variables = sorted(item for item in os.environ.items() if item[0] not in _SHELLS_OWN)
+    libraries = 0
+    with contextlib.suppress(OSError):  # the loader's list is written anew whenever one changes
+        libraries = os.stat("/etc/ld.so.cache").st_mtime_ns
+    driver = backend in ("cpu", "cuda") or _THIS_PROCESS
+    machine = identity(backend), platform.version(), libraries, driver, memory_limits()
+    return digest(backend, variables, machine)
+
+
+def recall_or_run(
+    resources: Resources,
+    build: Build,
+    request: object,
+    run: Callable[[], list[Record]],
+    is_repeat: bool,
+) -> tuple[list[Record], bool]:
+    """The one cache of probes. Returns the records, and whether they came from it."""
+    if is_repeat:
+        return run(), False
+    cache = resources.host.cache
+    conditions = resources.provider.run_beside(build, partial(_conditions, build.backend))
+    key = digest(version(), build.key, request, conditions)
+    with cache.making("probes", key):
+        if entry := cache.get("probes", key):
+            return list(_read_records(entry.path / "records")), True
+        records = run()
+        if all(map(_lasts, records)):
+            with cache.temporary() as folder:
+                (folder / "records").write_bytes(b"".join(map(pickle.dumps, records)))
+                cache.put("probes", key, folder, None)
+    return records, False
+
+
+def _read_records(path: Path) -> Iterator[Record]:
     with path.open("rb") as file:
         while file.peek(1):
             yield pickle.load(file)
@@ -38,13 +91,28 @@ def blame_machine(records: Sequence[Record], memory: int) -> None:
             blame_limits(f"a probe ({values[0]})", memory)
 
 
-def lasts(record: Record) -> bool:
+def _lasts(record: Record) -> bool:
     """A time-out depends on the machine's load, and a load error on files outside the key."""
     kind, _, *values = record
-    return kind not in ("unusable", "load-error") and (kind, values[0]) != ("died", TIMED_OUT)
+    passing = ("unusable", "load-error", "passing")
+    return kind not in passing and (kind, values[0]) != ("died", TIMED_OUT)
 
 
-def death(status: int, output: str) -> Observation:
+def measured(metric: Metric, seconds: float, peak_bytes: int, printed: str = "") -> Observation:
+    numbers = metric.read(seconds, peak_bytes, printed)
+    words = (f"{key.name} {value:.4g} {key.unit}".strip() for key, value in numbers.items())
+    summary = ", ".join(words) or metric.if_missing
+    return Observation(Outcome.OK, dict(numbers.items()), summary=summary)
+
+
+def failure(record: Record) -> Observation:
+    """Raises `LeftOut` if the build, and not the revision, is to blame."""
+    kind, _, *values = record
+    if kind == "unusable":
+        raise LeftOut(values[0])
+    if kind != "died":
+        return Observation(Outcome(kind), detail=values[0])
+    status, output = values
     require_nothing_left_out(output)
     if status == TIMED_OUT:
         return Observation(Outcome.TIMEOUT)
@@ -69,4 +137,4 @@ def run_child(
     blame_signal("a probe", done.status)
     if done.status == OUR_FAULT or not (folder / "records").exists():
         raise HostError(f"the probe itself failed: {first_error(done.log)}")
-    return list(read_records(folder / "records")), done
+    return list(_read_records(folder / "records")), done

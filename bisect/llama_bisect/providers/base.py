@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from llama_bisect.jobs import Job, Needs
+from llama_bisect.observations import Job, Needs
 from llama_build import Build, Level, Patch, Tree
 
 T = TypeVar("T")
@@ -33,8 +34,8 @@ class Provider(ABC):
         """The job's sources. May raise `Untestable`."""
 
     @abstractmethod
-    def levels(self, job: Job, needs: Needs) -> Sequence[Level]:
-        """The kinds of build that may serve, cheapest first."""
+    def levels(self, backend: str | None) -> Sequence[Level]:
+        """The kinds of build that it has, cheapest first. The last is the one that proves."""
 
     @abstractmethod
     def build(self, job: Job, needs: Needs, level: Level) -> Build:
@@ -74,9 +75,9 @@ class Provider(ABC):
         """Do what needs the build's files. `work` can be pickled, but for what `sending` names."""
         return work()
 
-    def together(self, work: Callable[[], T]) -> T:
-        """Make all of its observations on one machine. It may be begun more than once."""
-        return work()
+    def one_machine(self) -> AbstractContextManager[None]:
+        """Within this, all runs are on one machine, or on another from when that one is lost."""
+        return nullcontext()
 
     def close(self) -> None:  # noqa: B027
         """Stop what goes on elsewhere."""

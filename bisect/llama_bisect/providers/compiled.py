@@ -3,9 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 
-from llama_bisect.jobs import Job, Needs
+from llama_bisect.observations import Job, Needs
 from llama_bisect.providers.base import Provider
-from llama_bisect.quoting import short
 from llama_bisect.settings import Settings
 from llama_build import Build, Builder, BuildOptions, Host, Level, Patch, Source, Tree, upstream
 from llama_build.cache import digest
@@ -13,13 +12,6 @@ from llama_build.devices import Devices
 from llama_build.native.cuda import require_driver
 
 _TREES_KEPT = 8  # a step asks for the same few revisions several times
-
-
-def name_of(job: Job) -> str:
-    """What the log calls its subject."""
-    if isinstance(job.subject, Tree):
-        return "a trial tree"
-    return short(job.subject) if job.subject else "the work tree"
 
 
 def hint_prefix(
@@ -68,11 +60,9 @@ class Compiled(Provider):
             tree = self._tree_of(job.subject)
         return job.patch.apply(self._host, tree) if job.patch else tree
 
-    def levels(self, job: Job, needs: Needs) -> Sequence[Level]:
-        if job.full or needs.full or self._settings.full:
-            return [Level.FULL]
+    def levels(self, backend: str | None) -> Sequence[Level]:
         levels = [Level.LEAN, Level.WIDE, Level.FULL]
-        return levels[levels.index(self.builder(job.backend).lowest_level) :]
+        return levels[levels.index(self.builder(backend).lowest_level) :]
 
     def build(self, job: Job, needs: Needs, level: Level) -> Build:
         built = self.builder(job.backend).build(
@@ -85,7 +75,7 @@ class Compiled(Provider):
             configured_as=job.configured_as,
             reached=needs.reached,
             for_a_command=needs.for_a_command,
-            name=name_of(job),
+            name=job.name,
         )
         if isinstance(job.subject, str) and not job.patch:
             prefix = hint_prefix(self._settings, self.patches, level == Level.FULL, job.backend)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from threading import Event
 
-from llama_bisect.jobs import Job, Needs
+from llama_bisect.observations import Job, Needs
 from llama_bisect.providers.base import Provider
 from llama_bisect.settings import Settings
 from llama_build import Build, Host, InputError, Level, Tree, Untestable, upstream
@@ -51,7 +51,7 @@ class Downloaded(Provider):
     def tree(self, job: Job) -> Tree:
         raise self._needs_sources("this")
 
-    def levels(self, job: Job, needs: Needs) -> Sequence[Level]:
+    def levels(self, backend: str | None) -> Sequence[Level]:
         return [Level.DOWNLOADED]
 
     def build(self, job: Job, needs: Needs, level: Level) -> Build:

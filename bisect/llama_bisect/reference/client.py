@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from llama_bisect.aspects import DECODED, IDS, PIECES, PROMPT, Key
 from llama_bisect.inputs.cases import Case, Kind
 from llama_bisect.inputs.dates import without_dates
 from llama_bisect.inputs.gguf_metadata import Metadata
@@ -23,9 +24,17 @@ from llama_build.convert.environment import Environment
 from llama_build.convert.folders import ModelFolder
 from llama_build.errors import blame_host, first_error
 
+OWN_ANSWER: Key[Observation] = Key("own answer")
+"""What the model's own file gives, if transformers gives something else."""
+
 
 def _bare(token: str) -> str:
     return re.sub("^(##|\u2581)", "", token)  # converters move WordPiece's mark
+
+
+def _tokens(ids: list[int], pieces: list[bytes]) -> dict[Key[Any], Any]:
+    """Only the ids are an aspect: decoders differ by design."""
+    return {IDS: tuple(ids), Key(PIECES.name): tuple(pieces)}
 
 
 def _observation(answer: Any) -> Observation:
@@ -37,13 +46,12 @@ def _observation(answer: Any) -> Observation:
         for name, its, _ in others
         if its != ids
     ]
-    own = None
+    values = {**_tokens(ids, pieces), Key(DECODED.name): decoded}
     if others and others[0][1] != ids:
         name, its, its_pieces = others[0]
         detail = f"by {name}; transformers gives {str(ids)[:200]}"
-        own = Observation(Outcome.OK, tuple(its), tuple(its_pieces), detail=detail)
-    detail = f"but {', and '.join(doubts)}" if doubts else ""
-    return Observation(Outcome.OK, tuple(ids), tuple(pieces), decoded, detail, own_answer=own)
+        values[OWN_ANSWER] = Observation(Outcome.OK, _tokens(its, its_pieces), detail=detail)
+    return Observation(Outcome.OK, values, detail=f"but {', and '.join(doubts)}" if doubts else "")
 
 
 class Reference:
@@ -133,7 +141,9 @@ class Reference:
             return _observation(reply)
         prompt = without_dates(reply[0], case.text.decode())
         [answer] = self._ask([("observe", (prompt, False, True))])
-        return replace(_observation(answer), decoded=prompt.encode())
+        seen = _observation(answer)
+        values = {key: value for key, value in seen.values.items() if key != DECODED}
+        return replace(seen, values={**values, Key(PROMPT.name): prompt.encode()})
 
     @property
     def stop_ids(self) -> set[int]:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from llama_bisect.inputs.cases import Kind
-from llama_bisect.oracles import Oracle
 from llama_bisect.quoting import code_points, counted, quoted
+from llama_bisect.reports import views
 from llama_bisect.reports.document import Block, Code, Facts, Heading, Paragraph, Table
 from llama_bisect.results import Audit, Finding
 from llama_build.system.shells import users_shell
@@ -25,10 +25,10 @@ def _cases(finding: Finding) -> str:
     return counted(finding.count, "case") if finding.count else "only beside other causes"
 
 
-def _finding(oracle: type[Oracle], result: Audit, finding: Finding, whole: bool) -> Iterator[Block]:
+def _finding(result: Audit, finding: Finding, whole: bool) -> Iterator[Block]:
     case = finding.case
     sides = [(result.against, finding.expected), (result.subject, finding.seen)]
-    yield from oracle.show(case, sides)
+    yield from views.show(case, sides)
     facts = [("model", result.model), ("llama.cpp commit", result.commit)] if whole else []
     if case.kind == Kind.TEXT:
         flags = f"add_special={case.add_special}, parse_special={case.parse_special}".lower()
@@ -58,7 +58,7 @@ def _disputed(result: Audit) -> Iterator[Block]:
     yield Table(["Input", "Who agrees", "Cases"], rows, literal=0)
 
 
-def audit_blocks(oracle: type[Oracle], result: Audit, whole: bool) -> Iterator[Block]:
+def audit_blocks(result: Audit, whole: bool) -> Iterator[Block]:
     subject, cases = f"{result.subject} ({result.level} build)", counted(result.cases, "case")
     if result.findings:
         verdict = f"disagrees with {result.against} on {result.mismatches} of {cases}"
@@ -72,7 +72,7 @@ def audit_blocks(oracle: type[Oracle], result: Audit, whole: bool) -> Iterator[B
     for number, finding in enumerate(shown, 1):
         title = _TITLES.get(finding.kind, finding.kind)
         yield Heading(f"{number}. {title}: {finding.cause} ({_cases(finding)})")
-        yield from _finding(oracle, result, finding, whole)
+        yield from _finding(result, finding, whole)
     if rest := result.findings[len(shown) :]:
         yield from (Heading("Rarer findings"), _briefly(rest))
     if result.disputed:

@@ -3,9 +3,8 @@
 import os
 from collections.abc import Iterator
 
-from llama_bisect.oracles import ORACLES
 from llama_bisect.quoting import short
-from llama_bisect.reports import variation
+from llama_bisect.reports import variation, views
 from llama_bisect.reports.changes import explanation, location
 from llama_bisect.reports.document import Block, Code, Facts, Heading, Paragraph
 from llama_bisect.results import Bisection, Change
@@ -25,7 +24,6 @@ def _versions(result: Bisection) -> Facts:
 
 
 def bug_form(result: Bisection, change: Change) -> Iterator[Block]:
-    oracle = ORACLES[result.watched]
     place = short(change.revision.id) if change.revision else "the change"
     yield from (Heading("Name and Version"), _versions(result))
     yield from (Heading("Operating systems"), Paragraph(_SYSTEMS[files.SYSTEM]))
@@ -40,9 +38,9 @@ def bug_form(result: Bisection, change: Change) -> Iterator[Block]:
         yield Code(result.upstream_command, users_shell().language)
     yield from variation.endpoints(result)
     yield from variation.effect_of(result, change, with_table=True)
-    if not variation.is_measured(result):
-        yield from oracle.show_in_issue(change, place)
-    yield from explanation(oracle, change, whole=True)
+    if not variation.is_measured(change):
+        yield from views.show_in_issue(change, place)
+    yield from explanation(change, whole=True)
 
     yield Heading("Fixed By" if result.is_fix else "First Bad Commit")
     yield from location(change, result.converted)
@@ -51,6 +49,10 @@ def bug_form(result: Bisection, change: Change) -> Iterator[Block]:
             yield Paragraph("The behaviour also changes here:")
             yield from location(other, result.converted)
             yield from variation.effect_of(result, other, with_table=True)
+            if not variation.is_measured(other):
+                yield from views.show(
+                    other.case, [("before", other.before), ("after", other.after)]
+                )
 
     yield Heading("Relevant log output")
     steps = [

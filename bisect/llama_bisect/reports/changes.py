@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from llama_bisect.oracles import Oracle
+from llama_bisect.observations import Departure
+from llama_bisect.reports import views
 from llama_bisect.reports.document import Block, Code, Facts, Heading, Paragraph, Plot, Table
-from llama_bisect.results import Change, Departure
+from llama_bisect.results import Change
 from llama_build import Revision
 
 _MOST_HUNKS, _MOST_LINES = 20, 40
@@ -36,6 +37,7 @@ def location(change: Change, converting: bool) -> Iterator[Block]:
         rows = [[candidate.id, candidate.subject] for candidate in change.candidates]
         yield Table(["Candidate", "Subject"], rows, literal=1)
     facts.append(("previous", previous.id))
+    facts.append(("differs in", ", ".join(change.aspects)))
     if change.level:
         facts.append(("observed on", f"{change.level} builds"))
     if change.commits_between:
@@ -69,12 +71,12 @@ def _departure(found: Departure, whole: bool) -> Iterator[Block]:
         yield Plot("Layer", "Relative error", "Rounding", points)
 
 
-def explanation(oracle: type[Oracle], change: Change, whole: bool) -> Iterator[Block]:
+def explanation(change: Change, whole: bool) -> Iterator[Block]:
     if not (found := change.explanation):
         return
     if found.case.text != change.case.text:
         yield Heading("The smallest input that shows it")
-        yield from oracle.show(found.case, [("before", found.before), ("after", found.after)])
+        yield from views.show(found.case, [("before", found.before), ("after", found.after)])
     if found.departure:
         yield from _departure(found.departure, whole)
     if not found.total_hunks:

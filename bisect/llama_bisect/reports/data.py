@@ -4,11 +4,14 @@ import math
 from dataclasses import asdict
 from typing import Any
 
+from llama_bisect import aspects
 from llama_bisect.effects import Effect
-from llama_bisect.facts import PER_TOKEN, differences
 from llama_bisect.inputs.cases import Case, Kind, text_fields
-from llama_bisect.observations import Inference, Observation
+from llama_bisect.observations import Departure, Observation, TensorError
+from llama_bisect.oracles.output.logits import LOGITS, Inference
+from llama_bisect.oracles.tokens.facts import PER_TOKEN, VOCABULARY_FACTS, differences
 from llama_bisect.quoting import code_points
+from llama_bisect.reference.client import OWN_ANSWER
 from llama_bisect.results import (
     Audit,
     Bisection,
@@ -16,11 +19,10 @@ from llama_bisect.results import (
     Check,
     Column,
     Comparison,
-    Departure,
     Explanation,
     Finding,
     Result,
-    TensorError,
+    Step,
     Tokenization,
 )
 from llama_build import Build
@@ -52,7 +54,7 @@ def _inference(inference: Inference) -> Data:
     return {
         "agreement": inference.agreement,
         "divergence": _number(inference.divergence),
-        "divergences": {path: _number(value) for path, value in inference.divergences},
+        "divergences": {path: _number(value) for path, value in inference.divergences.items()},
         "allowance": inference.allowance,
         "rounding": inference.rounding,
         "generated": _text(b"".join(token.piece for token in taken)),
@@ -61,34 +63,43 @@ def _inference(inference: Inference) -> Data:
 
 
 def _observation(seen: Observation) -> Data:
-    distinct = set(seen.pieces)
-    texts, exact = (
-        {piece: _text(piece) for piece in distinct},
-        {piece: piece.hex() for piece in distinct},
-    )
+    pieces = seen.pieces
+    texts, exact = ({piece: show(piece) for piece in set(pieces)} for show in (_text, bytes.hex))
     data: Data = {
         "outcome": seen.outcome,
         "ids": list(seen.ids),
-        "pieces": [texts[piece] for piece in seen.pieces],
-        "pieces_hex": [exact[piece] for piece in seen.pieces],
-        "decoded": _text(seen.decoded),
+        "pieces": [texts[piece] for piece in pieces],
+        "pieces_hex": [exact[piece] for piece in pieces],
+        "decoded": _text(seen.values.get(aspects.PROMPT, seen.get(aspects.DECODED))),
         "detail": seen.detail,
         "signal": seen.signal,
-        "decode_failure": seen.decode_failure,
+        "decode_failure": seen.get(aspects.DECODE_FAILURE) or "",
     }
-    if seen.facts:
-        data["vocabulary"] = {name: value for name, value in seen.facts if name not in PER_TOKEN}
-    if seen.own_answer:
-        data["own_file_ids"] = list(seen.own_answer.ids)
-    if seen.log:
-        data["log"] = seen.log
-    if seen.readings:
-        data["readings"] = {reading.name: reading.value for reading in seen.readings}
-    if seen.status is not None:
-        return {**data, "output": _text(seen.output), "exit_status": seen.status}
-    if seen.inference:
-        return {**data, "inference": _inference(seen.inference)}
+    if facts := seen.get(VOCABULARY_FACTS):
+        data["vocabulary"] = {name: value for name, value in facts.items() if name not in PER_TOKEN}
+    if own := seen.get(OWN_ANSWER):
+        data["own_file_ids"] = list(own.ids)
+    if log := seen.get(aspects.SERVER_LOG):
+        data["log"] = log
+    if numbers := [key for key in seen.aspects if isinstance(key, aspects.Number)]:
+        data["readings"] = {key.name: seen.get(key) for key in numbers}
+    if (status := seen.get(aspects.EXIT_STATUS)) is not None:
+        data |= {"output": _text(seen.get(aspects.OUTPUT)), "exit_status": status}
+    if inference := seen.get(LOGITS):
+        data["inference"] = _inference(inference)
     return data
+
+
+def _step(step: Step) -> Data:
+    inference = step.seen and step.seen.get(LOGITS)
+    return {
+        "revision": step.revision,
+        "behaviour": step.behaviour,
+        "build": step.level,
+        "summary": step.summary,
+        "samples": list(step.samples),
+        "divergence": inference and _number(inference.divergence),
+    }
 
 
 def _column(column: Column, results: bool = True) -> Data:
@@ -138,12 +149,14 @@ def _change(change: Change) -> Data:
         "reconvert": change.reconvert,
         "commit": change.revision and asdict(change.revision),
         "build": change.level,
+        "aspects": change.aspects,
+        "weight": change.weight,
         "case": _case(change.case),
         "before": _observation(change.before),
         "after": _observation(change.after),
         "changed_cases": len(change.changed_cases),
         "vocabulary_changes": change.vocabulary_changes,
-        "fact_changes": differences(change.before.facts, change.after.facts),
+        "fact_changes": differences(change.before, change.after),
         "trend": change.trend,
         "explanation": change.explanation and _explanation(change.explanation),
         "confidence": change.confidence,
@@ -161,7 +174,7 @@ def _finding(finding: Finding) -> Data:
         "cause": finding.cause,
         "count": finding.count,
         "code_points": code_points(finding.case.text) if finding.case.kind == Kind.TEXT else "",
-        "fact_changes": differences(finding.expected.facts, finding.seen.facts),
+        "fact_changes": differences(finding.expected, finding.seen),
         "upstream_command": finding.upstream_command,
         "seen": _observation(finding.seen),
         "reference": _observation(finding.expected),
@@ -180,19 +193,7 @@ def _body(result: Result) -> Data:
             "is_fix": result.is_fix,
             "effects": list(map(_effect, result.effects)),
             "endpoints": [_column(end, results=len(result.cases) == 1) for end in result.endpoints],
-            "path": [
-                {
-                    "revision": s.revision,
-                    "behaviour": s.behaviour,
-                    "build": s.level,
-                    "summary": s.summary,
-                    "samples": list(s.samples),
-                    "divergence": s.seen
-                    and s.seen.inference
-                    and _number(s.seen.inference.divergence),
-                }
-                for s in result.path
-            ],
+            "path": list(map(_step, result.path)),
             "command": result.command,
             "upstream_command": result.upstream_command,
         }
@@ -234,6 +235,7 @@ def to_json(result: Result | Build) -> Data:
     return {
         "format": FORMAT,
         **_body(result),
+        "proven": result.proven,
         "notes": result.notes,
         "versions": result.versions,
         "stats": result.stats,

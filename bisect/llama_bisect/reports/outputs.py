@@ -5,11 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from llama_bisect.inputs.cases import Case
-from llama_bisect.observations import Candidate, Inference
-from llama_bisect.oracles.base import Sides
+from llama_bisect.oracles.output.logits import LOGITS, Candidate, Inference
 from llama_bisect.quoting import quoted, short
 from llama_bisect.reports.document import Block, Facts, Paragraph, Plot, Table
-from llama_bisect.reports.tokens import aligned
+from llama_bisect.reports.tokens import Sides, aligned
 from llama_bisect.results import Bisection
 
 _MARK = " ≠ "
@@ -18,16 +17,10 @@ _LONGEST_TEXT = 600
 Named = Sequence[tuple[str, Inference]]
 
 
-def allowance_of(inference: Inference) -> str:
-    if (rounding := inference.rounding) is not None:
-        return f"{inference.allowance:.2g}, twice this model's own rounding of {rounding:.2g}"
-    return f"{inference.allowance:g}, by --tolerance"
-
-
 def _standing(inference: Inference) -> str:
-    if inference.is_identical:
+    if inference.agreement == "identical":
         return inference.summary
-    paths = ", ".join(f"{value:.2g} {path}" for path, value in inference.divergences)
+    paths = ", ".join(f"{value:.2g} {path}" for path, value in inference.divergences.items())
     return f"{inference.agreement}: divergence {paths}"
 
 
@@ -71,20 +64,20 @@ def _generations(named: Named) -> Iterator[Block]:
 
 
 def outputs(case: Case, sides: Sides) -> Iterator[Block]:
-    named = [(name, seen.inference) for name, seen in sides if seen.inference]
+    named = [(name, inference) for name, seen in sides if (inference := seen.get(LOGITS))]
     facts = [("input", quoted(case.text))]
     for name, seen in sides:
-        facts.append((name, _standing(seen.inference) if seen.inference else seen.summary))
+        facts.append((name, _standing(own) if (own := seen.get(LOGITS)) else seen.summary))
     if named:
         widest = max((inference for _, inference in named), key=lambda seen: seen.allowance)
-        facts.append(("allowance", allowance_of(widest)))
+        facts.append(("allowance", widest.allowance_in_words))
     for name, inference in named:
         if inference.vector:
             facts.append((f"{name} embeds", " ".join(f"{x:.4f}" for x in inference.vector) + " …"))
     yield Facts(facts)
     if generating := [(name, inference) for name, inference in named if inference.steps]:
         yield from _generations(generating)
-    tokenized = [(name, replace(seen, inference=None)) for name, seen in sides if seen.inference]
+    tokenized = [(name, replace(seen, summary="")) for name, seen in sides if seen.ok]
     if len({seen.ids for _, seen in tokenized}) > 1:
         yield Paragraph(
             "The prompt's tokenization differs. The divergence does not count that, since every"
@@ -95,10 +88,10 @@ def outputs(case: Case, sides: Sides) -> Iterator[Block]:
 
 def divergence_by_revision(result: Bisection) -> Iterator[Block]:
     ran = {step.revision: step.seen for step in result.path if step.seen and step.level}
-    allowances = [seen.inference.allowance for seen in ran.values() if seen.inference]
+    allowances = [its.allowance for seen in ran.values() if (its := seen.get(LOGITS))]
     points = []
     for revision in filter(ran.__contains__, result.order or ran):
-        inference = ran[revision].inference
+        inference = ran[revision].get(LOGITS)
         value = inference.divergence if inference else math.inf
         points.append((short(revision), value, max(allowances, default=0)))
     if allowances:

@@ -4,12 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from llama_bisect.inputs.cases import Case
-from llama_bisect.oracles import ORACLES, Oracle
+from llama_bisect.observations import Observation
 from llama_bisect.quoting import counted, quoted, short
-from llama_bisect.reports import variation
+from llama_bisect.reports import variation, views
 from llama_bisect.reports.audits import audit_blocks
 from llama_bisect.reports.changes import explanation, location
 from llama_bisect.reports.document import Block, Code, Facts, Grid, Heading, Paragraph, Table
+from llama_bisect.reports.outputs import divergence_by_revision
 from llama_bisect.results import (
     Audit,
     Bisection,
@@ -31,10 +32,9 @@ _VERDICTS = {
 
 
 def _side_by_side(
-    oracle: type[Oracle], cases: Sequence[Case], columns: Sequence[Column]
+    cases: Sequence[Case], columns: Sequence[Column], differing: Sequence[int] = ()
 ) -> Iterator[Block]:
     """If any cases differ, only those are shown."""
-    differing = oracle.differing([column.probe for column in columns])
     if len(cases) > 1 and len(columns) > 1:
         yield Paragraph(f"{len(differing)} of {len(cases)} cases differ.", strong=True)
     shown = (differing or range(len(cases)))[:_MOST_CASES]
@@ -43,7 +43,7 @@ def _side_by_side(
             name = cases[index].name
             yield Heading(f"Case {index + 1}: {name}" if name else f"Case {index + 1}")
         sides = [(column.name, column.probe.results[index]) for column in columns]
-        yield from oracle.show(cases[index], sides)
+        yield from views.show(cases[index], sides)
     if len(shown) < len(cases):
         rest = counted(len(cases) - len(shown), "case")
         yield Paragraph(f"Not shown: {rest}. --json has them all.")
@@ -54,14 +54,17 @@ def _side_by_side(
             yield Code("\n".join(line[:300] for line in lines))
 
 
-def _grid(oracle: type[Oracle], result: Bisection) -> Grid:
+def _alike(one: Observation, other: Observation) -> bool:
+    return all(one.agrees(other, aspect) is not False for aspect in one.aspects)
+
+
+def _grid(result: Bisection) -> Grid:
     """A few cases for each pattern of change."""
     patterns = defaultdict(list)
     for index in sorted({i for change in result.changes for i in change.changed_cases}):
         sides = [column.probe.results[index] for column in result.grid]
-        keys = list(map(oracle.aspect_among(sides).key, sides))
-        distinct = list(dict.fromkeys(keys))
-        patterns[tuple(map(distinct.index, keys))].append(index)
+        firsts = [next(at for at, it in enumerate(sides) if _alike(it, seen)) for seen in sides]
+        patterns[tuple(map(sorted(set(firsts)).index, firsts))].append(index)
     rows = []
     for pattern, members in patterns.items():
         shown = [result.cases[index] for index in members[:_CASES_PER_PATTERN]]
@@ -81,24 +84,20 @@ def _heading(result: Bisection, change: Change) -> Heading:
     return Heading(f"{role}: one of {counted(len(change.candidates), 'revision')}")
 
 
-def _change(
-    oracle: type[Oracle], result: Bisection, change: Change, whole: bool
-) -> Iterator[Block]:
+def _change(result: Bisection, change: Change, whole: bool) -> Iterator[Block]:
     if len(result.changes) > 1 or change is not result.culprit:
         yield _heading(result, change)
     yield from location(change, result.converted)
     yield from variation.effect_of(result, change, with_table=False)
-    if variation.is_measured(result):
-        return
     if result.grid:
         changed = len(change.changed_cases)
-        one = "One, shrunk" if oracle.cases_are_cheap else "One of them"
-        yield Paragraph(f"{changed} of {len(result.cases)} cases change. {one}:")
+        yield Paragraph(f"{changed} of {len(result.cases)} cases change. The smallest example:")
     sides = [("before", change.before), ("after", change.after)]
     if change.expected and change.expected.ids not in (change.before.ids, change.after.ids):
         sides.append(("expected", change.expected))
-    yield from oracle.show(change.case, sides)
-    yield from explanation(oracle, change, whole)
+    if not variation.is_measured(change):
+        yield from views.show(change.case, sides)
+    yield from explanation(change, whole)
 
 
 def _path(result: Bisection) -> Table:
@@ -109,18 +108,18 @@ def _path(result: Bisection) -> Table:
     return Table(["Step", "Revision", "Behaviour", "Build", "Result"], rows)
 
 
-def _bisection(oracle: type[Oracle], result: Bisection, whole: bool) -> Iterator[Block]:
+def _bisection(result: Bisection, whole: bool) -> Iterator[Block]:
     yield Paragraph(result.message, strong=True)
     yield from variation.endpoints(result)
     if not result.changes and not result.grid and not variation.is_measured(result):
-        yield from _side_by_side(oracle, result.cases[:1], result.endpoints)
+        yield from _side_by_side(result.cases[:1], result.endpoints)
     for change in result.changes:
-        yield from _change(oracle, result, change, whole)
+        yield from _change(result, change, whole)
     yield from variation.samples_by_revision(result)
     if whole and result.grid and result.changes:
-        yield from (Heading("Cases by revision"), _grid(oracle, result))
+        yield from (Heading("Cases by revision"), _grid(result))
     if whole and result.path:
-        yield from (Heading("The search's path"), *oracle.plots(result), _path(result))
+        yield from (Heading("The search's path"), *divergence_by_revision(result), _path(result))
     if whole and result.command:
         yield from (Heading("To reproduce"), Code(result.command, users_shell().language))
     if whole and result.upstream_command:
@@ -128,24 +127,25 @@ def _bisection(oracle: type[Oracle], result: Bisection, whole: bool) -> Iterator
         yield Code(result.upstream_command, users_shell().language)
 
 
-def _comparison(oracle: type[Oracle], result: Comparison) -> Iterator[Block]:
+def _comparison(result: Comparison) -> Iterator[Block]:
     if isinstance(result, Check):
         yield Paragraph(_VERDICTS[result.verdict], strong=True)
-    yield from _side_by_side(oracle, result.cases, result.columns)
+    yield from _side_by_side(result.cases, result.columns, result.differing)
     if built := [column for column in result.columns if column.probe.level]:
         yield Paragraph("; ".join(f"{column.name}: {column.probe.level} build" for column in built))
 
 
 def page(result: Result, whole: bool) -> list[Block]:
     """`whole` adds what a file has room for and a terminal has not."""
-    oracle = ORACLES[result.watched]
     blocks: list[Block] = []
     if isinstance(result, Bisection):
-        blocks += _bisection(oracle, result, whole)
+        blocks += _bisection(result, whole)
     elif isinstance(result, Audit):
-        blocks += audit_blocks(oracle, result, whole)
+        blocks += audit_blocks(result, whole)
     elif isinstance(result, Comparison):
-        blocks += _comparison(oracle, result)
+        blocks += _comparison(result)
+    if not result.proven and not isinstance(result, Bisection):  # whose message says so
+        blocks.append(Paragraph("This is not proven: it rests on lean builds.", strong=True))
     blocks += [Paragraph(f"Note: {note}.") for note in result.notes]
     if whole:
         blocks += [Heading("Versions"), Facts(list(result.versions.items()))]

@@ -1,11 +1,14 @@
-"""Show how commands and servers ended, and how their outputs differ."""
+"""Show how commands and servers ended, and how their outputs and prompts differ."""
 
 import difflib
 from collections.abc import Iterator
+from dataclasses import replace
 
-from llama_bisect.oracles.base import Sides
-from llama_bisect.quoting import printable
+from llama_bisect.aspects import OUTPUT, PROMPT, SERVER_LOG
+from llama_bisect.inputs.cases import Case
+from llama_bisect.quoting import printable, quoted
 from llama_bisect.reports.document import Block, Code, Facts, Paragraph
+from llama_bisect.reports.tokens import Sides, aligned
 
 _MOST_LINES, _LINES_OF_A_SAMPLE, _LONGEST = 120, 12, 400
 
@@ -38,19 +41,34 @@ def _excerpt(lines: list[str], most: int, language: str = "", goes_on: bool = Fa
 
 def server_logs(sides: Sides) -> Iterator[Block]:
     for name, seen in sides:
-        if seen.log:
+        if log := seen.get(SERVER_LOG):
             yield Paragraph(f"The end of the server's log, {name}:")
-            yield Code(seen.log)
+            yield Code(log)
+
+
+def prompts(case: Case, sides: Sides) -> Iterator[Block]:
+    named = [(name, seen.values[PROMPT]) for name, seen in sides if PROMPT in seen.values]
+    differing = list({prompt: (name, prompt) for name, prompt in reversed(named)}.values())
+    if len(differing) < 2 and len({seen.ids for _, seen in sides if seen.ok}) > 1:
+        yield from aligned(Case(named[0][1] if named else b""), sides)
+        return
+    yield Facts([("request", quoted(case.text)), *((name, seen.summary) for name, seen in sides)])
+    first, *others = sorted(differing, key=named.index) or [("", b"")]
+    for other in others:
+        yield from (replace(diff, exact=True) for diff in text_diff(first, other))
+    if first[1] and not others:
+        yield Code(first[1].decode(), exact=True)
+    yield from server_logs(sides)
 
 
 def endings(sides: Sides) -> Iterator[Block]:
     facts = []
     for name, seen in sides:
-        has_last_words = seen.status and seen.detail
+        has_last_words = seen.ok and seen.failure and seen.detail
         facts.append((name, f"{seen.summary} {seen.detail}" if has_last_words else seen.summary))
     yield Facts(facts)
     if len(sides) == 2 and all(seen.ok for _, seen in sides):
-        old, new = ((name, seen.output or b"") for name, seen in sides)
+        old, new = ((name, seen.get(OUTPUT) or b"") for name, seen in sides)
         yield from text_diff(old, new)
         if old[1] and old[1] == new[1]:  # it may show a mistake in the command
             yield Paragraph("Both print:")

@@ -1,15 +1,25 @@
 """Show tokenizations side by side."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from llama_bisect.facts import PER_TOKEN, STOP_TOKENS, differences, stated_by_all, tokens_of, worded
+from llama_bisect.aspects import DECODED
 from llama_bisect.inputs.cases import Case
 from llama_bisect.observations import Observation
-from llama_bisect.oracles.base import Sides
+from llama_bisect.oracles.tokens.facts import (
+    PER_TOKEN,
+    STOP_TOKENS,
+    VOCABULARY_FACTS,
+    differences,
+    tokens_of,
+    worded,
+)
 from llama_bisect.quoting import quoted, visible
 from llama_bisect.reports.align import Alignment
 from llama_bisect.reports.document import Block, Facts, Paragraph, Table, Tokens
 from llama_bisect.results import Change
+
+Sides = Sequence[tuple[str, Observation]]
+"""One case as several named sides saw it."""
 
 _MOST_IDS = 100
 _MOST_ROWS = 200  # a GitHub issue holds 65,536 characters
@@ -28,7 +38,9 @@ def _summary(seen: Observation) -> str:
 
 def _decodings(sides: Sides) -> list[tuple[str, str]]:
     """The decoded texts, if they are what differs."""
-    decoded = [(name, seen.ids, seen.decoded) for name, seen in sides if seen.decoded is not None]
+    decoded = [
+        (name, seen.ids, seen.values[DECODED]) for name, seen in sides if DECODED in seen.values
+    ]
     same_ids = len({ids for _, ids, _ in decoded}) == 1
     same_text = len({text for _, _, text in decoded}) == 1
     if same_ids and not same_text:
@@ -46,18 +58,18 @@ def aligned(case: Case, sides: Sides) -> Iterator[Block]:
 
 def vocabularies(sides: Sides) -> Iterator[Block]:
     """Each side against the first that has loaded."""
-    lines = [(name, seen.summary) for name, seen in sides if not seen.facts]
-    loaded = [(name, seen.facts) for name, seen in sides if seen.facts]
-    for name, facts in loaded[1:]:
-        found = differences(loaded[0][1], facts) or [f"as {loaded[0][0]}"]
+    lines = [(name, seen.summary) for name, seen in sides if VOCABULARY_FACTS not in seen.values]
+    loaded = [(name, seen) for name, seen in sides if VOCABULARY_FACTS in seen.values]
+    accounts = [seen.values[VOCABULARY_FACTS] for _, seen in loaded]
+    for name, seen in loaded[1:]:
+        found = differences(loaded[0][1], seen) or [f"as {loaded[0][0]}"]
         lines += [(name, line) for line in found]
-    for name, value in loaded[0][1] if len(loaded) == 1 else ():
+    for name, value in accounts[0].items() if len(loaded) == 1 else ():
         if name not in PER_TOKEN:
             is_a_set = name == STOP_TOKENS
-            lines.append((name, tokens_of(value, loaded[0][1]) if is_a_set else worded(value)))
-    stated = dict.fromkeys(name for _, facts in loaded for name, _ in facts)
-    shared = stated_by_all(facts for _, facts in loaded)
-    if unshared := [name for name in stated if name not in shared]:
+            lines.append((name, tokens_of(value, accounts[0]) if is_a_set else worded(value)))
+    stated = dict.fromkeys(name for facts in accounts for name in facts)
+    if unshared := [name for name in stated if not all(name in facts for facts in accounts)]:
         lines.append(("not stated by all", ", ".join(unshared)))
     yield Facts(lines)
 
@@ -66,10 +78,8 @@ def _table(title: str, seen: Observation, start: int) -> Iterator[Block]:
     yield Paragraph(f"{title} ({seen.summary}):")
     indexes = range(len(seen.ids))[start : start + _MOST_ROWS]
     if indexes:
-        rows = [
-            [str(i), str(seen.ids[i]), visible(seen.pieces[i]) if seen.pieces else ""]
-            for i in indexes
-        ]
+        pieces = seen.pieces
+        rows = [[str(i), str(seen.ids[i]), visible(pieces[i]) if pieces else ""] for i in indexes]
         yield Table(["Index", "Token ID", "Token Text"], rows, literal=2)
 
 

@@ -10,7 +10,7 @@ from llama_bisect.results import Bisection, Change
 _WORTH_TELLING = 0.15  # a share nearer to the whole than this is all of it, as far as runs can say
 
 
-def is_measured(result: Bisection) -> bool:
+def is_measured(result: Bisection | Change) -> bool:
     """Such runs keep no answer to show."""
     return bool(result.effects) and result.effects[0].scale != Scale.RATE
 
@@ -38,10 +38,10 @@ def effect_of(result: Bisection, change: Change, with_table: bool) -> Iterator[B
     effect = change.effects[0]
     facts = [(effect.quantity, effect.summary)]
     share = change.share or 1
-    if len(result.changes) > 1 or (is_measured(result) and abs(share - 1) > _WORTH_TELLING):
+    if len(result.changes) > 1 or (is_measured(change) and abs(share - 1) > _WORTH_TELLING):
         facts.append(("share", f"about {share:.0%} of the endpoints' difference"))
     yield Facts([*facts, ("confidence", as_confidence(change.confidence))])
-    if is_measured(result) and (with_table or len(change.effects) > 1):
+    if is_measured(change) and (with_table or len(change.effects) > 1):
         sides = short(change.previous.id), short(change.candidates[-1].id)
         yield comparison_table(change.effects, *sides)
 

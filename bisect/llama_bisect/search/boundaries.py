@@ -34,6 +34,12 @@ class State:
     needed: list[str] = field(default_factory=list)
     """Revisions that a proof needs."""
 
+    @property
+    def ranges(self) -> list[tuple[str, str]]:
+        """The pairs of revisions between which changes are known to lie."""
+        placed = [(boundary.before[0], boundary.after) for boundary in self.boundaries]
+        return [*placed, *((gap[0], gap[-1]) for gap in self.gaps)]
+
 
 def descendants(parents: Parents, revision: str) -> set[str]:
     """The revision, and all that have it as an ancestor."""

@@ -8,6 +8,9 @@ import math
 from collections.abc import Sequence
 from itertools import takewhile
 
+RUNS_FOR_A_RARE_FAULT = 135
+"""So many runs miss a fault that shows in one run of twenty less than once in a thousand times."""
+
 
 def log_chance(hits: int, misses: int) -> float:
     """Of one sequence of them, at an unknown rate with Jeffreys' prior, Beta(0.5, 0.5)."""

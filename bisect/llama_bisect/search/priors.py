@@ -1,6 +1,7 @@
 """Guess which revision to test next. A guess changes the search's length, never its answer."""
 
 import math
+import re
 from collections.abc import Collection, Mapping, Sequence
 from itertools import accumulate, groupby
 
@@ -9,6 +10,15 @@ from llama_bisect.search.boundaries import Verdicts
 # How likely a fault is among the likely commits, the related ones, and any commit at all. The
 # last share bounds a wrong guess: log2(1 / 0.05) extra steps.
 _SHARES = (0.85, 0.10, 0.05)
+
+
+def touching(touched: Mapping[str, Sequence[str]], patterns: Sequence[re.Pattern[str]]) -> set[str]:
+    """The revisions that change a path which one of the patterns matches."""
+    return {
+        revision
+        for revision, paths in touched.items()
+        if any(pattern.match(path) for pattern in patterns for path in paths)
+    }
 
 
 def weigh(

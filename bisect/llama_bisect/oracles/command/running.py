@@ -4,12 +4,14 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from llama_bisect.aspects import EXIT_STATUS, FAILURE, OUTPUT, SERVER_LOG, Key
 from llama_bisect.inputs.command import Command
 from llama_bisect.inputs.metric import Metric
 from llama_bisect.observations import Observation, Outcome
 from llama_bisect.oracles.command.replies import without_passing_fields
+from llama_bisect.oracles.probing import measured
 from llama_build import Build, Host, HostError, Level
 from llama_build.backends import BACKENDS, used_a_device
 from llama_build.errors import DISK_TROUBLE, blame_limits, blame_loader, blame_signal
@@ -72,22 +74,17 @@ def _last_lines(log: str) -> list[str]:
 
 
 def server_failure(server: "Server") -> Observation:
-    return _death(server) if server.has_ended() else _never_healthy(server)
-
-
-def _never_healthy(server: "Server") -> Observation:
-    detail = f"the server never answered at {server.url}/health"
-    return Observation(Outcome.TIMEOUT, detail=detail, log="\n".join(_last_lines(server.log)))
-
-
-def _death(server: "Server") -> Observation:
-    status, lines = signals.from_shell(server.status), _last_lines(server.log) or [""]
+    lines = _last_lines(server.log) or [""]
     log = "\n".join(lines)
+    if not server.has_ended():
+        detail = f"the server never answered at {server.url}/health"
+        return Observation(Outcome.TIMEOUT, {SERVER_LOG: log}, detail=detail)
+    status = signals.from_shell(server.status)
     _blame_machine(status, log)
     if _PORT_TAKEN.search(log):
         raise HostError(f"the server could not listen at {server.url}: run the command again")
     detail = f"the server died: {lines[-1]}".removesuffix(": ")
-    return Observation(Outcome.CRASH, signal=signals.ending(status), detail=detail, log=log)
+    return Observation(Outcome.CRASH, {SERVER_LOG: log}, signals.ending(status), detail)
 
 
 def _judge(
@@ -96,14 +93,11 @@ def _judge(
     if done.timed_out:
         return Observation(Outcome.TIMEOUT)
     _require_backend(command, build, server_log + done.log)
-    seen = _observation(command, build, done)
-    if not metric or not seen.ok:
+    seen = _observation(command, build, done, is_timed=bool(metric))
+    if not metric or not seen.ok or seen.failure:  # a run that failed is no timing
         return seen
-    if seen.status:  # a run that failed is no timing
-        return replace(seen, output=None)
-    readings = metric.read(done.seconds, done.peak_bytes, server_log + done.log)
-    detail = "" if readings else metric.if_missing
-    return Observation(Outcome.OK, status=0, detail=detail, readings=readings)
+    numbers = measured(metric, done.seconds, done.peak_bytes, server_log + done.log)
+    return replace(numbers, values={**numbers.values, EXIT_STATUS: 0})
 
 
 def _require_backend(command: Command, build: Build, log: str) -> None:
@@ -132,7 +126,7 @@ def _blame_machine(status: int, errors: str) -> None:
     blame_limits("the command", float("inf") if may_be_memory else _ENOUGH_MEMORY)
 
 
-def _observation(command: Command, build: Build, done: Finished) -> Observation:
+def _observation(command: Command, build: Build, done: Finished, is_timed: bool) -> Observation:
     errors = done.errors[-2000:].decode(errors="backslashreplace").strip()
     detail = errors.rpartition("\n")[2]
     status = signals.from_shell(done.status)
@@ -147,16 +141,22 @@ def _observation(command: Command, build: Build, done: Finished) -> Observation:
         return Observation(Outcome.CRASH, signal=signals.ending(status), detail=detail)
     if status and (refusal := _NAMES_THE_MODEL.search(errors)):
         detail = refusal[0]  # upstream's last line tells only of what followed from it
-    if command.ignores_output:
-        if status == _SKIP:
-            return Observation(Outcome.UNTESTABLE, detail=f"the command exited with {_SKIP}")
-        return Observation(Outcome.OK, status=status, detail=detail)
-    if done.flooded:
-        return Observation(Outcome.ERROR, detail="more than 16 MiB of output")
-    output = done.output.replace(os.fsencode(build.prefix), b"$LLAMA_BISECT_PREFIX")
+    if command.ignores_output and status == _SKIP:
+        return Observation(Outcome.UNTESTABLE, detail=f"the command exited with {_SKIP}")
+    summary = f"exit status {status}"
+    values: dict[Key[Any], Any] = {EXIT_STATUS: status}
+    if status:  # for git, 1 is as bad as 2
+        values[FAILURE] = "a bad exit status" if command.ignores_output else summary
+    if not (command.ignores_output or is_timed or status in users_shell().not_found):
+        if done.flooded:
+            return Observation(Outcome.ERROR, detail="more than 16 MiB of output")
+        values[OUTPUT] = _compared(command, build, done.output)
+    return Observation(Outcome.OK, values, detail=detail, summary=summary)
+
+
+def _compared(command: Command, build: Build, output: bytes) -> bytes:
+    output = output.replace(os.fsencode(build.prefix), b"$LLAMA_BISECT_PREFIX")
     if command.match:
         found = re.finditer(os.fsencode(command.match), output, re.MULTILINE)
-        output = b"".join(b" ".join(match.groups(b"") or [match[0]]) + b"\n" for match in found)
-    elif command.serve:
-        output = without_passing_fields(output)
-    return Observation(Outcome.OK, output=output, status=status, detail=detail)
+        return b"".join(b" ".join(match.groups(b"") or [match[0]]) + b"\n" for match in found)
+    return without_passing_fields(output) if command.serve else output

@@ -39,6 +39,7 @@ from llama_build.system.signals import OUR_FAULT
 _NUMBERS = Path("numbers")
 _PROMPT_ROWS = 32  # a row of logits can take a megabyte, so only a prompt's end is kept
 _CANDIDATES = 5
+_SHOWN = 6  # of an embedding's numbers
 # Spread over the sequence, it turns the last id by about as much as half precision errs.
 _ROPE_NUDGE = 0.02
 
@@ -162,6 +163,7 @@ class _Run:
             bits=self._save(numbers),
             paths=paths,
             not_finite=not_finite,
+            vector=() if task.to_generate else tuple(map(float, numbers[BATCH][0, :_SHOWN])),
             seconds=seconds,
             peak_bytes=peak,
         )

@@ -4,12 +4,11 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from llama_bisect.observations import Observation
+from llama_bisect.observations import Departure, Observation, TensorError
 from llama_bisect.oracles.output import traces
-from llama_bisect.oracles.output.baseline import noise_between
+from llama_bisect.oracles.output.rounding import noise_between
 from llama_bisect.oracles.output.running import Run, Runs
-from llama_bisect.oracles.output.tasks import Noise, Script, Trace
-from llama_bisect.results import Departure, TensorError
+from llama_bisect.oracles.output.tasks import Noise, Trace
 
 logger = logging.getLogger(__name__)
 
@@ -26,19 +25,18 @@ class _NoTrace(Exception):
     pass
 
 
-def find_departure(
-    runs: Runs, before: Run, after: Run, script: Script, path: str, is_exact: bool
-) -> Departure:
+def find_departure(runs: Runs, before: Run, after: Run, path: str, is_exact: bool) -> Departure:
     """`is_exact` counts any difference, and not only one above rounding."""
     logger.info("Comparing the tensors of both sides")
-    noise = noise_between(before.setup.build.backend, after.setup.build.backend)
+    script = before.answer.script
+    noise = noise_between(before.build.backend, after.build.backend)
 
     def trace(run: Run, only_layers: bool, noise: Noise | None = None) -> Path:
         task = replace(run.task, script=script, trace=Trace(path, only_layers), noise=noise)
-        traced = runs.run(run.setup, task)
+        traced = runs.run(run.build, run.model, task)
         if isinstance(traced, Observation):
             raise _NoTrace(traced.detail or traced.summary)
-        return traced.numbers
+        return traced.numbers.folder
 
     def errors(only_layers: bool) -> list[TensorError]:
         sides = trace(before, only_layers), trace(after, only_layers)
@@ -58,10 +56,7 @@ def find_departure(
 
 
 def _first_above(
-    errors: list[TensorError],
-    margin: float,
-    path: str,
-    remark: str = "",
+    errors: list[TensorError], margin: float, path: str, remark: str = ""
 ) -> Departure | None:
     first = next((tensor for tensor in errors if tensor.error > margin * tensor.rounding), None)
     layers = {tensor.layer: tensor for tensor in errors if tensor.layer is not None}

@@ -1,6 +1,7 @@
 """How far apart two outputs are."""
 
 import math
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,10 @@ from numpy.typing import NDArray
 Numbers = NDArray[Any]
 
 _IMPOSSIBLE = -1e4  # below this, all logits mean the same: never
+
+
+def load(folder: Path, path: str) -> Numbers:
+    return np.asarray(np.load(folder / f"{path}.npy", mmap_mode="r"))
 
 
 def log_probabilities(logits: Numbers) -> Numbers:

@@ -1,8 +1,9 @@
 """What running a model needs to know of it, from its metadata and the user's settings."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
-from llama_bisect.inputs.gguf_metadata import count_tensors
+from llama_bisect.inputs.gguf_metadata import Metadata, count_tensors
 from llama_bisect.inputs.model import ModelFile
 from llama_bisect.inputs.settings import Value
 from llama_bisect.settings import Settings
@@ -37,8 +38,13 @@ def require_weights(model: ModelFile, name: object) -> None:
         raise InputError(f"{name} has no weights, which --watch output needs")
 
 
+@lru_cache(maxsize=16)
+def _numbers_of(model: ModelFile) -> Metadata:
+    return {key: value for key, value in model.metadata().items() if isinstance(value, int | float)}
+
+
 def traits_of(model: ModelFile, settings: Settings) -> Traits:
-    metadata = {**model.metadata(), **settings.overrides}
+    metadata = {**_numbers_of(model), **settings.overrides}
     params = {name: value for name, value in settings.params.items() if name != "n_predict"}
 
     def number(key: str) -> float | None:

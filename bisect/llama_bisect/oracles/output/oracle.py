@@ -1,112 +1,86 @@
 """The logits and generated tokens, or the embedding, that a revision makes of each case."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from threading import Lock
-from typing import TYPE_CHECKING
+from functools import cached_property, partial
+from typing import Any
 
-from llama_bisect.inputs.cases import Case, require_cases
-from llama_bisect.inputs.metric import Metric
+from llama_bisect.aspects import IDS, PIECES, Key
+from llama_bisect.inputs.cases import Case
 from llama_bisect.inputs.model import ModelFile
-from llama_bisect.jobs import Job, Needs
-from llama_bisect.observations import Inference, Observation, Outcome, Probe
-from llama_bisect.oracles.arguments import case_options
-from llama_bisect.oracles.base import ROUNDS_AGAINST_LUCK, Aspect, Oracle, Paths, Repeats, Sides
+from llama_bisect.observations import Departure, Job, Needs, Observation, Outcome, Probe
+from llama_bisect.oracles.base import Description, Oracle, case_options
 from llama_bisect.oracles.output import models
+from llama_bisect.oracles.output.logits import LOGITS, MARGIN, Candidate, Inference, divergences
 from llama_bisect.oracles.output.reproduction import upstream_command
-from llama_bisect.oracles.output.running import Run, Runs, Setup, WrongInput, threads_on
+from llama_bisect.oracles.output.rounding import measure_rounding
+from llama_bisect.oracles.output.running import Run, Runs, WrongInput, threads_on
 from llama_bisect.oracles.output.tasks import BATCH, Task
-from llama_bisect.oracles.tokens.aspects import behaviour
-from llama_bisect.quoting import counted
-from llama_bisect.reports import outputs as view
-from llama_bisect.reports.document import Block
-from llama_bisect.resources import Resources
-from llama_bisect.results import Bisection, Change, Departure
 from llama_build import Build, InputError, upstream
-from llama_build.native.options import SHORTCUTS
-
-if TYPE_CHECKING:  # it loads numpy, for which other oracles must not wait
-    from llama_bisect.oracles.output.baseline import Baseline
 
 _DEFAULT_PROMPT = "Once upon a time, in a land far away, there lived a young engineer who"
 _LONGEST_PROMPT = 1 << 20
 _ALL_LAYERS = 999
-
-
-def _key(seen: Observation) -> Hashable:
-    return behaviour(seen), seen.inference and seen.inference.group
-
-
-def _failure(seen: Observation) -> Hashable | None:
-    return None if seen.ok else behaviour(seen)
+_RUN: Key[Run] = Key("run")
 
 
 class OutputOracle(Oracle):
-    """The first revision to run a case is its baseline, until the next `prepare`."""
+    """Every revision is fed the ids of the job's baseline. A job without one makes them."""
 
-    name = "output"
-    aspect = Aspect(_key, _failure)
+    needs_weights = True
     runs_alone = True
-    keeps_order = True  # which makes the good revision the first
-    second_look = (5, 20)
-    cases_are_cheap = False
-    if_unstable = "If that is only noise, raise --tolerance."
 
-    def __init__(self, resources: Resources) -> None:
-        super().__init__(resources)
+    @cached_property
+    def runs(self) -> Runs:
+        return Runs(self.resources)
+
+    def cases(self, given: Sequence[Case]) -> list[Case]:
         if self.settings.reference:
             raise InputError("--reference is a tokenizer, so it cannot judge --watch output")
-        models.to_generate(self.settings)
-        resources.wants_weights = True
-        self._runs = Runs(resources.host, resources.provider, self.settings.timeout)
-        self._lock = Lock()
-        self._traits: dict[str, models.Traits] = {}
-        self._baselines: dict[Case, Baseline] = {}
-        self._past: dict[str, tuple[Run, Baseline | None]] = {}
-
-    def check_cases(self, cases: Sequence[Case]) -> None:
-        for case in require_cases(cases):
+        for case in given:
             if case.ids is not None:
                 raise InputError("expected ids cannot judge --watch output: a good revision does")
             if len(case.text) > _LONGEST_PROMPT:
                 raise InputError("a prompt for --watch output is larger than the limit of 1 MiB")
-
-    def default_cases(self, job: Job, seed: int) -> list[Case]:
-        return self.resources.complete(_DEFAULT_PROMPT)
-
-    # Observing
-
-    def prepare(self, ends: Sequence[str] = ()) -> None:
-        self._baselines, self._past = {}, {}
-        model = self.resources.reopen_model()
-        if isinstance(model, ModelFile):
+        models.to_generate(self.settings)
+        if isinstance(model := self.resources.model, ModelFile):
             models.require_weights(model, self.settings.model)
+        return [self.resources.rendered(case) for case in given]
+
+    def corpus(self, jobs: Sequence[Job], seed: int) -> list[tuple[Case, float]]:
+        return [(case, 1) for case in self.resources.complete(_DEFAULT_PROMPT)]
 
     def needs(self, job: Job) -> Needs:
-        self.check_cases(job.cases)
         model, notes = self.resources.model_for(job)
-        return Needs(architecture=model.architecture, inference=True, model=model, notes=notes)
+        return Needs(model=model, architecture=model.architecture, inference=True, notes=notes)
 
     def observe(self, build: Build, job: Job, needs: Needs) -> Probe:
         assert needs.model
-        setup = Setup(build, needs.model)
-        with self._lock:
-            if job.metric:
-                results = tuple(self._measure(setup, case, job.metric) for case in job.cases)
-            else:
-                results = tuple(self._observe(setup, case, job.attempt) for case in job.cases)
-        return Probe(results, build.level, tuple(needs.notes), needs.model)
+        results, is_recalled = [], False
+        for case in job.cases:
+            task = self._task(build, needs.model, case)
+            baseline = job.baselines[case].get(_RUN) if case in job.baselines else None
+            if baseline:
+                script = baseline.answer.script
+                task = replace(task, script=script, to_generate=len(script.generated))
+            try:
+                run = self.runs.run(build, needs.model, task, job.is_repeat, self.metric)
+            except WrongInput as error:
+                if not job.baselines:
+                    raise InputError(str(error)) from None
+                run = Observation(Outcome.UNSUPPORTED, detail=str(error))
+            is_recalled |= isinstance(run, Observation) and not job.is_repeat
+            if isinstance(run, Run):
+                is_recalled |= run.is_recalled
+                run = replace(run, name=job.name)
+                run = self._against(baseline or run, run)
+            results.append(run)
+        return Probe(tuple(results), build.level, is_recalled=is_recalled)
 
-    def _traits_of(self, model: ModelFile) -> models.Traits:
-        if model.key not in self._traits:
-            self._traits[model.key] = models.traits_of(model, self.settings)
-        return self._traits[model.key]
-
-    def _task(self, setup: Setup, case: Case) -> Task:
-        traits, resources = self._traits_of(setup.model), self.resources
-        cores = resources.provider.run_beside(setup.build, partial(threads_on, resources.host))
-        layers = 0 if setup.build.backend == "cpu" else _ALL_LAYERS
+    def _task(self, build: Build, model: ModelFile, case: Case) -> Task:
+        traits, resources = models.traits_of(model, self.settings), self.resources
+        cores = resources.provider.run_beside(build, partial(threads_on, resources.host))
+        layers = 0 if build.backend == "cpu" else _ALL_LAYERS
         return Task(
             text=case.text,
             add_special=bool(case.add_special),
@@ -118,154 +92,68 @@ class OutputOracle(Oracle):
             longest=traits.longest,
         )
 
-    def _measure(self, setup: Setup, case: Case, metric: Metric) -> Observation:
-        """Each revision generates by itself, which is as much work whatever it generates."""
-        try:
-            return self._runs.measure(setup, self._task(setup, case), metric)
-        except WrongInput as error:
-            return Observation(Outcome.UNSUPPORTED, detail=str(error))
+    def _against(self, baseline: Run, run: Run) -> Observation:
+        answer = run.answer
+        if answer.not_finite:
+            return Observation(Outcome.NAN, {_RUN: run}, detail=" and ".join(answer.not_finite))
+        rounding, allowance = None, self.settings.tolerance
+        if allowance is None:
+            rope_base = models.traits_of(baseline.model, self.settings).rope_base
+            rounding = measure_rounding(self.runs, baseline, run.build.backend, rope_base)
+            allowance = MARGIN * rounding
+        apart = divergences(baseline.numbers, run.numbers)
+        steps = tuple(tuple(Candidate(*token) for token in step) for step in answer.steps)
+        against = baseline.numbers, baseline.name, apart, allowance, rounding
+        inference = Inference(run.numbers, *against, steps, answer.vector)
+        values: dict[Key[Any], Any] = {LOGITS: inference, IDS: answer.ids, _RUN: run}
+        values[Key(PIECES.name)] = answer.pieces  # they are shown here, and --watch tokens compares
+        return Observation(Outcome.OK, values, summary=inference.summary)
 
-    def _observe(self, setup: Setup, case: Case, attempt: int) -> Observation:
-        from llama_bisect.oracles.output.baseline import Baseline
-
-        baseline, task = self._baselines.get(case), self._task(setup, case)
-        if baseline:
-            task = replace(task, script=baseline.script, to_generate=len(baseline.script.generated))
-        try:
-            run = self._runs.run(setup, task, attempt)
-        except WrongInput as error:
-            if not baseline:
-                raise InputError(str(error)) from None
-            return Observation(Outcome.UNSUPPORTED, detail=str(error))
-        if isinstance(run, Observation):
-            return run
-        if paths := run.answer.not_finite:
-            self._past[run.key] = run, baseline
-            return Observation(Outcome.NAN, detail=" and ".join(paths), probe=run.key)
-        if not baseline:
-            rope_base = self._traits_of(setup.model).rope_base
-            baseline = Baseline(self._runs, run, self.settings.tolerance, rope_base)
-            self._baselines[case] = baseline
-        self._past[run.key] = run, baseline
-        return baseline.judge(run)
-
-    @property
-    def paths(self) -> Paths:
+    def describe(self, reached: frozenset[str] | None) -> Description:
         likely = [upstream.INFERENCE, upstream.backend_files(self.settings.backend)]
         if isinstance(model := self.resources.model, ModelFile):
             likely.append(upstream.architecture_file(model.architecture))
         else:
             likely.append(upstream.CONVERTER)
-        return Paths(likely, [upstream.LIBRARY, upstream.backend_files("cpu")])
-
-    # Judging
-
-    def can_judge(self, seen: Observation) -> bool:
-        return seen.was_tried or seen.outcome == Outcome.LOAD_ERROR
-
-    def _baseline_of(self, seen: Observation) -> "Baseline":
-        _, baseline = self._past[seen.probe]
-        assert baseline
-        return baseline
-
-    def is_slight(self, one: Observation, other: Observation) -> bool:
-        if not one.inference or not other.inference or one.ids != other.ids:
-            return False
-        groups = self._baseline_of(one).groups
-        return groups.is_slight(one.inference.bits, other.inference.bits, one.inference.allowance)
-
-    def is_beside_the_point(self, seen: Observation, bad: Observation) -> bool:
-        if not seen.inference or not bad.inference:
-            return False
-        groups = self._baseline_of(seen).groups
-        return groups.is_minor(seen.inference.bits, bad.inference.bits, bad.inference.allowance)
-
-    def repeats(self, case: Case | None, sides: Sequence[Observation]) -> Repeats:
-        return Repeats(ROUNDS_AGAINST_LUCK)  # a race between threads or on a GPU comes and goes
-
-    # Telling
-
-    def scope(self, cases: int, closely: bool) -> str:
-        count, inputs = models.to_generate(self.settings), counted(cases, "input")
-        if any(not baseline.script.generated for baseline in self._baselines.values()):
-            watched, unwatched = f"the embedding of {inputs}", "other inputs"
-        else:
-            watched = f"the logits for {inputs} and {count} tokens after, in a batch and one by one"
-            unwatched = "other inputs, later tokens, sampling, stop tokens, chat templates"
-        return (
-            f"watched: the tokenization and {watched}; not watched: {unwatched}, several sequences"
-            " at once, the programs' own default settings, and speed"
-        )
-
-    def advice(self, good: Probe) -> list[str]:
-        ideas = [
-            "try the report's own prompt and settings (--param), or more tokens (--param"
-            " n_predict=256), for a fault that needs them"
-        ]
+        advice = "try the report's own prompt and settings (--param)"
         if self.settings.tolerance is None:
-            ideas.append("if the model is quantised, try its f16, in which rounding hides far less")
-            ideas.append(
-                "where there is rounding, try --tolerance 0 to find the commit that brings it"
-            )
-        if good.level in SHORTCUTS:
-            ideas.append("try --full, for a fault that needs the optimiser outside the backend")
-        return ideas
-
-    def rounding(self, one: Probe, other: Probe) -> str | None:
-        found = [seen.inference for seen in other.results if seen.inference]
-        if not (inexact := [inference for inference in found if not inference.is_identical]):
-            return None
-        most = max(inexact, key=_share_of_allowance)
-        return (
-            f"The endpoints differ only by rounding: their divergence is {most.divergence:.2g}, and"
-            f" the allowance is {view.allowance_of(most)}."
+            advice += ", an f16 model, in which rounding hides far less, or --tolerance 0"
+        return Description(
+            topic="generated text",
+            watched="the prompt's ids, and its embedding or the logits for it and for"
+            f" {models.to_generate(self.settings)} more tokens, in a batch and one by one",
+            unwatched=[
+                *("other inputs", "later tokens", "sampling", "stop tokens", "chat templates"),
+                *("several sequences at once", "a reused cache", "the programs' own defaults"),
+            ],
+            advice=advice,
+            if_unstable="If that is only noise, raise --tolerance.",
+            likely=likely,
+            related=[upstream.LIBRARY, upstream.backend_files("cpu")],
+            seconds=20,
         )
 
-    def departure(self, change: Change) -> Departure | None:
+    def reproduce(self, case: Case, seen: Observation) -> tuple[list[str], str]:
+        words = []
+        if self.settings.tolerance is not None:
+            words += ["--tolerance", f"{self.settings.tolerance:g}"]
+        for name, value in self.settings.params.items():
+            words += ["--param", f"{name}={str(value).lower()}"]
+        model, run = str(self.settings.model or "CONVERTED.gguf"), seen.get(_RUN)
+        theirs = run and upstream_command(model, case, run.task, len(run.answer.script.prompt))
+        return [*words, *case_options(case)], theirs or ""
+
+    def departure(self, before: Observation, after: Observation) -> Departure | None:
         from llama_bisect.oracles.output.departure import find_departure
 
-        before, after = change.before, change.after
-        if not before.probe or not after.probe or _only_tokenization_differs(before, after):
+        old, new = before.get(_RUN), after.get(_RUN)
+        if not old or not new or (before.ids != after.ids and before.agrees(after, LOGITS)):
             return None
-        (old, one), (new, other) = self._past[before.probe], self._past[after.probe]
-        baseline = one or other
-        assert baseline
-        if before.inference and after.inference:
-            by_path = baseline.by_path(before.inference.bits, after.inference.bits)
+        if before.ok and after.ok:
+            by_path = divergences(old.numbers, new.numbers)
             # A fault in the prompt's batch spoils the steps too, so the batch comes first.
             is_in_batch = by_path[BATCH] > max(by_path.values()) / 2
             path = BATCH if is_in_batch else max(by_path, key=by_path.__getitem__)
         else:
             path = (old.answer.not_finite or new.answer.not_finite)[0]
-        is_exact = self.settings.tolerance == 0
-        return find_departure(self._runs, old, new, baseline.script, path, is_exact)
-
-    def options(self, case: Case) -> list[str]:
-        words = ["--watch", self.name]
-        if self.settings.tolerance is not None:
-            words += ["--tolerance", f"{self.settings.tolerance:g}"]
-        for name, value in self.settings.params.items():
-            words += ["--param", f"{name}={str(value).lower()}"]
-        return [*words, *case_options(case)]
-
-    def upstream_command(self, case: Case) -> str:
-        if not (baseline := self._baselines.get(case)):
-            return ""
-        model = str(self.settings.model or "CONVERTED.gguf")
-        return upstream_command(model, case, baseline.task, len(baseline.script.prompt))
-
-    @staticmethod
-    def plots(result: Bisection) -> Iterator[Block]:
-        return view.divergence_by_revision(result)
-
-    @staticmethod
-    def show(case: Case, sides: Sides) -> Iterator[Block]:
-        return view.outputs(case, sides)
-
-
-def _share_of_allowance(inference: Inference) -> float:
-    return inference.divergence / inference.allowance if inference.allowance else 0
-
-
-def _only_tokenization_differs(one: Observation, other: Observation) -> bool:
-    return bool(one.inference and other.inference and one.inference.group == other.inference.group)
+        return find_departure(self.runs, old, new, path, is_exact=self.settings.tolerance == 0)

@@ -2,7 +2,7 @@
 
 from llama_bisect.inputs.cases import Case
 from llama_bisect.inputs.settings import Value
-from llama_bisect.oracles.arguments import as_argument
+from llama_bisect.oracles.base import as_argument
 from llama_bisect.oracles.output.tasks import Task, context_size
 from llama_build.system.shells import users_shell
 

@@ -2,25 +2,24 @@
 
 import pickle
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from threading import Lock
 
 from llama_bisect.inputs.metric import Metric
 from llama_bisect.inputs.model import ModelFile
-from llama_bisect.observations import Observation, Outcome
+from llama_bisect.observations import Observation
 from llama_bisect.oracles import probing
+from llama_bisect.oracles.output.logits import Numbers
 from llama_bisect.oracles.output.tasks import Answer, Task
-from llama_bisect.providers.base import Outbox, Provider
-from llama_build import Build, Host, HostError, LeftOut
+from llama_bisect.providers.base import Outbox
+from llama_bisect.resources import Resources
+from llama_build import Build, Host, HostError
 from llama_build.backends import BACKENDS, used_a_device
-from llama_build.cache import digest
 from llama_build.errors import first_error
-from llama_build.system.limits import available_memory, memory_limits, whole_cores
+from llama_build.system.limits import available_memory, whole_cores
 
 _CHILD = str(Path(__file__).with_name("child.py"))  # to import it would load numpy
-_RECIPE = 2  # part of the key: raise it when the child would answer a task otherwise
 # A slow machine must not pass for a hang. Two cores take about 15 s for each gigabyte of weights
 # and each hundred ids; a GPU that is emulated takes twenty times as long.
 _SECONDS, _SECONDS_PER_GB_AND_ID = 600, 5
@@ -38,83 +37,58 @@ class WrongInput(Exception):
 
 
 @dataclass(frozen=True)
-class Setup:
-    """All that a run depends on, besides its task."""
-
+class Run:
     build: Build
     model: ModelFile
+    task: Task
+    answer: Answer
+    numbers: Numbers
+    is_recalled: bool = False
+    name: str = ""
 
 
 @dataclass(frozen=True)
-class Run:
-    setup: Setup
-    task: Task
-    key: str
-    answer: Answer
-    numbers: Path
-
-
-@dataclass
 class Runs:
-    host: Host
-    provider: Provider
-    timeout: float | None
-    _one_model: Lock = field(default_factory=Lock)
+    resources: Resources
 
-    def run(self, setup: Setup, task: Task, attempt: int = 0) -> Run | Observation:
-        """A failure is an observation. Raises `LeftOut`, `WrongInput` and `HostError`."""
-        cache, build = self.host.cache, setup.build
-        conditions = (_RECIPE, build.backend, self.timeout, memory_limits())
-        key = digest(build.key, setup.model.key, conditions, task, attempt)
-        with self._one_model:
-            record = self._recall(key) or self._make(key, setup, task)
-        if record[0] != "answer":
-            return _failure(record)
-        numbers = cache.get("outputs", record[2].bits)
-        assert numbers
-        return Run(setup, task, key, record[2], numbers.path)
+    def run(
+        self,
+        build: Build,
+        model: ModelFile,
+        task: Task,
+        is_repeat: bool = False,
+        metric: Metric | None = None,
+    ) -> Run | Observation:
+        """A failure or a measurement is an observation. Raises `LeftOut` and `WrongInput`."""
+        resources, cache = self.resources, self.resources.host.cache
+        request = model.key, task, resources.settings.timeout
+        make = partial(self._make, build, model, task)
+        [record], is_recalled = probing.recall_or_run(resources, build, request, make, is_repeat)
+        kind, _, answer, *_ = record
+        if kind == "wrong-input":
+            raise WrongInput(answer)
+        if kind != "answer":
+            return probing.failure(record)
+        if metric:
+            return probing.measured(metric, answer.seconds, answer.peak_bytes)
+        if not (entry := cache.get("outputs", answer.bits)):  # they were evicted
+            return self.run(build, model, task, is_repeat=True)
+        numbers = Numbers(entry.path, answer.paths, are_logits=bool(task.to_generate))
+        return Run(build, model, task, answer, numbers, is_recalled)
 
-    def measure(self, setup: Setup, task: Task, metric: Metric) -> Observation:
-        """Like `run`, but nothing is recalled or kept."""
-        with self._one_model, self.host.cache.temporary() as scratch:
-            record = self._run_child(setup, task, scratch)
-        if record[0] != "answer":
-            return _failure(record)
-        answer: Answer = record[2]
-        return Observation(Outcome.OK, readings=metric.read(answer.seconds, answer.peak_bytes))
-
-    def _recall(self, key: str) -> probing.Record | None:
-        cache = self.host.cache
-        if not (entry := cache.get("probes", key)):
-            return None
-        if entry.facts and not cache.get("outputs", entry.facts):  # its numbers were evicted
-            cache.discard(entry)
-            return None
-        return next(probing.read_records(entry.path / "records"))
-
-    def _make(self, key: str, setup: Setup, task: Task) -> probing.Record:
-        cache = self.host.cache
-        with cache.temporary() as scratch:
-            record = self._run_child(setup, task, scratch)
-            bits = record[2].bits if record[0] == "answer" else None
-            if bits:  # most revisions give the same ones, which are kept once
-                cache.put("outputs", bits, scratch / "numbers", None)
-        if probing.lasts(record):
-            with cache.temporary() as folder:
-                (folder / "records").write_bytes(pickle.dumps(record))
-                cache.put("probes", key, folder, bits)
-        return record
-
-    def _seconds(self, model: ModelFile, task: Task) -> float:
-        if self.timeout and not (task.noise or task.trace):  # those are our own, slower runs
-            return self.timeout
+    def _make(self, build: Build, model: ModelFile, task: Task) -> list[probing.Record]:
+        host, timeout = self.resources.host, self.resources.settings.timeout
         ids = len(task.text) / _BYTES_PER_ID + 4 * task.to_generate
-        return _SECONDS + _SECONDS_PER_GB_AND_ID * ids * model.size / 1e9
-
-    def _run_child(self, setup: Setup, task: Task, scratch: Path) -> probing.Record:
-        seconds, patience = self._seconds(setup.model, task), self.timeout or 60
-        work = partial(_run_here, self.host, setup, task, Outbox(scratch), seconds, patience)
-        return self.provider.run_beside(setup.build, work)
+        seconds = _SECONDS + _SECONDS_PER_GB_AND_ID * ids * model.size / 1e9
+        if timeout and not (task.noise or task.trace):  # those are our own, slower runs
+            seconds = timeout
+        with host.cache.temporary() as scratch:
+            outbox, patience = Outbox(scratch), timeout or 60
+            work = partial(_run_here, host, build, model, task, outbox, seconds, patience)
+            record = self.resources.provider.run_beside(build, work)
+            if record[0] == "answer":  # most revisions give the same numbers, which are kept once
+                host.cache.put("outputs", record[2].bits, scratch / "numbers", None)
+        return [record]
 
 
 def threads_on(host: Host) -> int:
@@ -122,11 +96,16 @@ def threads_on(host: Host) -> int:
 
 
 def _run_here(
-    host: Host, setup: Setup, task: Task, outbox: Outbox, seconds: float, patience: float
+    host: Host,
+    build: Build,
+    model: ModelFile,
+    task: Task,
+    outbox: Outbox,
+    seconds: float,
+    patience: float,
 ) -> probing.Record:
-    build, model = setup.build, setup.model
     probing.require_library(build)
-    _require_memory(setup)
+    _require_memory(build, model)
     host.counts["probes"] += 1
     request = {
         "task": task,
@@ -149,21 +128,10 @@ def _run_here(
     return record
 
 
-def _failure(record: probing.Record) -> Observation:
-    kind, _, *values = record
-    if kind == "died":
-        return probing.death(*values)
-    if kind == "unusable":
-        raise LeftOut(values[0])
-    if kind == "wrong-input":
-        raise WrongInput(values[0])
-    return Observation(Outcome(kind), detail=values[0])
-
-
-def _require_memory(setup: Setup) -> None:
+def _require_memory(build: Build, model: ModelFile) -> None:
     """Weights that are mapped would load anyway, and then run so slowly as to pass for a hang."""
-    size, available = setup.model.size, available_memory()
-    if setup.build.backend == "cpu" and size > available:
+    size, available = model.size, available_memory()
+    if build.backend == "cpu" and size > available:
         raise HostError(
             f"the model does not fit in this machine's memory: it takes {size / 1e9:.1f} GB,"
             f" and {available / 1e9:.1f} GB are available"

@@ -66,6 +66,8 @@ class Answer:
     paths: tuple[str, ...]
     not_finite: tuple[str, ...]
     """The paths that gave NaN."""
+    vector: tuple[float, ...] = ()
+    """The start of an embedding."""
     seconds: float = 0
     """Of evaluating, without loading."""
     peak_bytes: int = 0

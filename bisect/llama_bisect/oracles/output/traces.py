@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from llama_bindings import Tensor
+from llama_bisect.observations import TensorError
 from llama_bisect.oracles.output.divergence import Numbers, of_vectors
 from llama_bisect.oracles.output.tasks import Noise
-from llama_bisect.results import TensorError
 
 _SKETCH = 256  # numbers for each tensor, which keep a distance to within about 5%
 _NO_WORK = ("NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE")

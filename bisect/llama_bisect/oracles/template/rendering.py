@@ -5,12 +5,14 @@ from typing import Any
 
 import httpx2
 
+from llama_bisect.aspects import IDS, PIECES, PROMPT, Key
 from llama_bisect.inputs.cases import Case
 from llama_bisect.inputs.dates import without_dates
 from llama_bisect.inputs.model import ModelFile
 from llama_bisect.observations import Observation, Outcome
 from llama_bisect.oracles.command.running import server_failure
 from llama_bisect.oracles.command.server import Server, serving
+from llama_bisect.oracles.probing import Record
 from llama_build import Build, Host
 from llama_build.system.shells import users_shell
 
@@ -44,12 +46,10 @@ def _render(server: Server, case: Case, timeout: float) -> Observation:
     asked = {"content": prompt, "add_special": case.add_special, "with_pieces": True}
     tokens = _post(server, "/tokenize", timeout, json=asked)["tokens"]
     pieces = [token["piece"] for token in tokens]  # a list of bytes where it is not UTF-8
-    return Observation(
-        Outcome.OK,
-        tuple(token["id"] for token in tokens),
-        tuple(piece.encode() if isinstance(piece, str) else bytes(piece) for piece in pieces),
-        prompt.encode(),
-    )
+    values: dict[Key[Any], Any] = {IDS: tuple(token["id"] for token in tokens)}
+    values[PROMPT] = prompt.encode()
+    values[PIECES] = tuple(it.encode() if isinstance(it, str) else bytes(it) for it in pieces)
+    return Observation(Outcome.OK, values)
 
 
 def _until_it_fails(server: Server, cases: Sequence[Case], timeout: float) -> list[Observation]:
@@ -70,14 +70,15 @@ def _until_it_fails(server: Server, cases: Sequence[Case], timeout: float) -> li
 
 def render_all(
     host: Host, build: Build, model: ModelFile, cases: Sequence[Case], timeout: float
-) -> list[Observation]:
+) -> list[Record]:
     """A server that dies or hangs is replaced for the remaining cases."""
     host.counts["probes"] += 1
     line = users_shell().command(["llama-server", "--model", str(model.path), *_SETTINGS])
     results: list[Observation] = []
     while remaining := cases[len(results) :]:
         with serving(host, line, build.environment(), here=False) as server:
-            if not server.becomes_healthy(timeout):
-                return results + [server_failure(server)] * len(remaining)
-            results += _until_it_fails(server, remaining, timeout)
-    return results
+            if server.becomes_healthy(timeout):
+                results += _until_it_fails(server, remaining, timeout)
+            else:
+                results += [server_failure(server)] * len(remaining)
+    return [("seen" if seen.ok else "passing", at, seen) for at, seen in enumerate(results)]

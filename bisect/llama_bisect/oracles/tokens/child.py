@@ -26,6 +26,7 @@ from llama_bindings import (
     Tokenizer,
     UnsupportedError,
 )
+from llama_bisect.oracles.tokens.facts import read_facts
 from llama_build.system.limits import confine, end_after, peak_bytes
 from llama_build.system.signals import OUR_FAULT
 
@@ -52,10 +53,7 @@ def _work(tokenizer: Tokenizer, request: Any, records: BinaryIO, position: memor
         try:
             end_after(timeout)
             if text is None:
-                # It brings all oracles along, which would make every probe a quarter slower.
-                from llama_bisect.oracles.tokens.stating import state_facts
-
-                _emit(records, "facts", index, state_facts(tokenizer))
+                _emit(records, "facts", index, read_facts(tokenizer))
                 continue
             parse = None if parse_special else False
             encode = partial(tokenizer.encode, text, add_special=add_special, parse_special=parse)

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from llama_bisect.inputs.cases import Case
 from llama_bisect.inputs.gguf_metadata import Metadata
-from llama_bisect.jobs import Job
+from llama_bisect.observations import Job
 from llama_bisect.oracles.tokens import samples
 from llama_bisect.resources import Resources
 from llama_build import Untestable

@@ -1,0 +1,105 @@
+"""What every command does first and last: open the oracles, and add up what the result cost."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+from llama_bisect.engine.observer import Observer
+from llama_bisect.inputs.cases import Case, Kind
+from llama_bisect.inputs.metric import Metric
+from llama_bisect.inputs.overrides import keys_in_library, refuse_unknown, unknown_keys
+from llama_bisect.observations import Job, Probe
+from llama_bisect.oracles.base import watched
+from llama_bisect.resources import Cases, Resources
+from llama_bisect.results import Bisection, Result
+from llama_build import InputError, Untestable
+
+R = TypeVar("R", bound=Result)
+
+_COUNTED = ("builds", "objects", "conversions", "probes", "downloads")
+
+
+class Work:
+    """One command. Its costs count from the moment that it is made."""
+
+    def __init__(self, resources: Resources, metric: Metric | None = None) -> None:
+        self.resources, self._metric = resources, metric
+        self._start, self._counts = time.monotonic(), resources.host.counts.copy()
+
+    def observer(self, ends: Sequence[str] = (), resources: Resources | None = None) -> Observer:
+        resources = resources or self.resources
+        host, provider = resources.host, resources.provider
+        kinds = watched(resources.settings).items()
+        oracles = {name: kind(resources, ends, self._metric) for name, kind in kinds}
+
+        def at_once(work: Callable[[Job], Any], jobs: Sequence[Job]) -> list[Any]:
+            return host.each(work, jobs, at_least=provider.machines)
+
+        return Observer(resources.source, provider, oracles, host.jobs, at_once)
+
+    def cases(self, given: Cases, may_be_none: bool = False) -> list[Case]:
+        """Each input once for every oracle that takes it, and the oracles' own."""
+        inputs, settings, cases = self.resources.complete(given), self.resources.settings, []
+        if self._metric and self._metric.reads_output and not settings.command:
+            raise InputError("this --metric reads what a command prints, so it goes with --exec")
+        if not settings.command:
+            self.resources.reopen_model()
+        oracles = self.observer().oracles
+        takes_texts = any(oracle.takes_texts for oracle in oracles.values())
+        takes_requests = any(oracle.takes_requests for oracle in oracles.values())
+        if any(not takes_texts and not (takes_requests and c.kind == Kind.CHAT) for c in inputs):
+            what = "--exec" if settings.command else f"--watch {' and '.join(oracles)}"
+            how = "its inputs from --chat" if takes_requests else "no input"
+            raise InputError(f"{what} takes {how}")
+        for name, oracle in oracles.items():
+            own = [replace(case, watch=name) for case in oracle.cases(inputs)]
+            if not own and (inputs or not may_be_none):
+                options = "--chat" if oracle.takes_requests else "--text, --file, --cases or --chat"
+                raise InputError(f"give an input for --watch {name}: {options}")
+            cases += own
+        return cases
+
+    def corpus(self, jobs: Sequence[Job], seed: int) -> list[tuple[Case, float]]:
+        oracles = self.observer().oracles.items()
+        corpora = [(name, oracle.corpus(jobs, seed)) for name, oracle in oracles]
+        return [(replace(case, watch=name), w) for name, corpus in corpora for case, w in corpus]
+
+    def prepare(self, jobs: Sequence[Job], ends: Sequence[str] = ()) -> Observer:
+        """Fail now, before any long build, if something is missing or mistyped."""
+        resources, settings = self.resources, self.resources.settings
+        _ = resources.reference  # starts it
+        resources.provider.prepare(job.backend or settings.backend for job in jobs)
+        observer = self.observer(ends)
+        if settings.overrides:
+            self._check_overrides(observer.lean() or observer, jobs)
+        return observer
+
+    def without_search(self, jobs: Sequence[Job]) -> Observer:
+        """With nothing to guide, lean builds are used only if the user asks for them."""
+        observer = self.prepare(jobs)
+        return (self.resources.settings.lean and observer.lean()) or observer
+
+    def _check_overrides(self, observer: Observer, jobs: Sequence[Job]) -> None:
+        """llama.cpp ignores a key that it does not know, so a typing error would pass."""
+        try:
+            model, _ = self.resources.model_for(jobs[0])
+        except Untestable:  # observing it will say why
+            return
+        overrides = self.resources.settings.overrides
+        if not unknown_keys(overrides, model, ()):
+            return
+        builds = list(filter(None, map(observer.build, jobs)))
+        keys = [observer.provider.run_beside(it, partial(keys_in_library, it)) for it in builds]
+        refuse_unknown(overrides, model, set().union(*keys))
+
+    def finish(self, result: R, probes: Iterable[Probe]) -> R:
+        done = self.resources.host.counts - self._counts
+        result.notes += self.resources.notes(probes)
+        result.versions = self.resources.versions
+        result.stats = {name: done[name] for name in _COUNTED}
+        result.stats["seconds"] = round(time.monotonic() - self._start, 2)
+        if isinstance(result, Bisection):
+            result.stats["seconds_to_likely"] = round(result.shown_at - self._start, 2)
+        return result

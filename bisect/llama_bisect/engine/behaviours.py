@@ -1,0 +1,106 @@
+"""Sort revisions by what they do in some symptoms, and tell which cannot be judged."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+from llama_bisect.aspects import FAILURE
+from llama_bisect.engine.sampler import Sampler, Symptom
+from llama_bisect.observations import NOT_RUN, SETUP_FAILURES, Observation
+from llama_bisect.search.boundaries import Boundary
+
+
+class Behaviours:
+    """A failure that no endpoint has hides the answer, unless `every_crash_counts`."""
+
+    def __init__(
+        self,
+        sampler: Sampler,
+        symptoms: Sequence[Symptom],
+        ends: Sequence[str],
+        every_crash_counts: bool = False,
+    ) -> None:
+        self.sampler, self.symptoms, self._ends = sampler, symptoms, ends
+        self._every_crash_counts = every_crash_counts
+        self.cases = sorted({symptom.case for symptom in symptoms})
+        self.verdicts: dict[str, int | None] = {}
+        """Behaviours are numbered as they are met. None is a revision that is skipped."""
+        self._examples: defaultdict[Symptom, list[Observation]] = defaultdict(list)
+        self._numbers: dict[Hashable, int] = {}
+        for end in ends:
+            self.record(end)
+
+    def record(self, revision: str) -> None:
+        self.verdicts[revision] = self.verdict(revision)
+
+    def verdict(self, name: str) -> int | None:
+        kinds = tuple(self._kind(name, symptom) for symptom in self.symptoms)
+        if self._every_crash_counts:
+            outcomes = {self.sampler.typical(name, case).outcome for case in self.cases}
+            of_ends = {self.sampler.typical(end, self.cases[0]).outcome for end in self._ends}
+            if outcomes <= NOT_RUN or outcomes & (SETUP_FAILURES - of_ends):
+                return None
+        elif None in kinds:
+            return None
+        return self._numbers.setdefault(kinds, len(self._numbers))
+
+    def _kind(self, name: str, symptom: Symptom) -> int | None:
+        """The number of the example that a revision agrees with. The endpoints' come first."""
+        seen, aspect = self.sampler.typical(name, symptom.case), symptom.aspect
+        if aspect not in seen.values:
+            return None
+        examples = self._examples[symptom]
+        agreement = [example.agrees(seen, aspect) for example in examples]
+
+        def distance(at: int) -> tuple[bool, float]:
+            return at > 1, aspect.distance(examples[at].values[aspect], seen.values[aspect])
+
+        if any(agreement):
+            return min((at for at, agrees in enumerate(agreement) if agrees), key=distance)
+        is_hidden = False not in agreement or (aspect == FAILURE and seen.failure)
+        if is_hidden and name not in self._ends and not self._every_crash_counts:
+            return None
+        examples.append(seen)
+        return len(examples) - 1
+
+    def across(self, boundary: Boundary) -> list[Symptom]:
+        """The symptoms that change at a boundary."""
+        old, new = boundary.before[0], boundary.after
+        differing = [it for it in self.symptoms if self._kind(old, it) != self._kind(new, it)]
+        return [it for it in differing if self._agree(old, new, it) is not None] or differing
+
+    def _agree(self, old: str, new: str, symptom: Symptom) -> bool | None:
+        typical = self.sampler.typical
+        return typical(old, symptom.case).agrees(typical(new, symptom.case), symptom.aspect)
+
+    def _values(self, symptom: Symptom, *names: str) -> list[object]:
+        return [self.sampler.typical(name, symptom.case).get(symptom.aspect) for name in names]
+
+    def merge_slight(self, boundaries: Sequence[Boundary]) -> bool:
+        """Make one behaviour of two that meet with no real step between them. True if any did.
+
+        Small differences add up, and some revision is the first past any threshold.
+        """
+        for boundary in boundaries:
+            sides = boundary.before[0], boundary.after
+            kept, dropped = sorted(self.verdicts[side] or 0 for side in sides)
+            if kept != dropped and all(
+                self._agree(*sides, it) is not None
+                and it.aspect.is_slight(*self._values(it, *sides))
+                for it in self.across(boundary)
+            ):
+                self.verdicts.update({k: kept for k, n in self.verdicts.items() if n == dropped})
+                self._numbers.update({k: kept for k, n in self._numbers.items() if n == dropped})
+                return True
+        return False
+
+    def goodness(self) -> dict[str, bool]:
+        """For each revision that was judged, whether it is free of the one symptom."""
+        [symptom], (good, bad) = self.symptoms, self._ends
+        judged = {name: number for name, number in self.verdicts.items() if number is not None}
+        like_good = {
+            number
+            for name, number in judged.items()
+            if number == judged[good]
+            or symptom.aspect.lacks_the_fault(*self._values(symptom, name, good, bad))
+        }
+        return {name: number in like_good - {judged[bad]} for name, number in judged.items()}

@@ -1,0 +1,142 @@
+"""Cheap builds guide, and real builds prove.
+
+The same search runs on each kind of build, the cheapest first, over the user's whole range. Each
+tells the next where to look, and nothing else: the answer is made of the last one's runs alone.
+After a guide that was right, that takes four builds, of the endpoints, the culprit and its parent.
+"""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from llama_bisect.aspects import FAILURE
+from llama_bisect.engine.bisection import Question, RangeSearch
+from llama_bisect.engine.explain import explain
+from llama_bisect.engine.guides import CheaperSearch
+from llama_bisect.engine.observer import Observer
+from llama_bisect.engine.sampler import Sampler
+from llama_bisect.engine.search import SoFar
+from llama_bisect.quoting import short
+from llama_bisect.results import Bisection, Interrupted, Status
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Binaries:
+    """Upstream's builds of some revisions of a range."""
+
+    observer: Observer
+    ends: tuple[str, str]
+    commits: Mapping[str, str]
+
+
+def answer(
+    question: Question,
+    observer: Observer,
+    kind: type[RangeSearch] = RangeSearch,
+    binaries: Binaries | None = None,
+) -> Bisection:
+    """The settings `full` and `lean` leave out the first search or the last."""
+    so_far = SoFar([question.ends])
+    try:
+        return _guided(question, observer, kind, binaries, so_far)
+    except KeyboardInterrupt:
+        raise Interrupted(so_far.ranges, so_far.likely) from None
+
+
+def _stages(question: Question, observer: Observer, binaries: Binaries | None) -> list[Observer]:
+    settings, source = observer.oracle_of(question.cases[0]).settings, observer.source
+    stages = [binaries.observer] if binaries else []
+    lean = None if settings.full else observer.lean()
+    if settings.lean and (lean or stages):
+        return [*stages, lean] if lean else stages
+    # A rare fault's rate depends on the optimiser, and an exhaustive search trusts no guide.
+    if lean and not question.repeat and not question.exhaustive:
+        base = source.merge_base(*question.ends)
+        size = sum(len(source.history(base, end).parents) for end in question.ends if end != base)
+        if size >= max(each.least_for_lean for each in observer.descriptions):
+            stages.append(lean)
+    return [*stages, observer]
+
+
+def _guided(
+    question: Question,
+    observer: Observer,
+    kind: type[RangeSearch],
+    binaries: Binaries | None,
+    so_far: SoFar,
+) -> Bisection:
+    stages, cheaper = _stages(question, observer, binaries), CheaperSearch()
+    searches: list[RangeSearch] = []
+    results: list[Bisection] = []
+    for stage in stages:
+        commits = binaries.commits if binaries and stage is binaries.observer else {}
+        asked = replace(question, ends=binaries.ends) if binaries and commits else question
+        sampler = Sampler(stage, question.cases)
+        for earlier in searches:  # a crash that any build had now and then is looked for
+            sampler.varying.update(
+                {it: set() for it in earlier.sampler.varying if it.aspect == FAILURE}
+            )
+        search = kind(asked, sampler, cheaper, so_far, stage.is_lean and stage is not stages[-1])
+        result = search.run()
+        result.shown_at, result.proven = observer.clock(), stage is observer
+        searches.append(search)
+        results.append(result)
+        if not result.proven:
+            where = "upstream's binaries" if commits else "lean builds"
+            logger.info("Likely, by %s: %s", where, result.message)
+            result.message += f" This is not proven: it rests on {where}."
+            so_far.likely = result
+        if search.findings:
+            renamed = [{commits.get(k, k): v for k, v in it.items()} for it in search.findings]
+            cheaper = CheaperSearch(renamed)
+
+    *guesses, result = results
+    if question.budget is not None and result.culprit and result.culprit.revision:
+        named = result.culprit.revision.id
+        causes = [(it.sampler, it.cause) for it in searches if it.cause]
+        causes = [(its, cause) for its, cause in causes if cause.boundary.candidates == (named,)]
+        result.culprit.explanation = explain(causes, result.culprit, question.budget)
+    result.path = [step for each in results for step in each.path]
+    result.order = list(dict.fromkeys(name for each in results for name in each.order))
+    if guesses and _places(guesses[-1]) == _places(result):
+        result.shown_at = guesses[-1].shown_at
+    elif guesses and guesses[-1].culprit and stages[-2].is_lean:
+        wrong = short(guesses[-1].culprit.candidates[-1].id)
+        result.notes.append(f"lean builds pointed to {wrong}, which full builds did not bear out")
+    if binaries and guesses and result.status in (Status.NO_CHANGE, Status.ROUNDING):
+        return _only_in_binaries(observer, binaries, guesses[0], result)
+    return result
+
+
+def _places(result: Bisection) -> object:
+    changes = [result.culprit] if result.culprit else result.changes
+    return result.status, [[revision.id for revision in it.candidates] for it in changes]
+
+
+def _only_in_binaries(
+    observer: Observer, binaries: Binaries, theirs: Bisection, ours: Bisection
+) -> Bisection:
+    if not theirs.culprit:
+        return ours
+    pair, describe = (
+        (theirs.culprit.previous.id, theirs.culprit.candidates[-1].id),
+        observer.source.describe,
+    )
+    old, new = (binaries.commits[build] for build in pair)
+    between = list(map(describe, observer.source.history(old, new).parents))
+    change = replace(theirs.culprit, revision=None, previous=describe(old), candidates=between)
+    message = (
+        f"Upstream's builds change between {' and '.join(pair)}, but our own builds do not show it."
+        f" The cause is in {short(old)}..{short(new)}, or in how upstream builds; -D can bring our"
+        " builds closer to those."
+    )
+    return replace(
+        theirs,
+        status=Status.RANGE,
+        message=message,
+        changes=[change],
+        culprit=change,
+        path=ours.path,
+    )

@@ -1,0 +1,40 @@
+"""Measure a model's own rounding.
+
+That is how far its output moves when every matrix product is off by as much as an honest kernel
+may be. Between CPUs that is half precision's last bit. Quantised weights need no more there: the
+CPU quantises their activations, which any disturbance sets off anew.
+"""
+
+from dataclasses import replace
+
+from llama_bisect.observations import Observation, Outcome
+from llama_bisect.oracles.output.logits import divergences
+from llama_bisect.oracles.output.running import Run, Runs
+from llama_bisect.oracles.output.tasks import Noise
+from llama_build import HostError
+
+_CPU = Noise(2**-11, 2**-11)
+_CPU_TO_GPU = Noise(2**-7, 2**-7)  # GPUs sum in half precision, or multiply in bf16
+_GPU = Noise(2**-7, 2**-6)  # and the baseline's may not quantise activations, while others do
+_LEAST_WITHOUT_NOISE = 0.005  # what `_CPU` does to SmolLM2-135M's logits
+
+
+def noise_between(baseline: str, other: str) -> Noise:
+    """The error that one backend may have against another."""
+    if baseline != "cpu":
+        return _GPU
+    return _CPU if other == "cpu" else _CPU_TO_GPU
+
+
+def measure_rounding(runs: Runs, baseline: Run, backend: str, rope_base: float) -> float:
+    """Only the first call runs the model: later ones find that run in the cache."""
+    noise, least = noise_between(baseline.build.backend, backend), 0.0
+    task = replace(baseline.task, script=baseline.answer.script)
+    run = runs.run(baseline.build, baseline.model, replace(task, noise=noise))
+    if isinstance(run, Observation) and run.outcome == Outcome.UNSUPPORTED:  # it has no hook
+        run = runs.run(baseline.build, baseline.model, replace(task, rope_base=rope_base))
+        least = _LEAST_WITHOUT_NOISE * noise.with_quantised / _CPU.with_quantised
+    if isinstance(run, Observation) or run.answer.not_finite:
+        cause = run.summary if isinstance(run, Observation) else "NaN"
+        raise HostError(f"cannot measure the model's own rounding ({cause}): give --tolerance")
+    return max(least, *divergences(baseline.numbers, run.numbers).values())
