@@ -1,30 +1,14 @@
 """From a llama.cpp revision to a built library or a converted vocabulary, through a cache."""
 
-from llama_build.cache import Cache
-from llama_build.errors import BuildError, HostError, InputError, LeftOut, Untestable
-from llama_build.host import Host
-from llama_build.native.builder import Builder
-from llama_build.native.options import Build, BuildOptions, Level
-from llama_build.patch import Patch
-from llama_build.repos import open_source
-from llama_build.sources import Revision, Source
-from llama_build.tree import Tree
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-__all__ = [
-    "Build",
-    "BuildError",
-    "BuildOptions",
-    "Builder",
-    "Cache",
-    "Host",
-    "HostError",
-    "InputError",
-    "LeftOut",
-    "Level",
-    "Patch",
-    "Revision",
-    "Source",
-    "Tree",
-    "Untestable",
-    "open_source",
-]
+if TYPE_CHECKING:
+    from llama_build.api import *  # noqa: F403
+
+
+def __getattr__(name: str) -> Any:
+    """Import the API on first use, since a probe's child needs none of it and starts often."""
+    if name != "__all__" and name != "open_source" and not name[0].isupper():
+        raise AttributeError(name)
+    return getattr(import_module("llama_build.api"), name)
