@@ -33,11 +33,6 @@ def pytest_xdist_auto_num_workers(config):
     return os.cpu_count() + 1
 
 
-def pytest_itemcollected(item):
-    if item.get_closest_marker("ci"):
-        item.add_marker("slow")
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("git") and os.name != "posix":
         pytest.skip("it needs git on POSIX")
@@ -90,12 +85,17 @@ def repo(tmp_path):
 
 
 @pytest.fixture
-def standin(tmp_path, cache, monkeypatch):
-    """A stand-in's repository, and an empty cache but for the bindings' parsed headers."""
+def standin(tmp_path):
+    return StandIn(tmp_path)
+
+
+@pytest.fixture
+def empty_cache(tmp_path, cache, monkeypatch):
+    """For a test that counts or spoils what is cached. It has only the parsed headers."""
     own = tmp_path / "the caché"
     copy_declarations(cache, own)
     monkeypatch.setenv("LLAMA_BISECT_CACHE", str(own))
-    yield StandIn(tmp_path)
+    yield own
     copy_declarations(own, cache)
 
 
@@ -107,7 +107,7 @@ def copy_declarations(source, target):
 
 
 @pytest.fixture
-def mirror(monkeypatch):
+def mirror(monkeypatch, empty_cache):
     with mirrored(monkeypatch) as mirror:
         yield mirror
 

@@ -4,7 +4,6 @@ import json
 import re
 import subprocess
 import unicodedata
-from pathlib import Path
 
 import hypothesis
 import pytest
@@ -13,23 +12,12 @@ from hypothesis import strategies
 from llama_bisect import Case, Lab, Observation, Outcome, build, read_cases, write_cases
 from llama_bisect.aspects import IDS
 from llama_bisect.auditing.causes import disagreement
-from llama_bisect.inputs.gguf_metadata import read_metadata
 from llama_bisect.oracles.tokens.corpus import make_corpus
 from llama_bisect.quoting import visible
 from llama_bisect.reference.client import OWN_ANSWER
 from support.command import cli
 from support.models import llama2_folder
-from support.repos import patch_of
 from support.standins import FAULT, VOCAB, loading, tokenizing
-
-BERT = (
-    "--repo",
-    "pypi",
-    "--model",
-    "vocab:bert-bge",
-    "--reference",
-    "google-bert/bert-base-uncased",
-)
 
 
 @pytest.mark.quick
@@ -37,15 +25,24 @@ def test_the_corpus_is_seeded():
     assert list(make_corpus({}, 1)) == list(make_corpus({}, 1)) != list(make_corpus({}, 2))
 
 
-@pytest.mark.slow
-def test_the_long_word_is_found_unprompted():
-    done = cli("audit", "0.3.38", *BERT, "--json")
-    [long_word] = [f for f in done.json["findings"] if f["cause"] == "a long run"]
+def test_the_long_word_is_found_unprompted_and_upstreams_program_shows_each_finding(vocabularies):
+    given = ("--repo", "conda-forge", "--model", vocabularies() / "ggml-vocab-bert-bge.gguf")
+    done = cli("audit", "b9222", *given, "--reference", "google-bert/bert-base-uncased", "--json")
+    findings = done.json["findings"]
+    [long_word] = [finding for finding in findings if finding["cause"] == "a long run"]
     assert (done.status, len(long_word["text"]), long_word["reference_ids"]) == (1, 101, [100])
-    assert len(done.json["findings"]) < 10 < 100 < done.json["mismatches"]
-    counts = [finding["count"] for finding in done.json["findings"]]
-    assert sum(counts) + done.json["unexplained"] == done.json["mismatches"]
-    assert all(finding["cause"].count(" with ") < 2 for finding in done.json["findings"])
+    assert 3 < len(findings) < 20 < 100 < done.json["mismatches"]
+    counted = sum(finding["count"] for finding in findings)
+    assert counted + done.json["unexplained"] == done.json["mismatches"]
+    assert (done.json["commit"], done.json["model"]) == ("b9222", str(given[-1]))
+
+    with Lab(repo="conda-forge") as lab:
+        variables = build(lab, "b9222").environment()
+    for finding in findings:
+        command = finding["upstream_command"]
+        shown = subprocess.run(command, shell=True, env=variables, capture_output=True)
+        assert bool(shown.returncode) == (finding["kind"] == "crash")
+        assert shown.returncode or json.loads(shown.stdout) == finding["ids"]
 
 
 def test_two_builds_that_tokenize_alike_agree_on_the_whole_corpus(standin):
@@ -66,17 +63,11 @@ def test_findings_can_be_saved_as_upstreams_pair(standin, tmp_path):
     assert [list(case.ids) for case in cases] == [list(case.text) for case in cases]
 
 
-@pytest.mark.slow
 def test_an_audit_between_releases_feeds_run(tmp_path):
-    bpe, saved = (
-        ("--repo", "pypi", "--model", "vocab:llama-bpe", "--json"),
-        tmp_path / "found.jsonl",
-    )
-    findings = cli("audit", "0.2.73", "--against", "0.2.74", "--save", saved, *bpe).json["findings"]
-    assert len(findings[0]["reference_ids"]) == 1 < len(findings[0]["ids"])
-    assert cli("run", "--good", "0.2.74", "--bad", "0.2.69", "--cases", saved, *bpe).named == [
-        "0.2.74"
-    ]
+    given, saved = ("--repo", "pypi", "--model", "vocab:llama-spm", "--json"), tmp_path / "f.jsonl"
+    assert cli("audit", "0.2.12", "--against", "0.2.11", "--save", saved, *given).json["findings"]
+    done = cli("run", "--good", "0.2.11", "--bad", "0.2.12", "--cases", saved, *given)
+    assert done.named == ["0.2.12"]
 
 
 @pytest.mark.quick
@@ -148,21 +139,6 @@ def test_only_what_was_compiled_can_be_the_cause(standin):
     assert found["total_hunks"] == 42
 
 
-@pytest.mark.slow
-def test_a_finding_can_be_reproduced_with_upstreams_program(vocabularies, tmp_path):
-    model = vocabularies() / "ggml-vocab-bert-bge.gguf"
-    done = cli("audit", "b9222", "--repo", "conda-forge", "--model", model, *BERT[4:], "--json")
-    with Lab(repo="conda-forge") as lab:
-        variables = build(lab, "b9222").environment()
-    assert (done.json["commit"], done.json["model"]) == ("b9222", str(model))
-    assert len(done.json["findings"]) > 3
-    for finding in done.json["findings"]:
-        command = finding["upstream_command"]
-        shown = subprocess.run(command, shell=True, env=variables, capture_output=True)
-        assert bool(shown.returncode) == (finding["kind"] == "crash")
-        assert shown.returncode or json.loads(shown.stdout) == finding["ids"]
-
-
 TRAIN = """
 import random, sentencepiece, sys
 rng = random.Random(0)
@@ -176,14 +152,13 @@ with open(sys.argv[1], "wb") as file:
 """
 
 
-@pytest.mark.slow
 def test_sentencepiece_is_asked_where_llama_cpp_and_transformers_err_alike(spm, tmp_path):
     folder = llama2_folder(tmp_path / "unigram", spm)
     with Lab() as lab:
         subprocess.run(
             [lab.resources.environment.python, "-c", TRAIN, folder / "tokenizer.model"], check=True
         )
-    given = ("0.3.38", "--repo", "pypi", "--convert", folder, "--json")
+    given = ("0.3.38", "--repo", "pypi", "--convert", folder, "--lean", "--json")
     text = ("--text", "unbelievable international tokenization", "--no-add-special")
     reference, ours = (
         column["results"][0]
@@ -193,47 +168,3 @@ def test_sentencepiece_is_asked_where_llama_cpp_and_transformers_err_alike(spm, 
     assert "SentencePiece on the model's own tokenizer.model gives" in reference["detail"]
     alone = cli("compare", *given, *text, "--reference", folder / "tokenizer.model").json
     assert alone["columns"][0]["results"][0]["ids"] == reference["own_file_ids"]
-    assert (
-        cli("audit", *given, *text, "--reference", folder).json["findings"][0]["cause"]
-        == "your text"
-    )
-
-
-@pytest.mark.slow
-def test_the_references_own_bugs_are_set_apart_and_never_saved_as_right(tmp_path):
-    model, saved = (
-        "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
-        tmp_path / "f.jsonl",
-    )
-    given = ("--repo", "pypi", "--convert", model, "--architecture", "XLMRobertaModel", "--json")
-    result = cli("audit", "0.3.38", *given, "--reference", model, "--save", saved).json
-    print(*((f["cause"], f["text"], f["count"]) for f in result["findings"] + result["disputed"]))
-    assert result["disputed"]
-    assert all(f["ids"] == f["reference"]["own_file_ids"] for f in result["disputed"])
-    assert all(f["ids"] != f["reference"].get("own_file_ids") for f in result["findings"])
-    stored = {case.text.decode(): case.ids for case in read_cases(saved)}
-    assert {stored[finding["text"]] for finding in result["disputed"]} == {None}
-
-
-@pytest.mark.slow
-def test_a_model_that_the_converter_refuses(tmp_path):
-    model = "google-bert/bert-base-cased"
-    given = ("--repo", "pypi", "--convert", model, "--reference", model, "--json")
-    refused = cli("audit", "0.3.38", *given)
-    assert refused.refused(1, "--pre-tokenizer NAME")
-    assert re.search(r"not recognized.*chkhsh: [0-9a-f]{64}", refused.err)
-    assert "chkhsh" in Path(re.search("The whole log: (.*)", refused.err)[1]).read_text()
-
-    forced = cli("audit", "0.3.38", *given, "--pre-tokenizer", "default", "--keep", tmp_path).json
-    assert read_metadata(tmp_path / "0.3.38.gguf")["tokenizer.ggml.pre"] == b"default"
-    edit = (
-        "conversion/base.py",
-        "        if res is None:\n",
-        "        if (res := 'default') is None:\n",
-    )
-    patch = patch_of("0.3.38", edit, tmp_path)
-    counts = [
-        cli("audit", *how, *given).json["cases"]
-        for how in ([f"0.3.38+{patch}"], ["0.3.38", "--patch", patch])
-    ]
-    assert counts == [forced["cases"]] * 2

@@ -7,39 +7,10 @@ import pytest
 
 from llama_bisect import Command, HostError, Lab
 from llama_bisect.aspects import OUTPUT
-from llama_bisect.cli.commands import cli as commands
 from llama_build import Untestable, backends
 from support import labs
 from support.command import cli
-from support.standins import FAULT, IDS, cmake
-
-slow = pytest.mark.slow
-# ggml's registry, with as many devices as the environment says.
-REGISTRY = r"""
-#include <stdlib.h>
-const char * mark = "ggml_vulkan: ";
-extern "C" {
-size_t ggml_backend_reg_count() { return 1; }
-const void * ggml_backend_reg_get(size_t) { return mark; }
-const char * ggml_backend_reg_name(const void *) { return "Vulkan"; }
-size_t ggml_backend_reg_dev_count(const void *) { return atoi(getenv("DEVICES")); }
-}
-"""
-ADD_VULKAN = (
-    ("vulkan.cpp", None, REGISTRY),
-    cmake('option(GGML_VULKAN "" OFF)'),
-    (
-        "CMakeLists.txt",
-        None,
-        "if(GGML_VULKAN)\ntarget_sources(llama PRIVATE vulkan.cpp)\nendif()\n",
-    ),
-)
-
-
-@pytest.mark.quick
-def test_the_command_offers_every_backend():
-    [option] = [option for option in commands.commands["run"].params if option.name == "backend"]
-    assert tuple(option.type.choices) == backends.NAMES
+from support.standins import FAULT, IDS, add_vulkan
 
 
 @pytest.mark.quick
@@ -81,9 +52,8 @@ def test_the_switch_comes_from_the_tree(version, switches):
         ] == switches.split()
 
 
-@pytest.mark.ci
 def test_a_backend_is_built_and_must_find_a_device(standin):
-    good = standin.commit("Add Vulkan", *ADD_VULKAN)
+    good = standin.commit("Add Vulkan", *add_vulkan())
     fault = standin.commit("Fault", FAULT)
     ends = {"good": f"{good}@vulkan", "bad": "master@vulkan"}
     done = standin.bisect(**ends, DEVICES=1)
@@ -110,7 +80,7 @@ def test_a_missing_toolkit_is_this_machines_failure(backend, need):
     assert cli("build", f"0.3.38@{backend}", "--repo", "pypi").refused(3, need)
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize(("repo", "revision"), [("conda-forge", "b9222"), ("pypi", "0.3.7")])
 def test_vulkan_runs_a_model_on_llvmpipe(repo, revision, weights, monkeypatch):
     """Needs Debian's mesa-vulkan-drivers, libvulkan-dev and glslc. Older trees give nonsense."""

@@ -155,7 +155,6 @@ def test_declarations_that_are_not_needed_may_be_broken():
     assert translate({"llama.h": header}, ["wanted"])[1] == {"wanted": ["given", "<vocab>"]}
 
 
-@pytest.mark.slow
 def test_an_installed_library(spm):
     """LLAMA_TEST_LIBRARY names a libllama that someone else built, such as conda-forge's."""
     if not (path := os.environ.get("LLAMA_TEST_LIBRARY")):

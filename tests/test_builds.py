@@ -25,9 +25,9 @@ RUN_SCRIPT = cmake(
 )
 
 
-def ids_of(repo, **settings):
+def ids_of(repo, full=False, **settings):
     """A run in this process, which saves the second that the command takes to start."""
-    with Lab(repo=repo.path, model=repo.model, **settings) as lab:
+    with Lab(repo=repo.path, model=repo.model, lean=not full, **settings) as lab:
         return list(tokenize(lab, "master", TEXT).results[0].ids)
 
 
@@ -159,7 +159,7 @@ def plant(repo, scene):
 )
 def test_no_change_escapes_a_build(standin, scene, level):
     good, fault = plant(standin, scene)
-    with Lab(repo=standin.path, model=standin.model, full=level == "full", jobs=1) as lab:
+    with Lab(repo=standin.path, model=standin.model, lean=level == "lean", jobs=1) as lab:
         seen = [list(tokenize(lab, commit, TEXT).results[0].ids) for commit in (good, fault)]
     assert seen == [IDS, SHIFTED]
 
@@ -215,7 +215,7 @@ def built_by_hand(repo, folder):
 @pytest.mark.parametrize(
     ("seed", "commits"),
     [
-        pytest.param(1, 12, marks=pytest.mark.ci),
+        (1, 8),
         *(pytest.param(n, 60, marks=pytest.mark.slow) for n in (2, 3, 4)),
     ],
 )
@@ -228,7 +228,7 @@ def test_after_random_edits_each_cached_build_behaves_as_one_from_nothing(
     write(standin, "more.cmake", "include_directories(first)\n")
     standin.commit("Prepare", RUN_SCRIPT, cmake("include(more.cmake)"))
     settings = {"repo": standin.path, "model": standin.model}
-    with Lab(**settings) as lean, Lab(**settings, full=True) as full:
+    with Lab(**settings, lean=True) as lean, Lab(**settings) as full:
         for _ in range(commits):
             commit = standin.commit(", ".join(edit_at_random(standin, rng) for _ in range(3)))
             right = built_by_hand(standin, tmp_path / "by hand")
@@ -274,7 +274,7 @@ def test_a_changed_system_header_gives_a_new_build(standin, tmp_path, monkeypatc
     standin.commit("Prepare", tokenizing("\n#include <sys/amount.h>\n"))
     for amount, right in ((0, IDS), (1, SHIFTED)):
         header.write_text(f"shift += {amount};\n")
-        with Lab(repo=standin.path, model=standin.model, full=level == Level.FULL) as lab:
+        with Lab(repo=standin.path, model=standin.model, lean=level == Level.LEAN) as lab:
             probe = tokenize(lab, "master", TEXT).columns[0].probe
         assert (probe.level, list(probe.results[0].ids)) == (level, right)
 
@@ -352,7 +352,7 @@ def test_without_glibc_the_full_build_is_used(standin, monkeypatch):
 
     monkeypatch.setattr(os, "confstr", refuse)
     monkeypatch.setattr(platform, "libc_ver", lambda: ("musl", "1.2"))
-    with Lab(repo=standin.path, model=standin.model) as lab:
+    with Lab(repo=standin.path, model=standin.model, lean=True) as lab:
         probe = tokenize(lab, "master", TEXT).columns[0].probe
     assert (probe.level, list(probe.results[0].ids)) == ("full", IDS)
 

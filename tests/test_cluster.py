@@ -19,10 +19,17 @@ from llama_bisect.inputs.model import ModelFile
 from llama_build import Tree
 from llama_build.tree import EXECUTABLE, File
 from support.clusters import Cluster, eventually, namespaces
-from support.command import COMMAND, FOX_IDS, FOX_WRONG_IDS, cli, heed_interrupts, wrapper
-from support.faults import OLD, planted
-from support.repos import SPACE_FAULT
-from support.standins import FAULT, IDS
+from support.command import (
+    COMMAND,
+    FOX,
+    FOX_IDS,
+    FOX_WRONG_IDS,
+    SIGKILL,
+    cli,
+    heed_interrupts,
+    wrapper,
+)
+from support.standins import FAULT, IDS, TEXT
 
 pytestmark = pytest.mark.git
 
@@ -87,7 +94,6 @@ def test_workers_share_a_bisect_and_need_no_compiler_here(standin, fault, cluste
     assert standin.bisect("--scheduler", cluster.address).json["stats"]["builds"] == 0
 
 
-@pytest.mark.slow
 def test_a_difference_between_workers_is_blamed_on_no_commit(standin, cluster):
     standin.notes(6)
     for name in "ab":
@@ -96,7 +102,6 @@ def test_a_difference_between_workers_is_blamed_on_no_commit(standin, cluster):
     assert (done.status, done.named) == (1, [])
 
 
-@pytest.mark.ci
 def test_a_lost_worker_costs_only_its_job(standin, fault, cluster):
     doomed, _ = cluster.worker("doomed"), cluster.worker("other")
     command = f"[ $WORKER = other ] || kill -9 {doomed.process.pid}; llama-tokenize ab"
@@ -105,11 +110,10 @@ def test_a_lost_worker_costs_only_its_job(standin, fault, cluster):
     assert "is lost" in done.err
 
 
-@pytest.mark.ci
 def test_unfit_workers_are_refused_by_name(standin, fault, cluster, tmp_path):
     other = tmp_path / "other/llama_bisect"
     shutil.copytree(Path(llama_bisect.__file__).parent, other)
-    (other / "jobs.py").write_text((other / "jobs.py").read_text() + "# Changed.\n")
+    (other / "lab.py").write_text((other / "lab.py").read_text() + "# Changed.\n")
     stranger = cluster.worker("stranger", PYTHONPATH=str(other.parent))
     assert standin.bisect("--scheduler", cluster.address).refused(3, "another version")
 
@@ -121,7 +125,6 @@ def test_unfit_workers_are_refused_by_name(standin, fault, cluster, tmp_path):
     assert on_a_gpu.refused(3, "--resources vulkan=1")
 
 
-@pytest.mark.ci
 def test_a_command_stays_on_one_kind_of_machine(standin, fault, cluster, tmp_path):
     version = 'case "$1" in --version) echo "c++ (Another) 99.0"; exit;; esac'
     odd = cluster.worker("odd", **wrapper(tmp_path, "c++", version))
@@ -132,11 +135,7 @@ def test_a_command_stays_on_one_kind_of_machine(standin, fault, cluster, tmp_pat
     assert "Not using" not in done.err
 
 
-@pytest.mark.parametrize(
-    "ending",
-    [pytest.param(signal.SIGINT, marks=pytest.mark.ci), pytest.param(9, marks=pytest.mark.slow)],
-    ids=["Ctrl-C", "kill"],
-)
+@pytest.mark.parametrize("ending", [signal.SIGINT, SIGKILL], ids=["Ctrl-C", "kill"])
 def test_the_remote_work_ends_with_the_run(standin, fault, cluster, ending):
     worker = cluster.worker("a")
     run = start("run", *standin.ends(), "--exec", "sleep 600", "--scheduler", cluster.address)
@@ -161,7 +160,6 @@ def test_a_bad_address_is_refused(standin, address):
     assert standin.tokenize("--scheduler", address).refused(2, "tcp://HOST:PORT")
 
 
-@pytest.mark.slow
 def test_a_scheduler_that_is_not_there_or_goes_away_is_no_verdict(standin, fault, cluster):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
@@ -173,59 +171,35 @@ def test_a_scheduler_that_is_not_there_or_goes_away_is_no_verdict(standin, fault
     assert done.refused(3, "connection to the scheduler is lost")
 
 
-@pytest.mark.slow
-def test_an_output_is_bisected_and_explained_on_workers(cluster, tmp_path, tiny_llama):
-    repo = planted(tmp_path / "llama.cpp", OLD, ["kv_cache"])
-    for name in "ab":
-        cluster.worker(name)
-    ends = "--repo", repo, "--good", "rounds", "--bad", "kv_cache"
-    watch = "--watch", "output", "--model", tiny_llama, "--text", "the quick fox"
-    done = cli("run", *ends, *watch, "--explain", "--scheduler", cluster.address, "--json")
-    assert done.named == [repo.git("rev-parse", "kv_cache-fault")]
-    assert done.json["changes"][0]["explanation"]["hunks"]
-
-
-@pytest.mark.slow
-def test_published_builds_render_a_template_on_a_worker(cluster, tmp_path):
-    cluster.worker("a")
+def test_real_builds_are_watched_on_a_worker(cluster, cache, tmp_path, tiny_llama):
+    cluster.worker("a", LLAMA_BISECT_CACHE=str(cache))
     chat, template = tmp_path / "chat.json", tmp_path / "chat.jinja"
     chat.write_text('[{"role": "user", "content": "Hi"}]')
     template.write_text("{% for message in messages %}<{{ message.content }}>{% endfor %}")
-    watch = "--watch", "template", "--chat", chat, "--chat-template", template
-    where = "--repo", "conda-forge", "--scheduler", cluster.address
-    done = cli("compare", "b7880", "b8224", "--model", "vocab:qwen2", *watch, *where)
-    assert (done.status, "<Hi>" in done.out) == (0, True)
+    watch = "--watch", "template", "--watch", "output", "--chat", chat, "--chat-template", template
+    where = "--scheduler", cluster.address, "--json"
+    done = cli("compare", "b9222", "--repo", "conda-forge", "--model", tiny_llama, *watch, *where)
+    prompt, output = done.json["columns"][0]["results"]
+    assert (prompt["decoded"], len(output["inference"]["generated_ids"])) == ("<Hi>", 32)
+    ends = "--repo", "pypi", "--good", "0.2.11", "--bad", "0.2.12"
+    [change] = cli("run", *ends, *FOX, *where).json["changes"]
+    assert (change["before"]["ids"], change["after"]["ids"]) == (FOX_IDS, FOX_WRONG_IDS)
 
 
-@pytest.mark.slow
-def test_real_trees_in_separate_namespaces_with_a_worker_killed_half_way(repo, spm, tmp_path):
+def test_workers_in_separate_namespaces_see_neither_clone_nor_model(standin, fault, tmp_path):
     if os.geteuid() or not shutil.which("ip"):
         pytest.skip("it needs root and iproute2")
-    for number in range(12):
-        edit = SPACE_FAULT if number == 7 else ("llama.cpp", None, f"int edit_{number};\n")
-        commit = repo.commit(f"Edit {number}", edit)
-        if number == 7:
-            fault = commit
-    model = shutil.copy(spm, repo.path)
-    # The workers see an empty folder where the clone and the model are.
-    blind = "unshare", "-m", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', repo.path
+    model = shutil.copy(standin.model, standin.path)
+    blind = "unshare", "-m", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', standin.path
     with (
         namespaces(3) as [(hub, address), *others],
         Cluster(tmp_path / "cluster", address, hub) as cluster,
     ):
-        doomed, other = (
+        workers = [
             cluster.worker(host, host=host, inside=(*inside, *blind)) for inside, host in others
-        )
-        ends = "--repo", repo, "--good", repo.base, "--bad", "master"
-        case = "--model", model, "--text", "The quick brown fox"
-        run = start("run", *ends, *case, "--scheduler", cluster.address, "--json", inside=hub)
-        eventually(lambda: doomed.entries("probes"))
-        eventually(doomed.is_compiling)
-        doomed.process.kill()
-        out, err = run.communicate()
+        ]
+        given = "--model", model, "--text", TEXT, "--lean", "--scheduler", cluster.address
+        out, err = start("run", *standin.ends(), *given, "--json", inside=hub).communicate()
     print(err)
-    [change] = json.loads(out)["changes"]
-    assert change["revision"] == fault
-    assert (change["before"]["ids"], change["after"]["ids"]) == (FOX_IDS, FOX_WRONG_IDS)
-    assert "is lost" in err
-    assert len(other.entries("builds")) > len(doomed.entries("builds"))
+    assert [change["revision"] for change in json.loads(out)["changes"]] == [fault]
+    assert all(worker.entries("builds") for worker in workers)

@@ -20,7 +20,6 @@ def project(tmp_path_factory):
     return make_project(tmp_path_factory.mktemp("project"), FILES, EDITS)
 
 
-@pytest.mark.ci
 @pytest.mark.parametrize("variant", FILTERS)
 def test_a_contributors_clone_works_and_is_left_as_it_was(
     host, project, tmp_path, monkeypatch, variant

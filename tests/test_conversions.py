@@ -17,7 +17,6 @@ from support.command import cli
 from support.models import SHAPE, llama2_folder, write_json
 
 slow = pytest.mark.slow
-ci = pytest.mark.ci
 GPT2 = "openai-community/gpt2"
 QWEN_CODE = """
 from transformers import PreTrainedTokenizerFast
@@ -63,18 +62,28 @@ def tree_of(**scripts):
     return Tree({f"{name}.py": File.of(code.encode()) for name, code in scripts.items()})
 
 
-@pytest.mark.slow
 def test_a_phi3_finetune_strips_the_spaces_after_its_special_tokens(llama2):
     config = json.loads((llama2 / "config.json").read_text())
     write_json(llama2, config=config | {"vocab_size": 32001}, added_tokens={"<|endoftext|>": 32000})
     text = "Hi</s>\n\n\nthere</s>"
-    done = cli("tokenize", "0.3.6", "--repo", "pypi", "--convert", llama2, "--text", text, "--json")
+    done = cli(
+        "tokenize",
+        "0.3.6",
+        "--repo",
+        "pypi",
+        "--convert",
+        llama2,
+        "--text",
+        text,
+        "--json",
+        "--lean",
+    )
     assert done.json["results"][0]["ids"] == [1, 6324, 2, 727, 2]
 
 
 @pytest.mark.parametrize(
     "version",
-    [pytest.param("0.3.6", marks=ci), *(pytest.param(v, marks=slow) for v in ("0.2.20", "0.3.38"))],
+    ["0.3.6", *(pytest.param(v, marks=slow) for v in ("0.2.20", "0.3.38"))],
 )
 def test_the_metadata_is_that_of_the_users_own_folder(conversions, llama2, tmp_path, version):
     (llama2 / "README.md").write_text("---\nmodel_name: Kettle\nlicense: mit\n---\n")
@@ -90,7 +99,6 @@ def test_the_metadata_is_that_of_the_users_own_folder(conversions, llama2, tmp_p
     assert ours == read_metadata(target)
 
 
-@slow
 def test_a_new_name_or_model_card_is_a_new_conversion(conversions, tmp_path):
     tree = tree_of(
         convert_hf_to_gguf="import pathlib, sys\n"
@@ -104,9 +112,7 @@ def test_a_new_name_or_model_card_is_a_new_conversion(conversions, tmp_path):
         assert conversions.of_tree(tree, model).path.read_text() == model.name + card
 
 
-@pytest.mark.parametrize(
-    "version", [pytest.param("0.3.6", marks=ci), pytest.param("0.3.16", marks=slow)]
-)
+@pytest.mark.parametrize("version", ["0.3.6", pytest.param("0.3.16", marks=slow)])
 def test_a_hub_model_is_named_as_its_clone_would_be(conversions, version):
     metadata = conversions.metadata(version, GPT2)
     assert metadata["general.name"] == b"Gpt2"
@@ -114,7 +120,6 @@ def test_a_hub_model_is_named_as_its_clone_would_be(conversions, version):
     assert metadata["tokenizer.ggml.tokens"][15496] == b"Hello"
 
 
-@ci
 def test_llama_converts_where_the_general_script_lacks_it(conversions, llama2, spm):
     conversion = conversions.of_tree(conversions.source.tree("0.2.18"), llama2)
     assert (conversion.error, conversion.note) == ("", "converted with convert.py")
@@ -122,7 +127,6 @@ def test_llama_converts_where_the_general_script_lacks_it(conversions, llama2, s
     assert read_metadata(conversion.path)[key] == read_metadata(spm)[key]
 
 
-@slow
 def test_an_architecture_converts_with_its_own_script(conversions, gpt2):
     config = json.loads((gpt2 / "config.json").read_text())
     write_json(gpt2, config=config | {"architectures": ["GPTBigCodeForCausalLM"]})
@@ -131,7 +135,6 @@ def test_an_architecture_converts_with_its_own_script(conversions, gpt2):
     assert metadata["tokenizer.ggml.tokens"][15496] == b"Hello"
 
 
-@ci
 def test_qwen_1_converts(conversions, gpt2):
     own = {"architectures": ["QWenLMHeadModel"], "vocab_size": 50257, "rotary_emb_base": 1}
     write_json(
@@ -144,7 +147,6 @@ def test_qwen_1_converts(conversions, gpt2):
     assert [token.decode() for token in tokens[:3]] == ["a", "Ġ", "Ġa"]
 
 
-@ci
 def test_packages_that_are_only_imported_are_not_needed(conversions, tmp_path):
     tree = tree_of(
         convert_hf_to_gguf="import sys, torch\n"
@@ -154,42 +156,39 @@ def test_packages_that_are_only_imported_are_not_needed(conversions, tmp_path):
     assert conversions.of_tree(tree, write_json(tmp_path, config={})).path.read_text() == "done"
 
 
-@slow
 def test_a_converter_gets_its_own_gguf_py(conversions, llama2, monkeypatch):
     monkeypatch.setenv("NO_LOCAL_GGUF", "1")
     assert len(conversions.metadata("0.2.11", llama2)["tokenizer.ggml.tokens"]) == 32000
 
 
-def case(code, words, name, marks=ci):
-    return pytest.param(code, words, id=name, marks=marks)
+def case(code, words, name):
+    return pytest.param(code, words, id=name)
 
 
 CALL_TRANSFORMERS = "from transformers import AutoTokenizer; AutoTokenizer.from_pretrained(model)"
 OUR_FAILURES = [
     case("from transformers import moved", "moved", "moved name"),
-    case("import numpy; numpy.float_", "float_", "moved attribute", slow),
-    case("import numpy; numpy.zeros(1).ptp()", "ptp", "moved method", slow),
-    case("import yaml; yaml.safe_load('', old=1)", "'old'", "changed signature", slow),
-    case("import absent", "package absent", "absent package", slow),
-    case(
-        "try: import absent\nexcept ImportError: sys.exit('No')", "package absent", "reworded", slow
-    ),
-    case("raise ImportError('Please install it')", "Please install", "asked for", slow),
-    case("import torch; torch.zeros(1)", "package torch", "torch", slow),
-    case("from mistral_common.a import B; B()", "package mistral_common", "mistral", slow),
-    case(CALL_TRANSFORMERS, "may not fit", "inside transformers", slow),
+    case("import numpy; numpy.float_", "float_", "moved attribute"),
+    case("import numpy; numpy.zeros(1).ptp()", "ptp", "moved method"),
+    case("import yaml; yaml.safe_load('', old=1)", "'old'", "changed signature"),
+    case("import absent", "package absent", "absent package"),
+    case("try: import absent\nexcept ImportError: sys.exit('No')", "package absent", "reworded"),
+    case("raise ImportError('Please install it')", "Please install", "asked for"),
+    case("import torch; torch.zeros(1)", "package torch", "torch"),
+    case("from mistral_common.a import B; B()", "package mistral_common", "mistral"),
+    case(CALL_TRANSFORMERS, "may not fit", "inside transformers"),
     case("open(model + '/model.safetensors')", "model.safetensors", "weights"),
-    case("open(sys.path[0] + '/models/ggml-vocab-a.gguf')", "ggml-vocab-a", "borrowed", slow),
-    case("import os; os.kill(os.getpid(), 15)", "SIGTERM", "signal", slow),
+    case("open(sys.path[0] + '/models/ggml-vocab-a.gguf')", "ggml-vocab-a", "borrowed"),
+    case("import os; os.kill(os.getpid(), 15)", "SIGTERM", "signal"),
 ]
 ITS_FAILURES = [
     case("import convert; convert.typo", "no attribute 'typo'", "own attribute"),
-    case("from convert import typo", "cannot import name 'typo'", "own name", slow),
-    case("import conversion", "No module named 'conversion'", "own module", slow),
-    case("import convert; convert.helper(old=1)", "'old'", "own signature", slow),
-    case("raise ValueError('The cause.\\nA hint.')", "ValueError: The cause.", "two lines", slow),
-    case("None.vocab", "no attribute 'vocab'", "None", slow),
-    case("open(model + '/tokenizer.json')", "tokenizer.json", "file that the model lacks", slow),
+    case("from convert import typo", "cannot import name 'typo'", "own name"),
+    case("import conversion", "No module named 'conversion'", "own module"),
+    case("import convert; convert.helper(old=1)", "'old'", "own signature"),
+    case("raise ValueError('The cause.\\nA hint.')", "ValueError: The cause.", "two lines"),
+    case("None.vocab", "no attribute 'vocab'", "None"),
+    case("open(model + '/tokenizer.json')", "tokenizer.json", "file that the model lacks"),
 ]
 
 
@@ -218,7 +217,6 @@ def test_a_converters_own_failure_is_the_revisions(conversions, tmp_path, code, 
     assert words in conversions.of_tree(failing_tree(code), write_json(tmp_path, config={})).error
 
 
-@slow
 def test_a_failure_inside_the_users_own_transformers_is_the_revisions(conversions, tmp_path):
     own = Environment(conversions.host, conversions.environment.python)
     tree, folder = failing_tree(CALL_TRANSFORMERS), write_json(tmp_path, config={})

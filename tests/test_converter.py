@@ -1,15 +1,19 @@
 """Converters and reference tokenizers in the loop."""
 
 import json
+import re
 import shutil
+from pathlib import Path
 
 import pytest
 
-from llama_bisect import Lab, compare, tokenize
+from llama_bisect import Case, Lab, compare, read_cases, tokenize
+from llama_bisect.inputs.gguf_metadata import read_metadata
 from support import labs
 from support.command import cli
 from support.examples import MESSAGES, PROMPT
 from support.models import write_json
+from support.standins import CONVERTER, FAULT, TEXT, converter, loading
 
 slow = pytest.mark.slow
 # The ids in upstream's report of the regression.
@@ -26,22 +30,10 @@ AFTER = (
 
 @pytest.fixture
 def regression(converter_history, llama3):
-    return (
-        "run",
-        "--repo",
-        converter_history,
-        "--good",
-        "good",
-        "--bad",
-        "master",
-        "--convert",
-        llama3,
-        "--text",
-        PROMPT,
-    )
+    ends = ("--repo", converter_history, "--good", "good", "--bad", "master", "--lean")
+    return "run", *ends, "--convert", llama3, "--text", PROMPT
 
 
-@pytest.mark.ci
 def test_the_converter_regression(regression, converter_history, tmp_path):
     done = cli(*regression, "--report", tmp_path / "report.md")
     assert f"24 tokens: {BEFORE}\n" in done.out
@@ -62,44 +54,48 @@ def test_the_converter_regression(regression, converter_history, tmp_path):
     assert again["stats"]["conversions"] == 0
 
 
-@slow
-def test_explain_finds_the_one_line(regression):
-    found = cli(*regression, "--explain", "--json").json["changes"][0]["explanation"]
-    [hunk] = found["hunks"]
-    assert found["total_hunks"] == 20
-    assert hunk["diff"].count("\n") == 2
-    assert "add_special_tokens=False" in hunk["diff"]
+@pytest.fixture
+def converted_by(standin, tmp_path):
+    """Bisects the stand-in from its first converter on, with `--convert`."""
+    good = standin.commit("Convert", converter("base += 0"))
+    given = ("--convert", write_json(tmp_path / "model", config={}), "--text", TEXT, "--json")
+    return lambda *more: cli("run", *standin.ends(good), *given, *more)
 
 
-@pytest.mark.ci
-def test_a_chat_has_exactly_one_bos_and_agrees_with_the_reference(converter_history, llama3):
-    with Lab(repo=converter_history.path, convert=llama3, reference=llama3) as lab:
-        result = compare(lab, ["good"], lab.chat(MESSAGES))
-    assert [" ".join(map(str, column.probe.results[0].ids)) for column in result.columns] == [
-        BEFORE
-    ] * 2
-    assert result.notes == []
-    assert "tokenizers" in result.versions["python packages"]
+SIDES = {
+    "library": [FAULT],
+    "converter": [(CONVERTER, "+= 0", "+= 1")],
+    "both": [(CONVERTER, "+= 0", "+= 100"), loading("base = base == 100;")],
+}
 
 
-@pytest.mark.ci
-def test_special_tokens_are_treated_alike_on_both_sides(converter_history, llama3):
-    with Lab(
-        repo=converter_history.path,
-        convert=llama3,
-        reference=llama3,
-        add_special=False,
-        parse_special=False,
-    ) as lab:
-        right, ours = compare(lab, ["good"], PROMPT).columns
-    assert (
-        right.probe.results[0].ids
-        == ours.probe.results[0].ids
-        == tuple(map(int, AFTER.split()[1:]))
-    )
+@pytest.mark.parametrize("side", SIDES)
+def test_the_side_that_changed_is_told(standin, converted_by, side):
+    fault = standin.commit("Fault", *SIDES[side])
+    [change] = converted_by().json["changes"]
+    assert (change["revision"], change["side"], change["build"]) == (fault, side, "full")
 
 
-@pytest.mark.ci
+def test_explain_finds_the_converters_one_line(standin, converted_by):
+    harmless = (CONVERTER, "import os,", "import re, os,"), (CONVERTER, None, "# The end.\n")
+    standin.commit("Fault", *SIDES["converter"], *harmless)
+    found = converted_by("--explain", "--lean").json["changes"][0]["explanation"]
+    assert [hunk["diff"] for hunk in found["hunks"]] == ["-base += 0\n+base += 1\n"]
+    assert found["total_hunks"] == 3
+
+
+def test_a_chat_and_its_special_tokens_are_treated_as_the_reference_does(converter_history, llama3):
+    def ids(case):
+        result = compare(lab, ["good"], case)
+        assert (result.notes, "tokenizers" in result.versions["python packages"]) == ([], True)
+        return [" ".join(map(str, column.probe.results[0].ids)) for column in result.columns]
+
+    with Lab(repo=converter_history.path, convert=llama3, reference=llama3, lean=True) as lab:
+        assert ids(lab.chat(MESSAGES)) == [BEFORE] * 2
+        plain = Case(PROMPT.encode(), add_special=False, parse_special=False)
+        assert ids(plain) == [AFTER.removeprefix("128000 ")] * 2
+
+
 def test_another_vocabulary_is_warned_about_and_is_no_regression(llama3):
     ends = ("--repo", "pypi", "--good", "0.2.11", "--bad", "0.2.12")
     result = cli(
@@ -109,7 +105,6 @@ def test_another_vocabulary_is_warned_about_and_is_no_regression(llama3):
     assert "different vocabularies" in " ".join(result["notes"])
 
 
-@pytest.mark.ci
 def test_a_failed_conversion_is_an_observation_with_its_log(tmp_path):
     folder = write_json(tmp_path / "model", config={"architectures": ["NoSuchForCausalLM"]})
     with Lab(repo="pypi", convert=folder) as lab:
@@ -119,7 +114,6 @@ def test_a_failed_conversion_is_an_observation_with_its_log(tmp_path):
     assert "Loading model" in probe.log
 
 
-@pytest.mark.ci
 def test_a_models_own_code_runs_only_when_trusted(plamo3, tmp_path):
     folder, mark = shutil.copytree(plamo3, tmp_path / "model"), tmp_path / "ran"
     with (folder / "own_tokenizer.py").open("a") as file:
@@ -128,7 +122,7 @@ def test_a_models_own_code_runs_only_when_trusted(plamo3, tmp_path):
     config = json.loads((folder / "config.json").read_text())
     qwen = {"architectures": ["QWenLMHeadModel"], "rotary_emb_base": 1, "layer_norm_epsilon": 1}
     write_json(folder, config=config | qwen)
-    common = ("tokenize", "0.3.6", "--repo", "pypi", "--text", "hello")
+    common = ("tokenize", "0.3.6", "--repo", "pypi", "--text", "hello", "--lean")
     for options in (("--convert", folder), ("--model", "vocab:llama-spm", "--reference", folder)):
         assert cli(*common, *options).refused(2, "--trust-remote-code")
         assert not mark.exists()
@@ -136,41 +130,34 @@ def test_a_models_own_code_runs_only_when_trusted(plamo3, tmp_path):
     assert mark.exists()
 
 
-@slow
-def test_the_plamo3_fix_needs_both_sides(plamo3):
-    common = ("--repo", "pypi", "--text", "helloooo", "--no-add-special", "--json")
-    [change] = cli("run", "--good", "0.3.38", "--bad", "0.3.36", "--convert", plamo3, *common).json[
-        "changes"
-    ]
-    assert (change["revision"], change["side"]) == ("0.3.38", "both")
-    assert 'tokenizer.ggml.model went from "plamo2" to "plamo3"' in change["vocabulary_changes"]
-
-    judged = ("--convert", plamo3, "--reference", plamo3, "--trust-remote-code")
-    columns = cli("compare", "0.3.36", "0.3.38", *judged, *common).json["columns"]
-    assert [c["results"][0]["pieces"] for c in columns] == [
-        ["hell", "oooo"],
-        ["hello", "ooo"],
-        ["hell", "oooo"],
-    ]
-
+def test_the_plamo3_fix_needs_both_sides(plamo3, tmp_path):
+    """The library of 0.3.38 mends only a file that names the new tokenizer."""
+    common = ("--repo", "pypi", "--text", "helloooo", "--no-add-special", "--lean", "--json")
     with Lab(repo="pypi", convert=plamo3) as lab:
         old_file = labs.converted_by(lab, "0.3.36")
-    for override, pieces in (
-        ((), ["hello", "ooo"]),
-        (("--override", "tokenizer.ggml.model=plamo3"), ["hell", "oooo"]),
-    ):
-        assert (
-            cli("tokenize", "0.3.38", "--model", old_file, *override, *common).json["results"][0][
-                "pieces"
-            ]
-            == pieces
-        )
+
+    def pieces(*model):
+        return cli("tokenize", "0.3.38", *model, *common).json["results"][0]["pieces"]
+
+    assert pieces("--model", old_file) == ["hello", "ooo"]
+    renamed = pieces("--model", old_file, "--override", "tokenizer.ggml.model=plamo3")
+    assert renamed == pieces("--convert", plamo3) == ["hell", "oooo"]
+
+
+def test_a_model_that_the_converter_refuses_can_be_given_a_pre_tokenizer(tmp_path):
+    given = ("tokenize", "0.3.38", "--repo", "pypi", "--text", "Hi", "--lean")
+    given += ("--convert", "google-bert/bert-base-cased")
+    refused = cli(*given)
+    assert (refused.status, "--pre-tokenizer NAME" in refused.out) == (1, True)
+    assert "chkhsh" in Path(re.search("The whole log: (.*)", refused.out)[1]).read_text()
+    assert cli(*given, "--pre-tokenizer", "default", "--keep", tmp_path).status == 0
+    assert read_metadata(tmp_path / "0.3.38.gguf")["tokenizer.ggml.pre"] == b"default"
 
 
 @pytest.mark.parametrize(
     "model",
     [
-        pytest.param("openai-community/gpt2", marks=pytest.mark.ci),
+        "openai-community/gpt2",
         pytest.param("google-bert/bert-base-uncased", marks=slow),
         pytest.param("google-t5/t5-small", marks=slow),
         pytest.param("FacebookAI/xlm-roberta-base", marks=slow),
@@ -184,18 +171,8 @@ def test_real_models_agree_with_their_reference(model, tmp_path):
         if "Instruct" in model
         else ("--text", "The kettle boiled, twice.")
     )
-    result = cli(
-        "compare",
-        "0.3.38",
-        "--repo",
-        "pypi",
-        "--convert",
-        model,
-        "--reference",
-        model,
-        *given,
-        "--json",
-    ).json
+    given += ("--convert", model, "--reference", model)
+    result = cli("compare", "0.3.38", "--repo", "pypi", *given, "--lean", "--json").json
     right, ours = (column["results"][0]["ids"] for column in result["columns"])
     assert ours == right
     assert len(ours) > 5
@@ -203,12 +180,14 @@ def test_real_models_agree_with_their_reference(model, tmp_path):
     assert "different vocabularies" not in " ".join(result["notes"])
 
 
-@pytest.mark.ci
-def test_a_reference_that_departs_from_its_own_file_says_so(llama3, tmp_path):
-    folder = shutil.copytree(llama3, tmp_path / "model")
-    write_json(
-        folder, tokenizer_config={"tokenizer_class": "GPT2Tokenizer"}
-    )  # splits numbers otherwise
-    with Lab(reference=folder) as lab:
-        digits, word = labs.expected(lab, ["1234567 I'M", "Hi"])
-    assert ("tokenizer.json gives" in digits.detail, word.detail) == (True, "")
+def test_where_a_reference_departs_from_its_own_file_the_file_is_right(llama3, tmp_path):
+    folder, saved = shutil.copytree(llama3, tmp_path / "model"), tmp_path / "found.jsonl"
+    # This class splits numbers otherwise than tokenizer.json does.
+    write_json(folder, tokenizer_config={"tokenizer_class": "GPT2Tokenizer"})
+    given = ("--repo", "conda-forge", "--model", "vocab:llama-bpe", "--reference", folder)
+    disputed = cli("audit", "b9222", *given, "--save", saved, "--json").json["disputed"]
+    assert disputed
+    assert all(it["ids"] == it["reference"]["own_file_ids"] for it in disputed)
+    assert "tokenizer.json gives" in disputed[0]["reference"]["detail"]
+    stored = {case.text.decode(): case.ids for case in read_cases(saved)}
+    assert {stored[finding["text"]] for finding in disputed} == {None}

@@ -28,9 +28,25 @@ def test_many_jobs_probe_several_revisions_at_once(standin):
     fault = standin.commit("Fault", FAULT)
     standin.commit("Fault", ("include/shift.h", None, "\n"))
     standin.notes(10)
-    done = standin.bisect("--jobs", 32)
+    done = standin.bisect("--jobs", 32, "--lean")
     assert done.named == [fault]
     assert re.search(r"Testing \w+, \w+", done.err)
+
+
+def test_the_likely_answer_is_shown_before_its_proof_and_lean_stops_there(standin):
+    standin.notes(1)
+    fault = standin.commit("Fault", FAULT)
+    done = standin.bisect()
+    likely = done.err.index(f"Likely, by lean builds: The first bad revision is {fault[:10]}")
+    assert likely < done.err.index("Repeating")
+    assert (done.json["proven"], done.json["changes"][0]["build"]) == (True, "full")
+    assert 0 < done.json["stats"]["seconds_to_likely"] < done.json["stats"]["seconds"]
+
+    done = standin.bisect("--lean")
+    assert (done.status, done.named, done.json["proven"]) == (0, [fault], False)
+    assert "This is not proven" in done.json["message"]
+    assert {step["build"] for step in done.json["path"]} == {"lean"}
+    assert standin.bisect("--lean", "--full").refused(2, "not both")
 
 
 def test_revisions_that_do_not_build_make_the_answer_a_range(standin):
@@ -95,7 +111,7 @@ def test_pieces_decide_when_the_ids_agree_and_the_differing_case_is_followed(sta
 def test_what_was_left_out_is_fetched(standin, definition, use, margin, level):
     add_unit = ("CMakeLists.txt", "add_library(llama ", "add_library(llama extra.cpp ")
     standin.commit("Add a unit", ("extra.cpp", None, margin + definition), add_unit, loading(use))
-    with Lab(repo=standin.path, model=standin.model) as lab:
+    with Lab(repo=standin.path, model=standin.model, lean=True) as lab:
         result = tokenize(lab, "master", TEXT)
     assert (result.columns[0].probe.level, list(result.results[0].ids)) == (level, IDS)
 
@@ -109,7 +125,7 @@ def test_a_load_that_wants_a_backend_moves_up_a_level(standin):
         ("src/llama.cpp", "int base;", f"int base;\n{declaration};"),
         loading('if (!ggml_backend_extra_reg()) return fputs("no backends\\n", stderr), nullptr;'),
     )
-    done = standin.tokenize()
+    done = standin.tokenize("--lean")
     assert (done.json["build"], done.ids) == ("wide", IDS)
 
 
@@ -141,10 +157,9 @@ def test_timeline_sees_a_change_that_is_undone(standin):
     quick = changes_listed(standin)
     assert quick.named == seen
     assert "--exhaustive" in " ".join(quick.json["notes"])
-    assert changes_listed(standin, "--exhaustive").named == seen + unseen
+    assert changes_listed(standin, "--exhaustive", "--lean").named == seen + unseen
 
 
-@pytest.mark.ci
 def test_timeline_tests_the_files_that_once_held_the_tokenizer_or_its_table(standin):
     model = "src/llama-model.cpp"
     seen = made_and_undone(standin, OUTSIDE_FAULT)
@@ -155,7 +170,7 @@ def test_timeline_tests_the_files_that_once_held_the_tokenizer_or_its_table(stan
         loading("void llm_load_vocab(); llm_load_vocab();"),
     )
     seen += made_and_undone(standin, (model, "+= 0", "+= 1"))
-    assert changes_listed(standin).named == seen
+    assert changes_listed(standin, "--lean").named == seen
 
 
 def test_explain_isolates_one_hunk_of_twenty(standin):
@@ -175,7 +190,7 @@ def test_a_graft_that_points_at_the_wrong_commit_does_not_decide(standin):
     for number in range(3):
         standin.commit("Tidy", (VOCAB, None, f"int tidy{number};\n"))
     fault = standin.commit("Fault", (header, "READY 1", "READY 0"))
-    done = standin.bisect(good=good)
+    done = standin.bisect("--lean", good=good)
     assert "by grafts" in done.err
     assert decoy in [step["revision"] for step in done.json["path"]]
     assert done.named == [fault]
@@ -194,13 +209,14 @@ def test_check_judges_uncommitted_work_and_never_gives_a_verdict_for_wrong_use(s
         assert check(*wrong) >= 128
 
 
-@pytest.mark.ci
 def test_a_contributors_treeless_clone_is_bisected_and_left_as_it_was(standin, tmp_path):
     faulty = files()[VOCAB].replace(*(text.encode() for text in FAULT[1:]))
     project = make_project(tmp_path / "project", files(), {9_931: {VOCAB: faulty}})
     clone = project.clone(tmp_path / "clone", "treeless")
     before = fingerprint(clone)
     ends = ("--good", "b9930", "--bad", moment(COMMITS).date())
-    done = cli("run", *ends, *standin.input, "--json", cwd=clone, GIT_ALLOW_PROTOCOL="file")
+    done = cli(
+        "run", *ends, *standin.input, "--json", "--full", cwd=clone, GIT_ALLOW_PROTOCOL="file"
+    )
     assert done.named == [project.ids[9_931]]
     assert fingerprint(clone) == before

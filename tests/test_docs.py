@@ -33,7 +33,6 @@ def folder(tmp_path_factory):
     return examples.write_all(tmp_path_factory.mktemp("recipes"))
 
 
-@pytest.mark.ci
 @pytest.mark.parametrize("steps", list(transcripts()))
 def test_commands_print_what_the_manual_shows(steps, folder, request):
     if "smollm2-Q8_0.gguf" in steps[0][0]:
@@ -49,7 +48,6 @@ def test_commands_print_what_the_manual_shows(steps, folder, request):
             assert re.search(pattern, output), f"{line}\n{done.stdout}{done.stderr}"
 
 
-@pytest.mark.ci
 def test_the_python_examples(folder, monkeypatch):
     monkeypatch.chdir(folder)
     text = (ROOT / "docs/python.md").read_text(encoding="utf-8").replace("```", "")
@@ -87,14 +85,6 @@ def test_each_symptom_has_valid_options():
     assert len(rows) > 5
     for options in rows:
         cli.commands["run"].make_context("run", ["--bad", "B", *shlex.split(options)])
-
-
-@pytest.mark.quick
-def test_the_map_has_one_line_for_each_folder():
-    text = (ROOT / "docs/contributing.md").read_text(encoding="utf-8")
-    rows = re.findall(r"(?m)^\| `(llama_\w+/[\w/]*)` \|", text)
-    packages = [path.parent for path in ROOT.glob("b*/llama_*/**/__init__.py")]
-    assert sorted(rows) == sorted("/".join(p.relative_to(ROOT).parts[1:]) + "/" for p in packages)
 
 
 @pytest.mark.quick

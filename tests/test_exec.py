@@ -56,7 +56,6 @@ def test_a_command_knows_its_revision_and_an_output_that_both_share_is_shown(sta
     assert "File Not Found" in cli("run", *standin.ends(), "--exec", "echo File Not Found").out
 
 
-@pytest.mark.ci
 def test_output_that_varies_is_refused_until_it_is_narrowed(standin, fault):
     noisy = f"{LINE}; echo seed $$"
     assert standin.bisect_command(noisy).json["status"] == "unstable"
@@ -68,7 +67,6 @@ def test_output_that_varies_is_refused_until_it_is_narrowed(standin, fault):
     assert standin.bisect_command("exit 200", "--exit-code").refused(3, "stops a bisect")
 
 
-@pytest.mark.ci
 def test_a_bad_commit_that_passes_twice_by_luck_is_not_taken_for_good(standin, tmp_path):
     fault = standin.commit("Fault", FAULT)
     standin.commit("Harmless", FAULT)  # only so that the command can tell the two apart

@@ -94,7 +94,7 @@ def test_the_main_job_outside_the_checkout(install, origin, resolution, tmp_path
 
 
 def test_a_bisect_of_releases(lowest, tmp_path):
-    ends = ("--repo", "pypi", "--good", "0.2.11", "--bad", "0.2.12")
+    ends = ("--lean", "--repo", "pypi", "--good", "0.2.11", "--bad", "0.2.12")
     done = lowest("run", *ends, *FOX, "--report", tmp_path / "report.html")
     for ids in (FOX_IDS, FOX_WRONG_IDS):
         assert " ".join(map(str, ids)) in done.out
@@ -102,20 +102,22 @@ def test_a_bisect_of_releases(lowest, tmp_path):
 
 
 def test_an_audit(lowest):
-    sides = ("0.2.12", "--against", "0.2.11", "--repo", "pypi")
+    sides = ("0.2.12", "--lean", "--against", "0.2.11", "--repo", "pypi")
     done = lowest("audit", *sides, "--model", "vocab:llama-spm", "--json")
     assert done.status == 1
     assert done.json["findings"]
 
 
 def test_a_clone(lowest, repo):
-    done = lowest("tokenize", "HEAD", "--repo", repo.path, *FOX, "--json")
+    done = lowest("tokenize", "HEAD", "--repo", repo.path, *FOX, "--lean", "--json")
     assert done.json["results"][0]["ids"] == FOX_IDS
 
 
 def test_a_hub_model(lowest, tmp_path):
     model = ("--convert", "openai-community/gpt2", "--text", "Hello world")
-    done = lowest("tokenize", "0.3.6", "--repo", "pypi", *model, "--json", HF_HOME=tmp_path)
+    done = lowest(
+        "tokenize", "0.3.6", "--repo", "pypi", *model, "--lean", "--json", HF_HOME=tmp_path
+    )
     assert done.json["results"][0]["ids"] == [15496, 995]
 
 

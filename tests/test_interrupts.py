@@ -3,7 +3,6 @@
 import contextlib
 import os
 import random
-import shutil
 import signal
 import subprocess
 import time
@@ -15,18 +14,20 @@ import pytest
 from llama_bisect import Case, Lab
 from support import labs
 from support.command import COMMAND, SIGKILL, cli, heed_interrupts, wrapper
+from support.models import write_json
 from support.servers import Index, serve
-from support.standins import FAULT, VOCAB, files, tokenizing
+from support.standins import FAULT, IDS, TEXT, VOCAB, converter, files, tokenizing
 
+pytestmark = pytest.mark.usefixtures("empty_cache")
 SIGNALS = pytest.mark.parametrize("how", [signal.SIGINT, SIGKILL], ids=["Ctrl-C", "SIGKILL"])
 HUNG = 20  # seconds after the signal
 
 
-def start(arguments, **env):
+def start(arguments, stdout=subprocess.DEVNULL, **env):
     return psutil.Popen(
         [*COMMAND, *map(str, arguments)],
         env={**os.environ, **env},
-        stdout=subprocess.DEVNULL,
+        stdout=stdout,
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
@@ -56,9 +57,9 @@ def is_alive(process):
     return False
 
 
-def interrupt(arguments, how, when, **env):
+def interrupt(arguments, how, when, stdout=subprocess.DEVNULL, **env):
     """Stop the command once `when` is true or, for a string, is in a child's command line."""
-    process = start(arguments, **env)
+    process = start(arguments, stdout, **env)
 
     def reached():
         if callable(when):
@@ -79,7 +80,7 @@ def interrupt(arguments, how, when, **env):
 def test_interrupted_during_checkout_compile_and_probe(standin, tmp_path, how):
     good = standin.commit("Prepare", tokenizing('if (getenv("STALL")) system("/bin/sleep 603");'))
     fault = standin.commit("Fault", FAULT)
-    bisect = ("run", *standin.ends(good), *standin.input, "--json", "--jobs", 1)
+    bisect = ("run", *standin.ends(good), *standin.input, "--json", "--jobs", 1, "--lean")
     wrapper(tmp_path, "git", 'case "$STALL $*" in git*cat-file*) sleep 601;; esac')
     env = wrapper(tmp_path, "c++", 'case "$STALL $*" in c++*-O0*) sleep 602;; esac')
     interrupt(bisect, how, "sleep 601", STALL="git", **env)
@@ -106,13 +107,13 @@ def test_a_child_that_was_being_started_at_ctrl_c_is_ended_too(host):
     assert started[0].wait(HUNG) == -SIGKILL
 
 
-@pytest.mark.ci
 @SIGNALS
 def test_interrupted_during_a_download(standin, how, monkeypatch):
     good = files()
     bad = {**good, VOCAB: good[VOCAB].replace(*(text.encode() for text in FAULT[1:]))}
     index = Index({"1.0": good, "1.1": bad})
     arguments = ("run", "--repo", "pypi", "--good", "1.0", "--bad", "1.1", *standin.input, "--json")
+    arguments += ("--lean",)
     with serve(index) as server:
         monkeypatch.setenv("PIP_INDEX_URL", f"{server.url}/simple")
         index.trouble = "stall"
@@ -126,22 +127,36 @@ def test_interrupted_during_a_download(standin, how, monkeypatch):
         assert server.requests == []
 
 
-@pytest.mark.slow
+def test_ctrl_c_during_the_proof_leaves_the_likely_answer(standin, tmp_path):
+    standin.notes(1)
+    stall = '\n#ifdef __OPTIMIZE__\nsystem("/bin/sleep 604");\n#endif'
+    fault = standin.commit("Fault", FAULT, tokenizing(stall))
+    with (tmp_path / "answer").open("w") as stdout:
+        interrupt(("run", *standin.ends(), *standin.input), signal.SIGINT, "sleep 604", stdout)
+    answer = (tmp_path / "answer").read_text()
+    assert f"The first bad revision is {fault[:10]}. This is not proven" in answer
+
+
 @SIGNALS
-def test_interrupted_during_a_conversion(llama3, tmp_path, how):
-    folder = shutil.copytree(llama3, tmp_path / "model")
-    (folder / "unique.txt").write_text(f"{tmp_path} {time.time()}")
-    arguments = ("tokenize", "0.3.6", "--repo", "pypi", "--convert", folder, "--text", "Hi")
-    interrupt(arguments, how, "launcher.py")
-    assert cli(*arguments, "--json").ids == [128000, 13347]
+def test_interrupted_during_a_conversion(standin, cache, tmp_path, how, monkeypatch):
+    monkeypatch.setenv("LLAMA_BISECT_CACHE", str(cache))  # which has the converter's packages
+    standin.commit(
+        "Convert", converter(f'os.path.exists("{tmp_path}/go") or os.system("sleep 605")')
+    )
+    folder = write_json(tmp_path / "model", config={})
+    arguments = ("tokenize", "master", "--repo", standin, "--convert", folder, "--text", TEXT)
+    interrupt(arguments, how, "sleep 605")
+    (tmp_path / "go").touch()
+    assert cli(*arguments, "--json").ids == IDS
 
 
-@pytest.mark.ci
-def test_after_ctrl_c_a_reference_answers_the_next_text_and_not_the_last(plamo3, monkeypatch):
+def test_after_ctrl_c_a_reference_answers_the_next_text_and_not_the_last(
+    plamo3, cache, monkeypatch
+):
     def interrupted(_file):
         raise KeyboardInterrupt
 
-    with Lab(reference=plamo3, trust_remote_code=True, add_special=False) as lab:
+    with Lab(cache=cache, reference=plamo3, trust_remote_code=True, add_special=False) as lab:
 
         def ids(text):
             return labs.expected(lab, [Case(text)])[0].ids
@@ -154,9 +169,7 @@ def test_after_ctrl_c_a_reference_answers_the_next_text_and_not_the_last(plamo3,
         assert ids(b"oooo") == right
 
 
-@pytest.mark.parametrize(
-    "count", [pytest.param(4, marks=pytest.mark.ci), pytest.param(200, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("count", [3, pytest.param(200, marks=pytest.mark.slow)])
 def test_interrupts_at_random_moments(standin, tmp_path, count):
     """Most runs start from an empty cache, and the others from what an interrupted one left."""
     for number in range(4):

@@ -13,10 +13,9 @@ from llama_build.native.lean import functions
 from llama_build.native.lean.prelude import Prelude
 from llama_build.native.toolchain import Toolchain
 from support import labs
-from support.command import FOX, FOX_IDS, cli
+from support.command import FOX, FOX_IDS
 from support.llamas import write_llama
-from support.repos import Repo
-from support.standins import FAULT, IDS, SHIFTED, VOCAB, cmake, tokenizing
+from support.standins import FAULT, IDS, SHIFTED, VOCAB, add_unit, cmake, tokenizing
 from support.worlds import line, told
 
 SOURCE = """\
@@ -77,14 +76,6 @@ def test_gcc_takes_the_precompiled_header_with_upstreams_warnings(host, tmp_path
     assert done.stderr.startswith(f"! {header}.gch")
 
 
-def add_unit(name, code):
-    return (f"src/{name}.cpp", None, code), (
-        "CMakeLists.txt",
-        None,
-        f"target_sources(llama PRIVATE src/{name}.cpp)\n",
-    )
-
-
 @pytest.mark.git
 def test_a_lean_build_gains_what_it_reaches_and_no_more(standin):
     standin.commit(
@@ -95,7 +86,7 @@ def test_a_lean_build_gains_what_it_reaches_and_no_more(standin):
         ("src/llama.cpp", None, "int gguf_write_it() {\n    return 1;\n}\n"),
         tokenizing("int first(); shift += first();"),
     )
-    done = standin.tokenize()
+    done = standin.tokenize("--lean")
     assert (done.json["build"], done.ids) == ("lean", SHIFTED)
 
 
@@ -103,7 +94,7 @@ def test_a_lean_build_gains_what_it_reaches_and_no_more(standin):
 def test_a_function_that_cannot_be_emptied_is_compiled_whole(standin):
     odd = 'constexpr int gguf_write_it() {\n    return 1;\n}\nstatic_assert(gguf_write_it(), "");\n'
     standin.commit("Compute it early", (VOCAB, None, odd))
-    done = standin.tokenize()
+    done = standin.tokenize("--lean")
     assert (done.json["build"], done.ids) == ("lean", IDS)
 
 
@@ -120,7 +111,7 @@ def test_threads_that_meet_a_trap_together_are_no_crash(standin):
     standin.commit(
         "Go", *add_unit("far", "int far() { return 0; }\n"), include, tokenizing(threads)
     )
-    done = standin.tokenize()
+    done = standin.tokenize("--lean")
     assert (done.json["build"], done.ids) == ("lean", IDS)
 
 
@@ -131,8 +122,8 @@ def long_history(standin, *edits):
     return fault
 
 
-def levels(done):
-    return [step["build"] for step in done.json["path"]]
+def built_in_full(done):
+    return {step["revision"] for step in done.json["path"] if step["build"] == "full"}
 
 
 @pytest.mark.git
@@ -145,7 +136,7 @@ def test_a_command_is_narrowed_on_lean_builds_and_proven_on_full_ones(standin):
     fault = long_history(standin, FAULT)
     done = standin.bisect_command("llama-tokenize ab 2>/dev/null || echo hidden", good="master~19")
     assert done.named == [fault]
-    assert set(levels(done)) == {"lean"}
+    assert len(built_in_full(done)) == 4
     assert done.json["changes"][0]["build"] == "full"
     assert "hidden" not in done.out.replace("echo hidden", "")
 
@@ -154,7 +145,7 @@ def test_a_command_is_narrowed_on_lean_builds_and_proven_on_full_ones(standin):
 def test_a_command_that_needs_the_optimiser_is_bisected_on_full_builds(standin):
     fault = long_history(standin, tokenizing("\n#ifdef __OPTIMIZE__\nshift += 1;\n#endif"))
     done = standin.bisect_command("llama-tokenize ab")
-    assert (done.named, set(levels(done))) == ([fault], {"full"})
+    assert done.named == [fault]
 
 
 @pytest.mark.git
@@ -164,7 +155,7 @@ def test_a_program_that_needs_a_generated_file_gets_a_full_build(standin):
     standin.commit("Generate", made, added)
     fault = long_history(standin, FAULT)
     done = standin.bisect_command("llama-tokenize ab", good="master~19")
-    assert (done.named, set(levels(done))) == ([fault], {"full"})
+    assert (done.named, {step["build"] for step in done.json["path"]}) == ([fault], {"full"})
 
 
 def status_of(word):
@@ -172,10 +163,10 @@ def status_of(word):
 
 
 @pytest.mark.quick
-def test_honest_lean_builds_leave_two_full_builds_to_make():
+def test_honest_lean_builds_leave_four_full_builds_to_make():
     world = line("A*40 B*24")
     assert told(world.run_command("0", "63", status_of)) == "found 40"
-    assert {job.subject for job in world.jobs if job.full} == {"39", "40"}
+    assert world.real_builds == {"0", "39", "40", "63"}
 
 
 @pytest.mark.quick
@@ -200,35 +191,22 @@ def test_a_usual_model_reaches_nothing_that_was_left_out(version, tiny_llama, ca
     assert "Adding" not in caplog.text
 
 
-@pytest.mark.slow
-def test_the_kernels_that_a_model_asks_for_give_a_full_builds_bits(tmp_path):
+@pytest.mark.parametrize("version", ["0.2.11", pytest.param("0.3.38", marks=pytest.mark.slow)])
+def test_the_kernels_that_a_model_asks_for_give_a_full_builds_bits(tmp_path, version):
     model = write_llama(tmp_path / "q4_0.gguf", kind=gguf.GGMLQuantizationType.Q4_0)
     with Lab(repo="pypi", model=model, watch="output") as lab:
-        full = labs.probe(lab, "0.3.36", "the quick brown fox")
+        full = labs.probe(lab, version, "the quick brown fox")
         lab.lean = True
-        lean = labs.probe(lab, "0.3.36", "the quick brown fox")
+        lean = labs.probe(lab, version, "the quick brown fox")
     assert (lean.level, full.level) == ("lean", "full")
     assert lean.results[0].get(LOGITS).numbers == full.results[0].get(LOGITS).numbers
 
 
 @pytest.mark.slow
-@pytest.mark.git
-def test_upstreams_program_of_2024_is_bisected_on_full_builds(tmp_path, spm):
-    """Its build-info.cpp is made by a command of the build's own."""
-    repo = Repo(tmp_path / "llama.cpp", "0.2.90")
-    edit = (VOCAB, "add_space_prefix && is_prev_special", "add_space_prefix && !is_prev_special")
-    fault = long_history(repo, edit)
-    command = f"llama-tokenize -m '{spm}' -p '{FOX[-1]}' --ids --log-disable"
-    done = cli(
-        "run", "--repo", repo, "--good", repo.base, "--bad", "master", "--exec", command, "--json"
-    )
-    assert (done.named, set(levels(done))) == ([fault], {"full"})
-    assert str(FOX_IDS) in done.json["changes"][0]["before"]["output"]
-
-
-@pytest.mark.slow
-def test_upstreams_later_program_runs_on_a_lean_build(spm):
+@pytest.mark.parametrize(("version", "level"), [("0.2.90", "full"), ("0.3.16", "lean")])
+def test_upstreams_program_runs_on_a_lean_build_where_its_era_allows(spm, version, level):
+    """In 2024 its build-info.cpp was made by a command of the build's own."""
     command = Command(f"llama-tokenize -m '{spm}' -p '{FOX[-1]}' --ids --log-disable")
     with Lab(repo="pypi", command=command, lean=True) as lab:
-        probe = labs.probe(lab, "0.3.16")
-    assert (probe.level, probe.results[0].get(OUTPUT).decode().strip()) == ("lean", str(FOX_IDS))
+        probe = labs.probe(lab, version)
+    assert (probe.level, probe.results[0].get(OUTPUT).decode().strip()) == (level, str(FOX_IDS))

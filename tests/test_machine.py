@@ -12,6 +12,8 @@ from llama_bisect import Lab
 from support.command import cli, wrapper
 from support.standins import FAULT, IDS, TEXT, cmake, loading, tokenizing, write_model
 
+pytestmark = pytest.mark.usefixtures("empty_cache")
+
 
 @pytest.fixture
 def fault(standin):
@@ -19,7 +21,6 @@ def fault(standin):
     return standin.commit("Fault", FAULT)
 
 
-@pytest.mark.ci
 def test_a_failing_compiler_is_never_a_skip(standin, fault, tmp_path):
     trouble = tmp_path / "trouble"
     env = wrapper(tmp_path, "c++", f'case "$*" in *llama-vocab.cpp*) . "{trouble}";; esac')
@@ -36,13 +37,13 @@ def test_a_failing_compiler_is_never_a_skip(standin, fault, tmp_path):
     assert standin.bisect(CXX="no-such-compiler").refused(3, "no compiler")
     assert standin.bisect(CXX="false").refused(3, "does not work")
     trouble.write_text("")
-    assert standin.bisect(**env).named == [fault]
+    assert standin.bisect("--lean", **env).named == [fault]
 
 
 def test_a_limit_on_memory_is_not_the_fault_of_a_commit_that_needs_more(standin):
     standin.commit("Allocate", tokenizing("char * volatile more = new char[1200 << 20];"))
     assert standin.bisect(shell='ulimit -v 1000000; "$@"').refused(3, "under `ulimit -v 1000000`")
-    assert standin.bisect().json["status"] == "no-change"
+    assert standin.bisect("--lean").json["status"] == "no-change"
 
 
 @pytest.mark.parametrize(("name", "place"), [("SIGTERM", tokenizing), ("SIGHUP", loading)])
@@ -100,13 +101,12 @@ def disk(tmp_path):
     subprocess.run(["umount", disk], check=True)
 
 
-@pytest.mark.ci
 def test_a_really_full_disk(standin, fault, disk):
     for size in ("16k", "100k", "250k"):
         subprocess.run(["mount", "-o", f"remount,size={size}", disk], check=True)
         assert standin.bisect(LLAMA_BISECT_CACHE=disk).refused(3, "No space left")
     subprocess.run(["mount", "-o", "remount,size=300m", disk], check=True)
-    assert standin.bisect(LLAMA_BISECT_CACHE=disk).named == [fault]
+    assert standin.bisect("--lean", LLAMA_BISECT_CACHE=disk).named == [fault]
 
 
 @pytest.mark.parametrize("spare", [0, 56 * 1024])
@@ -121,7 +121,6 @@ def test_a_disk_that_fills_as_cmake_writes_its_files(standin, disk, tmp_path, sp
     assert standin.tokenize(LLAMA_BISECT_CACHE=disk).ids == IDS
 
 
-@pytest.mark.ci
 def test_runs_share_a_cache_that_is_cleared_meanwhile_and_then_damaged(standin, fault):
     with ThreadPoolExecutor() as pool:
         runs = [pool.submit(standin.bisect) for _ in range(2)]

@@ -8,7 +8,7 @@ from llama_bisect import InputError
 from llama_bisect.inputs.bench import read_bench
 from llama_bisect.inputs.metric import Metric
 from support.command import cli
-from support.standins import FAULT, tokenizing
+from support.standins import FAULT, VOCAB, loading, tokenizing
 
 TESTS = [(512, 0, 0, 100.5), (0, 128, 0, 20.25), (512, 0, 1, 110.0), (0, 128, 1, 21.0)]
 RECORDS = [
@@ -84,10 +84,10 @@ def test_a_metric_that_means_nothing_is_refused(text):
     ],
 )
 def test_options_that_do_not_go_together(standin, more, cause):
-    assert cli("run", *standin.ends(), *more).refused(2, cause)
+    model = () if "--exec" in more else ("--model", standin.model)
+    assert cli("run", *standin.ends(), *model, *more).refused(2, cause)
 
 
-@pytest.mark.slow
 def test_the_memory_of_a_probe_and_of_a_command(standin):
     leak = "static char * volatile kept; if (!kept) memset(kept = new char[64 << 20], 1, 64 << 20);"
     fault = standin.commit("Leak", tokenizing(leak + " if (!kept[5]) abort();"))
@@ -109,14 +109,13 @@ def test_a_number_on_standard_error(standin, tmp_path):
     assert (mute["status"], "no llama-bench results" in mute["message"]) == ("good-fails", True)
 
 
-@pytest.mark.ci
-def test_a_crash_in_one_run_of_three_needs_no_wrapper(standin, tmp_path):
+def test_a_crash_in_one_run_of_three_is_found_and_explained(standin, tmp_path):
     standin.notes(1)
     count = f'FILE * runs = fopen("{tmp_path}/runs", "a"); fputc(0, runs); long n = ftell(runs);'
-    fault = standin.commit(
-        "Fault", tokenizing(f"{count} fclose(runs); if (n % 3 == 0) raise(SIGSEGV);")
-    )
-    done = standin.bisect_command("echo $$; llama-tokenize ab", "--crashes")
+    crash = tokenizing(f"{count} fclose(runs); if (n % 3 == 0) raise(SIGSEGV);")
+    fault = standin.commit("Fault", crash, loading("base += 0;"))
+    done = standin.bisect_command("echo $$; llama-tokenize ab", "--crashes", "--explain")
     [change] = done.json["changes"]
     assert (change["revision"], change["after"]["signal"]) == (fault, "SIGSEGV")
     assert (change["effects"][0]["before"], round(change["effects"][0]["after"], 1)) == (0, 0.3)
+    assert [hunk["path"] for hunk in change["explanation"]["hunks"]] == [VOCAB]

@@ -171,7 +171,6 @@ def test_a_huge_model_on_a_hub_is_tokenized_from_its_metadata(spm, tmp_path):
         assert len(hub.requests) == asked
 
 
-@pytest.mark.slow
 def test_a_vocabulary_that_upstream_added_later(host, vocabularies):
     names = [{path.stem for path in vocabularies(v).glob("*.gguf")} for v in ("0.3.5", "0.3.38")]
     later = min(names[1] - names[0])

@@ -32,7 +32,6 @@ def published(tiny_llama):
 
 
 @pytest.mark.git
-@pytest.mark.slow
 def test_a_fault_is_found_behind_rounding_and_check_agrees(tmp_path, tiny_llama):
     repo = Repo(tmp_path / "llama.cpp", "0.2.11")
     rounds = repo.commit("Round", ROUNDS)
@@ -40,7 +39,13 @@ def test_a_fault_is_found_behind_rounding_and_check_agrees(tmp_path, tiny_llama)
     fault = repo.commit("Fault", FAULT)
     repo.notes(2)
     watch = ("--repo", repo, "--watch", "output", "--model", tiny_llama, "--text", "a cat")
-    watch += ("--param", "n_threads=1", "--param", "n_threads_batch=1")  # other tests run too
+    watch += (
+        "--lean",
+        "--param",
+        "n_threads=1",
+        "--param",
+        "n_threads_batch=1",
+    )  # other tests run too
     reports = ("--report", tmp_path / "r.md", "--report", tmp_path / "r.html")
     done = cli(
         "run", "--good", repo.base, "--bad", "master", *watch, *reports, "--explain", "--json"
@@ -70,7 +75,6 @@ def test_a_fault_is_found_behind_rounding_and_check_agrees(tmp_path, tiny_llama)
         assert cli("check", "--good", repo.base, *watch).status == status
 
 
-@pytest.mark.ci
 def test_nan_is_a_behaviour(published, tmp_path):
     weights = llamas.random_weights()
     weights["output"][7, 0] = np.nan
@@ -80,7 +84,6 @@ def test_nan_is_a_behaviour(published, tmp_path):
     assert done.json["columns"][0]["results"][0]["outcome"] == "nan"
 
 
-@pytest.mark.slow
 def test_what_does_not_suit_the_model_is_refused(published):
     assert published("compare", "b9222", "--param", "n_cxt=9").refused(2, "is it n_ctx?")
     assert published("compare", "b9222", "--param", "n_predict=300").refused(2, "context of 256")
@@ -121,7 +124,7 @@ def test_senseless_options_are_refused(words, cause):
 
 @pytest.mark.quick
 def test_python_is_refused_what_the_command_does_not_offer():
-    with pytest.raises(InputError, match="choose from output"):
+    with pytest.raises(InputError, match="choose from tokens"):
         Lab(watch="outputs")
     with Lab(watch="output") as lab, pytest.raises(InputError, match="too many cases"):
         audit(lab, "a", against="b")

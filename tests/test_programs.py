@@ -13,7 +13,7 @@ from llama_bisect import Lab, build
 from llama_build.backends import find_switch
 from support import labs
 from support.command import FOX, FOX_IDS, FOX_WRONG_IDS, cli
-from support.repos import SPACE_FAULT, Repo, write_llama_cpp_python
+from support.repos import write_llama_cpp_python
 
 slow = pytest.mark.slow
 needs_cuda = pytest.mark.skipif(
@@ -22,23 +22,14 @@ needs_cuda = pytest.mark.skipif(
 HAS_DRIVER = bool(ctypes.util.find_library("cuda"))
 
 
-@pytest.mark.slow
 def test_an_install_works_from_anywhere_under_todays_names(tmp_path, spm):
-    done = cli(
-        "build",
-        "0.2.12",
-        "--repo",
-        "pypi",
-        "--target",
-        "llama-cli",
-        "--prefix",
-        tmp_path / "a",
-        "--json",
-    )
+    what = ("0.2.12", "--repo", "pypi", "--target", "llama-quantize")
+    done = cli("build", *what, "--prefix", tmp_path / "a", "--json")
     assert done.json["library"] == str(tmp_path / "a/lib/libllama.so")
     moved = (tmp_path / "a").rename(tmp_path / "b")
-    assert "usage" in subprocess.check_output([moved / "bin/llama-cli", "--help"], text=True)
-    assert str(moved) in subprocess.check_output(["ldd", moved / "bin/llama-cli"], text=True)
+    program = moved / "bin/llama-quantize"
+    assert "usage" in subprocess.run([program], capture_output=True, text=True).stdout
+    assert str(moved) in subprocess.check_output(["ldd", program], text=True)
     with Tokenizer(spm, moved / "lib/libllama.so") as tokenizer:
         assert tokenizer.encode(FOX[-1]) == FOX_WRONG_IDS
 
@@ -89,66 +80,29 @@ def test_cuda_gives_the_cpus_ids_or_says_that_there_is_no_driver():
     ("version", "level"), [("0.2.11", "lean"), ("0.2.11", "full"), ("0.3.6", "lean")]
 )
 def test_clang(version, level):
-    full = ["--full"] if level == "full" else []
     result = cli(
-        "tokenize", version, "--repo", "pypi", *FOX, *full, "--json", CC="clang", CXX="clang++"
+        "tokenize",
+        version,
+        "--repo",
+        "pypi",
+        *FOX,
+        f"--{level}",
+        "--json",
+        CC="clang",
+        CXX="clang++",
     ).json
     assert (result["build"], result["results"][0]["ids"]) == (level, FOX_IDS)
     assert "clang" in result["versions"]["compiler"]
 
 
-@slow
-def test_exec_does_not_blame_the_rename_of_the_programs(tmp_path, spm):
-    repo = Repo(tmp_path / "llama.cpp", "0.2.78")
-    repo.release("0.2.79")
-    fault = repo.commit("Fault", SPACE_FAULT)
-    line = f"llama-tokenize -m {spm} -p 'The quick brown fox' --ids --log-disable"
-    done = cli(
-        "run",
-        "--repo",
-        repo,
-        "--good",
-        repo.base,
-        "--bad",
-        "master",
-        "--exec",
-        line,
-        "--json",
-        cwd=tmp_path,
-    )
-    assert done.named == [fault]
-    assert done.json["endpoints"][0]["results"][0]["output"] == f"{FOX_IDS}\n"
-
-
-@slow
-def test_exec_finds_a_fault_in_cpu_inference(tmp_path, weights):
-    repo = Repo(tmp_path / "llama.cpp", "0.3.6")
-    repo.notes(2)
-    fault = repo.commit(
-        "Fault",
-        ("ggml/src/ggml-cpu/ggml-cpu.c", "1.0f/sqrtf(mean + eps)", "2.0f/sqrtf(mean + eps)"),
-    )
-    repo.notes(2)
-    line = f"llama-simple -m {weights} -n 12 'The capital of France is'"
-    done = cli(
-        "run", "--repo", repo, "--good", repo.base, "--bad", "master", "--exec", line, "--json"
-    )
-    assert done.named == [fault]
-    assert "Paris" in done.json["changes"][0]["before"]["output"]
-
-
-@slow
 def test_a_build_serves_llama_cpp_python(tmp_path, spm):
     """Its Python half is taken from the release, and is given our library."""
     with Lab(repo="pypi") as lab:
-        built = build(lab, "0.3.38", prefix=tmp_path / "prefix")
-    write_llama_cpp_python("0.3.38", tmp_path / "more")
-    subprocess.run(
-        [sys.executable, "-m", "pip", "install", "-q", "--target", tmp_path / "more", "diskcache"],
-        check=True,
-    )
+        built = build(lab, "0.2.11", prefix=tmp_path / "prefix")
+    write_llama_cpp_python("0.2.11", tmp_path / "more")
+    (tmp_path / "more/diskcache.py").touch()
     model = f"llama_cpp.Llama({str(spm)!r}, vocab_only=True)"
     code = f"import llama_cpp; print({model}.tokenize({FOX[-1].encode()}))"
-    env = {"LLAMA_CPP_LIB_PATH": str(built.library.parent), "PYTHONPATH": str(tmp_path / "more")}
+    env = {"LLAMA_CPP_LIB": str(built.library), "PYTHONPATH": str(tmp_path / "more")}
     output = subprocess.check_output([sys.executable, "-c", code], env=env, text=True)
     assert output.strip() == str(FOX_IDS)

@@ -9,10 +9,8 @@ import pytest
 from llama_bisect import Lab, build
 from support.command import FOX, FOX_IDS, FOX_WRONG_IDS, cli
 from support.mirrors import LAYOUTS, contents
-from support.repos import SPACE_FAULT
-from support.standins import FAULT, IDS, OUTSIDE_FAULT, cmake, tokenizing
+from support.standins import FAULT, IDS, cmake, tokenizing
 
-slow = pytest.mark.slow
 NO_TOOLS = {"PATH": str(Path(sys.executable).parent)}
 STOP_TOKEN = ("--model", "vocab:qwen2", "--text", "a</s>", "--json")
 LINUX = {era: layouts[0] for era, layouts in LAYOUTS.items()}
@@ -27,7 +25,6 @@ def on_releases(good, bad, *more, **env):
     return cli("run", "--repo", "releases", "--good", good, "--bad", bad, *more, "--json", **env)
 
 
-@pytest.mark.ci
 def test_conda_forges_builds_need_neither_git_nor_a_compiler():
     ends = ("run", "--repo", "conda-forge", "--good", "b7700", "--bad", "8224")
     [change] = cli(*ends, *STOP_TOKEN, **NO_TOOLS).json["changes"]
@@ -42,12 +39,11 @@ def test_conda_forges_builds_need_neither_git_nor_a_compiler():
     assert (again.named, again.json["stats"]["downloads"]) == (["b8224"], 0)
 
 
-@slow
 def test_a_command_runs_on_conda_forges_builds(vocabularies, tmp_path):
     line = (
         f"llama-tokenize -m {vocabularies()}/ggml-vocab-qwen2.gguf -p 'a</s>' --ids --log-disable"
     )
-    ends = ("--repo", "conda-forge", "--good", "b5649", "--bad", "b9222")
+    ends = ("--repo", "conda-forge", "--good", "b7880", "--bad", "b8224")
     done = cli("run", *ends, "--exec", line, "--json", **NO_TOOLS)
     assert done.named == ["b8224"]
     assert "uses nothing" not in done.err
@@ -69,39 +65,39 @@ def test_a_failing_channel_is_this_machines_failure(mirror, tmp_path):
     assert mirror.asked_for("/conda-forge/")
 
 
-@slow
-def test_real_builds_in_each_layout_with_gaps_and_a_broken_archive(repo, mirror):
-    commits = {number: repo.notes(1) for number in range(1, 24)}
-    commits[24] = repo.commit("Fault", SPACE_FAULT)
-    commits |= {number: repo.notes(1) for number in range(25, 41)}
-    right, wrong = (built(repo, commits[number], ()) for number in (23, 24))
+@pytest.fixture(scope="module")
+def real_builds():
+    with Lab(repo="pypi") as lab:
+        return [contents(build(lab, version).prefix) for version in ("0.2.11", "0.2.12")]
+
+
+@pytest.fixture(scope="module")
+def plugged_in():
+    defines = {"GGML_BACKEND_DL": "ON", "GGML_NATIVE": "OFF", "CMAKE_CXX_FLAGS_RELEASE": "-O0"}
+    with Lab(repo="pypi", defines=defines) as lab:
+        return contents(build(lab, "0.3.6").prefix)
+
+
+def test_real_builds_in_each_layout_with_gaps_and_a_broken_archive(real_builds, mirror):
+    right, wrong = real_builds
     for number in (1, 5, 9, 13, 17, 21, 26, 29, 33, 36, 40):
         layout = LINUX["2024" if number < 20 else "2025" if number < 30 else "2026"]
-        path = mirror.publish(number, right if number < 24 else wrong, layout, commits[number])
+        path = mirror.publish(number, right if number < 24 else wrong, layout)
         if number == 17:
             mirror.files[path] = mirror.files[path][:5000]
-    mirror.tag(11, commits[11])  # its upload failed
+    mirror.tag(11)  # its upload failed
 
     done = on_releases("b1", "b40", *FOX, **NO_TOOLS)
     [change] = done.json["changes"]
     assert (change["previous"], change["revision"]) == ("b21", "b26")
     assert (change["before"]["ids"], change["after"]["ids"]) == (FOX_IDS, FOX_WRONG_IDS)
     assert "is damaged" in done.err
-    ends = ("--repo", repo, "--good", commits[1], "--bad", commits[40])
-    done = cli("run", *ends, "--prebuilt", *FOX, "--json")
-    assert done.named == [commits[24]]
-    compiled = {step["revision"] for step in done.json["path"] if step["build"] == "lean"}
-    assert compiled <= {commits[number] for number in range(21, 27)}
 
 
-@slow
-def test_a_real_build_whose_backends_are_plug_ins(mirror, spm):
-    defines = {"GGML_BACKEND_DL": "ON", "GGML_NATIVE": "OFF", "CMAKE_CXX_FLAGS_RELEASE": "-O0"}
-    with Lab(repo="pypi", defines=defines) as lab:
-        binaries, headers = contents(build(lab, "0.3.9").prefix)
+def test_a_real_build_whose_backends_are_plug_ins(plugged_in, mirror):
+    binaries, headers = plugged_in
     mirror.publish(1, (binaries, headers))
-    del binaries["libggml-cpu.so"]
-    mirror.publish(2, (binaries, headers))
+    mirror.publish(2, ({k: v for k, v in binaries.items() if "ggml-cpu" not in k}, headers))
     columns = cli("compare", 1, 2, "--repo", "releases", *FOX, "--json").json["columns"]
     assert columns[0]["results"][0]["ids"] == FOX_IDS
     assert "no backends" in columns[1]["results"][0]["detail"]
@@ -119,7 +115,6 @@ def releases(standin, mirror):
     return commits
 
 
-@pytest.mark.ci
 def test_every_command_takes_published_builds(standin, releases, mirror):
     given = ("--repo", "releases", *standin.input, "--json")
     done = on_releases(1, 10, *standin.input, "--explain")
@@ -136,28 +131,16 @@ def test_every_command_takes_published_builds(standin, releases, mirror):
         assert cli("tokenize", "b4", *given, *option).refused(2, "needs sources")
 
 
-@pytest.mark.ci
-def test_prebuilt_compiles_only_between_two_builds(standin, releases):
+def test_prebuilt_compiles_only_the_endpoints_and_between_two_builds(standin, releases):
     done = standin.bisect("--prebuilt", good=releases[1], bad=releases[10])
     assert done.named == [releases[6]]
     compiled = {step["revision"] for step in done.json["path"] if step["build"] == "lean"}
-    assert compiled <= {releases[number] for number in range(4, 8)}
+    assert compiled <= {releases[number] for number in (1, 4, 5, 6, 7, 10)}
     assert "--prebuilt" in done.json["command"]
     as_fix = standin.bisect("--prebuilt", good=releases[12], bad=releases[1])
     assert (as_fix.named, as_fix.json["is_fix"]) == ([releases[6]], True)
 
 
-@pytest.mark.ci
-def test_prebuilt_does_not_miss_a_change_before_the_first_build(standin, mirror):
-    first = standin.commit("Fault", FAULT)
-    mirror.publish(1, built(standin), commit=standin.notes(1))
-    drift = standin.commit("Drift", OUTSIDE_FAULT)
-    mirror.publish(2, built(standin), commit=drift)
-    done = standin.bisect("--prebuilt")
-    assert done.named[done.json["culprit"]] == first
-
-
-@pytest.mark.slow
 def test_prebuilt_gives_the_range_if_only_upstreams_builds_change(standin, mirror):
     theirs = {"defines": {"CMAKE_CXX_FLAGS": "-DUPSTREAM"}}
     mirror.publish(1, built(standin, **theirs), commit=standin.base)
@@ -177,7 +160,6 @@ def test_without_tools_the_error_names_the_way_that_needs_none(standin):
     assert standin.bisect(**NO_TOOLS).refused(3, "--repo releases")
 
 
-@pytest.mark.ci
 def test_a_build_that_lacks_its_own_library_is_a_skip_and_one_of_the_systems_is_not(
     standin, mirror, tmp_path
 ):

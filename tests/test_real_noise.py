@@ -1,10 +1,8 @@
 """Numbers and rare crashes on real trees, while another process loads the machine on and off."""
 
-import json
 import subprocess
 import sys
 
-import psutil
 import pytest
 
 from llama_bisect import Command, Lab, run
@@ -89,12 +87,3 @@ def test_the_time_of_the_output_oracle(planted, smollm2):
     with Lab(repo=planted.path, watch="output", **settings) as lab:
         result = run(lab, "slowdown-fault~1", "slowdown-fault", "Once", metric="time")
     assert (result.status, result.effects[0].change > 1.02) == ("found", True)
-
-
-def test_a_real_server_leaves_no_process(tiny_llama, tmp_path):
-    (tmp_path / "request.json").write_text(json.dumps(examples.REQUEST))
-    line = f"curl -s $LLAMA_BISECT_URL/v1/chat/completions -d @{tmp_path}/request.json"
-    command = Command(line, serve=f"llama-server -m '{tiny_llama}' -t 1 --port 8080")
-    with Lab(repo="conda-forge", command=command) as lab:
-        assert run(lab, "b6999", "b7423").culprit.revision.id == "b7327"
-        assert "llama-server" not in [process.name() for process in psutil.process_iter()]

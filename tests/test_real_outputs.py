@@ -35,7 +35,7 @@ def planted(request, tmp_path_factory):
 
 def find(repo, fault, model):
     """Check that the fault's commit and hunk are named, and nothing else."""
-    with Lab(repo=repo.path, watch="output", model=model) as lab:
+    with Lab(repo=repo.path, watch="output", model=model, lean=True) as lab:
         result = to_json(run(lab, "good", fault, PROMPT, explain=True))
     print(result["message"], *result["path"], sep="\n")
     [change] = result["changes"]
@@ -74,7 +74,7 @@ def test_a_fault_in_one_quantised_kernel(planted, smollm2):
     kind, weights = ("Q4_K_M", "q4_K") if planted.era == faults.OLD else ("Q8_0", "q8_0")
     tensor = find(planted, "kernel", smollm2(kind))["explanation"]["tensor"]
     assert (tensor["operation"], tensor["source_types"][0]) == ("MUL_MAT", weights)
-    with Lab(repo=planted.path, watch="output", model=smollm2("f16")) as lab:
+    with Lab(repo=planted.path, watch="output", model=smollm2("f16"), lean=True) as lab:
         assert run(lab, "good", "kernel", PROMPT).status == "rounding"
 
 
@@ -111,7 +111,7 @@ def test_a_fault_in_converting_weights(tmp_path, torch_python):
     permute = "data_torch = LlamaModel.permute(data_torch, n_head, n_kv_head)"
     fault = repo.commit("Skip a copy", (script, permute, "pass"))
     repo.notes(2)
-    settings = {"convert": SMOLLM2, "converter_python": torch_python}
+    settings = {"lean": True, "convert": SMOLLM2, "converter_python": torch_python}
     with Lab(repo=repo.path, watch="output", **settings) as lab:
         result = run(lab, repo.base, "master", PROMPT, explain=True)
     assert (result.culprit.revision.id, result.culprit.side) == (fault, "converter")

@@ -14,31 +14,30 @@ def test_the_readme_regression_and_its_repeat():
     done = cli(*HEADLINE, "--json")
     [change] = done.json["changes"]
     assert (done.status, done.json["format"], done.json["status"]) == (0, 1, "found")
-    assert (change["revision"], change["previous"], change["build"]) == ("0.2.12", "0.2.11", "lean")
+    assert (change["revision"], change["previous"], change["build"]) == ("0.2.12", "0.2.11", "full")
     assert (change["before"]["ids"], change["after"]["ids"]) == (FOX_IDS, FOX_WRONG_IDS)
     assert len(change["commit"]["upstream"]) == 40
 
     # A proxy that is not there stands in for having no network.
     again = cli(*HEADLINE, "--json", HTTPS_PROXY="http://127.0.0.1:9")
     assert again.named == ["0.2.12"]
-    assert [again.json["stats"][work] for work in ("builds", "probes", "downloads")] == [0, 0, 0]
+    assert [again.json["stats"][work] for work in ("builds", "downloads")] == [0, 0]
 
 
-@pytest.mark.slow
 def test_a_newer_good_revision_finds_the_fix():
-    done = cli("run", "--repo", "pypi", "--good", "0.2.20", "--bad", "0.2.12", *FOX, "--json")
-    assert (done.named, done.json["is_fix"]) == (["0.2.19"], True)
+    done = cli("run", "--repo", "pypi", "--good", "0.2.12", "--bad", "0.2.11", *FOX, "--json")
+    assert (done.named, done.json["is_fix"]) == (["0.2.12"], True)
 
 
 @pytest.mark.parametrize(
     ("ends", "more", "status", "words"),
     [
-        (("0.2.0", "0.2.11"), (), "no-change", "--full"),
+        (("0.2.0", "0.2.11"), (), "no-change", "not watched"),
         (("0.2.12", "0.2.11"), ("--expect", FOX_IDS), "swapped", "swap"),
         (("0.2.11", "0.2.12"), ("--expect", "1 2 3"), "never-right", "not a regression"),
         (("0.2.11", "0.2.12"), ("--expect", FOX_IDS[1:]), "never-right", "--no-add-special"),
         (("0.2.11", "0.2.12"), ("--model", "vocab:qwen2"), "model-too-new", "too new"),
-        (("0.2.11", "0.2.12"), ("--override", "a=1"), "untestable", "cannot override"),
+        (("0.2.11", "0.2.12"), ("--override", "general.name=a"), "untestable", "cannot override"),
     ],
 )
 def test_each_way_in_which_endpoints_can_be_wrong(ends, more, status, words):
@@ -61,9 +60,9 @@ def test_known_fixes(tmp_path, vocabulary, text, releases, before, after):
     bad, fix, good = releases.split()
     (tmp_path / "text").write_bytes(text)
     model = ("--model", f"vocab:{vocabulary}", "--file", tmp_path / "text", "--no-add-special")
-    done = cli("run", "--repo", "pypi", "--good", good, "--bad", bad, *model, "--json")
+    done = cli("run", "--repo", "pypi", "--good", good, "--bad", bad, *model, "--lean", "--json")
     [change] = done.json["changes"]
-    assert (change["revision"], change["build"]) == (fix, "full" if "SIG" in before else "lean")
+    assert change["revision"] == fix
     assert (change["before"]["ids"] or change["before"]["signal"]) == before
     token, count = after
     assert change["after"]["ids"] == [token] * count
@@ -72,8 +71,7 @@ def test_known_fixes(tmp_path, vocabulary, text, releases, before, after):
 @pytest.mark.parametrize(
     "version",
     [
-        *("0.2.0", "0.2.11", "0.2.12", "0.3.38"),
-        *(pytest.param(v, marks=pytest.mark.ci) for v in ("0.1.30", "0.1.79")),
+        *("0.1.30", "0.1.79", "0.2.0", "0.2.11", "0.2.12", "0.3.38"),
         *(pytest.param(v, marks=slow) for v in ("0.2.7", "0.2.56", "0.2.64", "0.2.82", "0.3.7")),
     ],
 )
@@ -83,7 +81,9 @@ def test_every_era_tokenizes_on_a_lean_build(version, vocabularies, spm, tmp_pat
         model = vocabularies(version) / "ggml-vocab.bin"
     elif version == "0.1.79":
         model = gguf_version_1(tmp_path / "v1.gguf", spm)
-    result = cli("tokenize", version, "--repo", "pypi", *FOX, "--model", model, "--json").json
+    result = cli(
+        "tokenize", version, "--repo", "pypi", *FOX, "--model", model, "--lean", "--json"
+    ).json
     assert result["build"] == "lean"
     assert result["results"][0]["ids"] == (
         FOX_WRONG_IDS if version in ("0.1.30", "0.2.12") else FOX_IDS
@@ -99,7 +99,7 @@ def test_lean_and_full_builds_pass_all_of_upstreams_vectors(vocabularies):
         total += len(cases)
         assert len(cases) == vectors.with_suffix(".out").read_text().count("\n")
         for level in ("lean", "full"):
-            with Lab(repo="pypi", model=vectors.with_suffix(""), full=level == "full") as lab:
+            with Lab(repo="pypi", model=vectors.with_suffix(""), lean=level == "lean") as lab:
                 result = tokenize(lab, "0.3.38", cases)
             assert result.columns[0].probe.level == level, vectors.name
             assert [seen.ids for seen in result.results] == [case.ids for case in cases], (

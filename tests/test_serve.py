@@ -11,6 +11,7 @@ import pytest
 from llama_bisect.oracles.command.replies import without_passing_fields
 from llama_bisect.oracles.command.server import at_our_address
 from support.command import cli
+from support.examples import REQUEST
 from support.standins import FAULT, cmake
 
 SCRIPT = Path(__file__).with_name("support") / "standin_server.py"
@@ -91,7 +92,29 @@ def test_a_server_that_dies_is_a_crash_with_its_log(standin, fault, tmp_path):
     assert "GGML_ASSERT(<slot>)" in report.read_text()
 
 
-@pytest.mark.slow
+@needs_curl
+def test_a_real_server_is_compared_and_leaves_no_process(tiny_llama, tmp_path):
+    (tmp_path / "request.json").write_text(json.dumps(REQUEST))
+    line = f"curl -s $LLAMA_BISECT_URL/v1/chat/completions -d @{tmp_path}/request.json"
+    model = shutil.copy(tiny_llama, tmp_path / "served.gguf")
+    ends = ("--repo", "conda-forge", "--good", "b7880", "--bad", "b8224", "--repeat", 2)
+    server = f"llama-server -m {model} -t 1 --port 8080 --chat-template chatml"
+    done = cli(
+        "run",
+        *ends,
+        "--serve",
+        server,
+        "--exec",
+        line,
+        "--match",
+        r'"(?:content|finish_reason)":"[^"]*"',
+        "--json",
+    )
+    assert done.json["status"] == "no-change"
+    assert "length" in done.json["endpoints"][0]["results"][0]["output"]
+    assert not any(str(model) in it.info["cmdline"] for it in psutil.process_iter(["cmdline"]))
+
+
 def test_memory_is_the_servers(standin, fault):
     done = standin.bisect_command("true", "--serve", SERVER, "--metric", "memory", HEAVY=1)
     [effect] = done.json["changes"][0]["effects"]
@@ -126,7 +149,7 @@ def test_a_health_reply_that_never_ends_is_a_time_out(standin):
     )
 
 
-def test_a_huge_log_takes_no_disk_and_its_end_is_kept(standin):
+def test_a_huge_log_takes_no_disk_and_its_end_is_kept(standin, empty_cache):
     seen = served(standin, 'head -c 40000000 /dev/zero; echo; du -sk "$LLAMA_BISECT_CACHE"')
     assert int(seen["log"].splitlines()[-1].split()[0]) < 20_000
 

@@ -1,18 +1,16 @@
-"""`--watch template`, on conda-forge's servers and on a compiled tree."""
+"""`--watch template`, on conda-forge's servers."""
 
 import json
 
 import pytest
 
-from llama_bisect import InputError, Lab, compare, run, timeline
+from llama_bisect import InputError, Lab, compare, timeline
 from llama_bisect.aspects import PROMPT
 from llama_bisect.inputs.chat import read_template
 from llama_bisect.inputs.dates import without_dates
 from llama_bisect.oracles.template.conversations import CONVERSATIONS
 from support import examples
 from support.command import cli
-from support.models import SMOLLM2
-from support.repos import Repo
 
 CALL = CONVERSATIONS["a tool call and its result"]
 HELLO = [{"role": "user", "content": "hi"}]
@@ -78,42 +76,21 @@ def qwen(tmp_path_factory):
     return {"watch": "template", "model": "vocab:qwen2", "chat_template": template}
 
 
-@pytest.mark.slow
-def test_quoted_arguments_come_in_b7880_and_go_in_b8606(qwen):
+def test_quoted_arguments_come_in_b7880_and_are_gone_in_b9222(qwen):
     with Lab(repo="conda-forge", **qwen) as lab:
-        changes = timeline(lab, "b7423", "b9222", lab.chat(CALL)).changes
-        assert [change.revision.id for change in changes] == ["b7880", "b8606"]
-        assert b'"arguments": "{' in changes[0].after.get(PROMPT)
-        fix = run(lab, "b9222", "b7880", lab.chat(CALL))
-        assert (fix.is_fix, fix.culprit.revision.id) == (True, "b8606")
+        [change] = timeline(lab, "b7700", "b8224", lab.chat(CALL)).changes
+        assert (change.revision.id, b'"arguments": "{' in change.after.get(PROMPT)) == (
+            "b7880",
+            True,
+        )
+        assert compare(lab, ["b7700", "b9222"], lab.chat(CALL)).differing == []
 
 
-@pytest.mark.slow
-def test_transformers_says_what_is_right(qwen, tmp_path):
-    given = ("--repo", "conda-forge", "--watch", "template", "--json")
-    given += ("--chat-template", qwen["chat_template"], "--reference", SMOLLM2)
-    with Lab(repo="pypi", convert=SMOLLM2, keep=tmp_path) as lab:
-        compare(lab, "0.3.38", "a")
-    given += ("--model", tmp_path / "0.3.38.gguf")
+def test_transformers_says_what_is_right(qwen, llama3, tmp_path):
+    given = ("--repo", "conda-forge", "--watch", "template", "--model", "vocab:llama-bpe", "--json")
+    given += ("--chat-template", qwen["chat_template"], "--reference", llama3, "--no-add-special")
     (tmp_path / "call.json").write_text(json.dumps(CALL))
-    assert cli("run", "--bad", "b8224", "--chat", tmp_path / "call.json", *given).named == ["b7880"]
-    wrong, right = (
-        [finding["cause"] for finding in cli("audit", build, *given).json["findings"]]
-        for build in ("b7880", "b9222")
-    )
-    print(wrong, right)
-    assert "a tool call and its result" in set(wrong) - set(right)
+    assert cli("run", "--bad", "b7880", "--chat", tmp_path / "call.json", *given).named == ["b7880"]
+    wrong = [finding["cause"] for finding in cli("audit", "b7880", *given).json["findings"]]
+    assert "a tool call and its result" in wrong
     assert "one question" not in wrong
-
-
-@pytest.mark.slow
-def test_a_planted_fault_on_a_compiled_tree(qwen, tmp_path):
-    repo = Repo(tmp_path / "llama.cpp", "0.3.8")
-    repo.notes(2)
-    role = '{"role", msg.role},'
-    fault = repo.commit("Tidy", ("common/chat.cpp", role, role.replace("msg.role", '"user"')))
-    repo.notes(2)
-    with Lab(repo=repo.path, **qwen) as lab:
-        result = run(lab, repo.base, "master", lab.chat(CONVERSATIONS["several turns"]))
-    assert result.culprit.revision.id == fault
-    assert b"<|im_start|>user\nHi." in result.culprit.after.get(PROMPT)

@@ -1,12 +1,14 @@
 """`--watch vocab`, and the vocabulary within other commands."""
 
+import shutil
+
 import pytest
 
 from llama_bisect import Observation, Outcome
 from llama_bisect.inputs.cases import VOCABULARY
 from llama_bisect.oracles.tokens.facts import as_aspects, differences
 from support.command import cli
-from support.repos import patch_of
+from support.models import write_json
 from support.standins import VOCAB
 from support.worlds import Tokens, line, told
 
@@ -59,7 +61,6 @@ def test_differences_are_summarised_by_kind():
     ]
 
 
-@pytest.mark.ci
 def test_a_lost_stop_token_shows_in_every_command(standin):
     good = standin.commit("Stop", *STOPS)
     fault = standin.commit("Never stop", NEVER_STOPS)
@@ -78,21 +79,17 @@ def test_a_lost_stop_token_shows_in_every_command(standin):
     assert cli("compare", good, *given, "--watch", "vocab", "--text", "a").refused(2, "no input")
 
 
-@pytest.mark.slow
-def test_the_newline_id_of_0_3_8():
-    given = ("--repo", "pypi", "--model", "vocab:llama-bpe", "--watch", "vocab", "--json")
-    [change] = cli("run", "--good", "0.3.6", "--bad", "0.3.9", *given).json["changes"]
-    assert change["revision"] == "0.3.8"
-    assert "the newline's id went from 128 to 198" in change["fact_changes"]
+def test_the_stop_token_that_b8224_gained():
+    given = ("--repo", "conda-forge", "--model", "vocab:qwen2", "--watch", "vocab", "--json")
+    [change] = cli("run", "--good", "b7880", "--bad", "b8224", *given).json["changes"]
+    assert 'the stop tokens gained 128247 "</s>"' in change["fact_changes"]
 
 
-@pytest.mark.slow
-def test_a_patch_that_breaks_is_eog_is_a_finding_against_a_revision_and_a_reference(tmp_path):
-    edit = "src/llama-vocab.cpp", "return vocab->is_eog(token);", "return false;"
-    broken = f"0.3.38+{patch_of('0.3.38', edit, tmp_path)}"
-    given = ("--repo", "pypi", "--model", "vocab:gpt-2", "--json")
-    [finding] = cli("audit", broken, "--against", "0.3.38", *given).json["findings"]
-    assert finding["fact_changes"] == ['the stop tokens lost 50256 "<|endoftext|>"']
-    reference = ("--reference", "openai-community/gpt2")
-    assert cli("audit", broken, *reference, *given).json["findings"][0]["kind"] == "stop"
-    assert cli("audit", "0.3.38", *reference, *given).json["findings"] == []
+def test_a_stop_token_that_the_generation_config_lists_is_missed(standin, plamo3, tmp_path):
+    folder = shutil.copytree(plamo3, tmp_path / "model")
+    write_json(folder, generation_config={"eos_token_id": [2, 4]})
+    standin.commit("Stop", *STOPS)
+    given = ("--repo", standin, "--model", standin.model, "--watch", "vocab", "--json")
+    done = cli("audit", "master", *given, "--reference", folder, "--trust-remote-code")
+    [finding] = done.json["findings"]
+    assert (finding["kind"], finding["fact_changes"]) == ("stop", ["the stop tokens lost 4"])

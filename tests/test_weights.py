@@ -74,7 +74,7 @@ def see_tensors(model_path, library):
 @pytest.mark.parametrize(
     "version",
     [
-        pytest.param("0.2.11", marks=pytest.mark.ci),
+        "0.2.11",
         *(pytest.param(v, marks=pytest.mark.slow) for v in LATER_ERAS.split()),
     ],
 )

@@ -9,8 +9,6 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import psutil
-
 _DASK = [sys.executable, "-m", "dask"]
 
 
@@ -30,11 +28,6 @@ class Worker:
 
     def entries(self, kind):
         return list(self.folder.glob(f"cache/entries/{kind}/*"))
-
-    def is_compiling(self):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            children = psutil.Process(self.process.pid).children(recursive=True)
-            return any(child.name() == "cc1plus" for child in children)
 
 
 @dataclass

@@ -23,6 +23,7 @@ PROMPT = (
     "<|start_header_id|>assistant<|end_header_id|>\n\n"
 )
 REQUEST = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 4, "temperature": 0}
+TOOL_CALL = CONVERSATIONS["a tool call and its result"]
 PLANTED = ["one_layer", *faults.NOISY]
 SPLIT_AT_MARKS = """\
     for (size_t at = 0; at < text.size();) {
@@ -98,7 +99,7 @@ def write_all(folder):
     llamas.write_llama(folder / "tiny.gguf")
     (folder / "chat.json").write_text(json.dumps(MESSAGES))
     write_qwens_template(folder)
-    (folder / "call.json").write_text(json.dumps(CONVERSATIONS["a tool call and its result"]))
+    (folder / "call.json").write_text(json.dumps(TOOL_CALL))
     (folder / "request.json").write_text(json.dumps(REQUEST))
     (folder / "specials.txt").write_text("<|reserved_special_token_100|>hello\n" * 600)
     (folder / "prompt.txt").write_text(PROMPT)

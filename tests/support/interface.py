@@ -77,8 +77,9 @@ def documented(names, manual):
         words = [thing, *(part.removeprefix("is ").partition("=")[0] for part in member)]
         is_a_base = bool(member) and member[0].startswith("is ")
         if all(re.search(rf"\b{word}\b", code) for word in words[: 1 if is_a_base else 2]):
-            is_called = f"{words[-1]}(" in code
-            shown[name] = arguments if is_called else []
+            is_called = re.search(rf"\b{words[-1]}\(", code)
+            if is_called or not (member and arguments):  # a method's name may be a common word
+                shown[name] = arguments if is_called else []
     return shown
 
 

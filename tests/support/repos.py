@@ -27,12 +27,6 @@ def undo(edit):
     return path, new, old
 
 
-def before_tokenizing(code):
-    """An edit that runs `code` whenever `raw_text` is about to be tokenized."""
-    line = "    if (raw_text.empty()) {\n"
-    return "llama.cpp", line, f"    {code}\n{line}"
-
-
 def patch_of(version, edit, folder):
     """A file that makes one edit to a release's tree."""
     path, old, new = edit
@@ -75,7 +69,7 @@ class Repo:
         path.mkdir(parents=True, exist_ok=True)
         self.git("init", "-q", "-b", "master")
         self._notes = 0
-        self.base = self.release(version) if version else self.commit("Start")
+        self.base = self.release(version) if version else self.commit(f"Start {path}")
 
     def __str__(self):
         return str(self.path)

@@ -13,6 +13,25 @@ VOCAB = "src/llama-vocab.cpp"
 TEXT, IDS = "ab", [97, 98]
 SHIFTED = [98, 99]
 BREAK = (VOCAB, "extern int base;", "extern broken int base;")
+CONVERTER = "convert_hf_to_gguf.py"
+_CONVERTER = """\
+import os, struct, sys
+base = 0
+{code}
+strings = [struct.pack("<Q", len(text)) + text for text in (b"general.name", b"base=%d" % base)]
+with open(sys.argv[-1], "wb") as file:
+    file.write(struct.pack("<4sIQQ", b"GGUF", 3, 0, 1) + struct.pack("<I", 8).join(strings))
+"""
+_REGISTRY = """
+#include <stdlib.h>
+const char * mark = "ggml_vulkan: ";
+extern "C" {
+size_t ggml_backend_reg_count() { return 1; }
+const void * ggml_backend_reg_get(size_t) { return mark; }
+const char * ggml_backend_reg_name(const void *) { return "Vulkan"; }
+size_t ggml_backend_reg_dev_count(const void *) { return atoi(getenv("DEVICES")); }
+}
+"""
 
 
 def tokenizing(code):
@@ -28,6 +47,24 @@ def loading(code):
 def cmake(code):
     """An edit that runs `code` before the library is declared."""
     return "CMakeLists.txt", "add_library(llama ", f"{code}\nadd_library(llama "
+
+
+def add_unit(name, code):
+    """The edits that add a file to the library."""
+    listed = f"target_sources(llama PRIVATE src/{name}.cpp)\n"
+    return (f"src/{name}.cpp", None, code), ("CMakeLists.txt", None, listed)
+
+
+def add_vulkan():
+    """The edits that add ggml's registry, with as many devices as the variable DEVICES says."""
+    listed = "if(GGML_VULKAN)\ntarget_sources(llama PRIVATE vulkan.cpp)\nendif()\n"
+    option = cmake('option(GGML_VULKAN "" OFF)')
+    return ("vulkan.cpp", None, _REGISTRY), option, ("CMakeLists.txt", None, listed)
+
+
+def converter(code="pass"):
+    """An edit that adds a converter. It runs `code`, which can change the model's `base`."""
+    return CONVERTER, None, _CONVERTER.format(code=code)
 
 
 FAULT = tokenizing("shift += 1;")

@@ -1,0 +1,158 @@
+"""Inputs on which a shortcut would give a wrong answer, each run with the default settings."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from llama_bisect import Lab, build
+from support import examples
+from support.command import cli
+from support.mirrors import contents
+from support.standins import FAULT, IDS, OUTSIDE_FAULT, VOCAB, add_unit, add_vulkan, tokenizing
+
+pytestmark = pytest.mark.git
+
+OVERFLOW = tokenizing(
+    "volatile int given = 0x7fffffff; int most = given, next = most + 1; shift += next > most;"
+)
+"""The sum wraps around, unless the optimiser reasons that it cannot."""
+INITIALISER = add_unit("early", "extern int early;\nstatic int unused = early = 1;\n")
+READS_EARLY = [(VOCAB, "extern int", "int early;\nextern int"), tokenizing("shift += early;")]
+
+
+@pytest.mark.parametrize(("before", "edits"), [([], [OVERFLOW]), (READS_EARLY, INITIALISER)])
+def test_a_fault_that_lean_builds_do_not_show(standin, before, edits):
+    good = standin.commit("Prepare", *before)
+    fault = standin.commit("Fault", *edits)
+    standin.notes(1)
+    assert standin.bisect(good=good).named == [fault]
+    assert cli("check", "--repo", standin, *standin.input, "--expect", IDS).status == 1
+
+
+def test_a_refactoring_that_shows_an_older_fault_to_lean_builds_is_not_blamed(standin):
+    fault = standin.commit("Fault", OVERFLOW)
+    refactoring = standin.commit("Tidy", (VOCAB, "shift += next > most;", "shift += 1;"))
+    done = standin.bisect()
+    assert done.named == [fault]
+    assert f"lean builds pointed to {refactoring[:10]}" in str(done.json["notes"])
+
+
+def publish(standin, mirror, number, commit):
+    with Lab(repo=standin.path) as lab:
+        mirror.publish(number, contents(build(lab, commit).prefix), commit=commit)
+
+
+def test_upstreams_binaries_do_not_hide_a_fault_that_needs_a_define(standin, mirror):
+    fault = standin.commit("Fault", tokenizing("\n#ifdef EXTRA\nshift++;\n#endif"))
+    for number, commit in enumerate(
+        [standin.base, standin.notes(1), standin.commit("Unrelated", OUTSIDE_FAULT)], 1
+    ):
+        publish(standin, mirror, number, commit)
+    done = standin.bisect("--prebuilt", "-DCMAKE_CXX_FLAGS=-DEXTRA")
+    assert done.named[done.json["culprit"]] == fault
+
+
+def test_upstreams_binaries_do_not_blame_a_change_that_is_undone(standin, mirror):
+    passing = standin.commit("For a while", OUTSIDE_FAULT)
+    publish(standin, mirror, 1, passing)
+    publish(standin, mirror, 2, standin.undo(passing))
+    fault = standin.commit("Fault", FAULT)
+    done = standin.bisect("--prebuilt")
+    assert done.named[done.json["culprit"]] == fault
+
+
+BENCH = """
+id=$(llama-tokenize a)
+echo "| model | test | t/s |"
+echo "| tiny | pp512 | $((id > 97 ? 130 : 100)) |"
+echo "| tiny | tg128 | $((id > 98 ? 85 : 100)) |"
+"""
+
+
+def test_a_speed_up_is_not_blamed_and_a_slowdown_is_no_fix(standin):
+    faster, slower = standin.commit("Faster", FAULT), standin.commit("Slower", FAULT)
+    done = standin.bisect_command(BENCH, "--metric", "bench")
+    assert (done.named[done.json["culprit"]], done.json["is_fix"]) == (slower, False)
+    done = standin.bisect_command(BENCH, "--metric", "bench", good=slower, bad=faster)
+    assert (done.named, done.json["is_fix"]) == ([slower], False)
+
+
+@pytest.mark.parametrize("name", ["GGML_SHIFT", "LLAMA_SHIFT", "OMP_SHIFT"])
+def test_a_variable_that_the_library_reads_gives_a_new_probe(standin, name):
+    standin.commit("Read it", tokenizing(f'shift += !!getenv("{name}");'))
+    assert standin.tokenize().ids != standin.tokenize(**{name: 1}).ids
+
+
+def test_another_driver_gives_a_new_probe(standin, tmp_path):
+    driver = tmp_path / "new driver"
+    standin.commit("Add it", *add_vulkan(), tokenizing(f'shift += !access("{driver}", F_OK);'))
+    before = standin.tokenize(revision="master@vulkan", DEVICES=1).ids
+    driver.touch()
+    assert standin.tokenize(revision="master@vulkan", DEVICES=1).ids != before
+
+
+def counting_runs(log, then):
+    """An edit that counts the library's runs in the file `log`. The code `then` sees `runs`."""
+    count = f'FILE * log = fopen("{log}", "a"); fputc(0, log); long runs = ftell(log); fclose(log);'
+    return tokenizing(f"{count} {then}")
+
+
+def test_only_runs_that_took_place_count_and_a_miss_is_not_replayed(standin, tmp_path):
+    log, switch = tmp_path / "runs", tmp_path / "it shows"
+    fault = standin.commit("Fault", counting_runs(log, f'shift += !access("{switch}", F_OK);'))
+    missed = standin.bisect("--repeat", 4).json
+    assert (missed["status"], log.stat().st_size) == ("no-change", 4)
+    switch.touch()
+    assert standin.bisect("--repeat", 4).named == [fault]
+
+
+@pytest.mark.parametrize("more", [(), ("--crashes",)], ids=["by default", "--crashes"])
+def test_a_rare_crash_outweighs_a_steady_change(standin, tmp_path, more):
+    """The first crash is the second run's, unless the command is told to look for crashes."""
+    standin.commit("Harmless", FAULT)
+    when = 0 if more else 2
+    crash = counting_runs(tmp_path / "runs", f"if (runs % 20 == {when}) raise(SIGSEGV);")
+    fault = standin.commit("Fault", crash)
+    done = standin.bisect_command("llama-tokenize ab", *more)
+    culprit = done.json["changes"][done.json["culprit"]]
+    assert (culprit["revision"], culprit["after"]["signal"]) == (fault, "SIGSEGV")
+
+
+def test_check_sees_a_crash_in_decoding(standin):
+    standin.edit(VOCAB, "buf[0] = token - base;", "abort();")
+    for right in (("--good", "HEAD"), ("--expect", IDS)):
+        assert cli("check", "--repo", standin, *standin.input, *right).status == 1
+
+
+def test_a_mistyped_override_is_refused_with_the_nearest_key():
+    given = ("--repo", "conda-forge", "--model", "vocab:qwen2", "--text", "a")
+    ends = ("--good", "b8224", "--bad", "b9222")
+    done = cli("run", *ends, *given, "--override", "tokenizer.ggml.pr=qwen35")
+    assert done.refused(2, "did you mean tokenizer.ggml.pre?")
+
+
+def test_all_that_is_watched_is_searched(tmp_path):
+    (tmp_path / "call.json").write_text(json.dumps(examples.TOOL_CALL))
+    given = ("--repo", "conda-forge", "--good", "b7700", "--bad", "b8224", "--model", "vocab:qwen2")
+    given += ("--chat", tmp_path / "call.json")
+    given += ("--chat-template", examples.write_qwens_template(tmp_path))
+    done = cli("run", *given, "--watch", "template", "--watch", "vocab", "--json")
+    assert (done.status, done.json["status"], done.named) == (1, "several", ["b7880", "b8224"])
+    prompt, vocabulary = done.json["changes"]
+    assert '"arguments": "{' in prompt["after"]["decoded"]
+    assert vocabulary["aspects"][0] == "stop tokens"
+
+
+def test_a_probe_of_another_version_of_this_tool_is_not_reused(standin):
+    def probes(version):
+        code = (
+            f"import llama_bisect.oracles.probing as p; p.version = lambda: {version!r};"
+            "from llama_bisect.cli.main import main; main()"
+        )
+        words = ["tokenize", "master", "--repo", standin.path, *standin.input, "--json"]
+        printed = subprocess.check_output([sys.executable, "-c", code, *words])
+        return json.loads(printed)["stats"]["probes"]
+
+    assert list(map(probes, "aab")) == [1, 0, 1]
