@@ -2,34 +2,35 @@
 
 import json
 import re
-from contextlib import AbstractContextManager, closing
-from pathlib import Path
+from collections.abc import Callable
+from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 import click
 
 import llama_bisect as api
-from llama_bisect.cli import options as shared
 from llama_bisect.cli import streams
 from llama_bisect.cli.help import Group
+from llama_bisect.cli.options import BUILDING, PROBING, WATCHING, takes
 
 if TYPE_CHECKING:
-    from llama_bisect.cli.invocation import Invocation
+    from llama_bisect.cli.invocation import R
 
-_OF_THE_SEARCH = ("explain", "budget", "prebuilt", "metric", "repeat", "max_runs")
 _CHECK_STATUS = {"good": 0, "bad": 1, "skip": 125}
-
-
-def _invoke(options: dict[str, Any]) -> "AbstractContextManager[Invocation]":
-    from llama_bisect.cli.invocation import invoke
-
-    return invoke(options)
-
-
 _FIRST_BISECT = r"""
     llama-bisect run --repo pypi --good 0.2.0 --bad 0.2.18 \
         --model vocab:llama-spm --text "The quick brown fox"
 """
+
+
+def _pop(options: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: options.pop(name) for name in names}
+
+
+def _invoke(options: dict[str, Any], work: "Callable[[api.Lab, list[api.Case]], R]") -> "R":
+    from llama_bisect.cli.invocation import invoke
+
+    return invoke(options, work)
 
 
 @click.group(
@@ -47,91 +48,26 @@ def cli() -> None:
     """
 
 
+@takes("--good --bad --expect --prebuilt --explain --budget", WATCHING)
+@takes("--exec --match --exit-code --crashes --serve --target --metric --repeat --max-runs")
 @cli.command(example=_FIRST_BISECT)
-@click.option(
-    "--good",
-    metavar="REV",
-    help="A revision that is right. Without it, --expect, --reference or --exit-code finds one.",
-)
-@click.option("--bad", required=True, metavar="REV", help="A revision that is wrong.")
-@shared.watching
-@shared.expect
-@shared.probing
-@click.option(
-    "--prebuilt", is_flag=True, help="Narrow on upstream's binaries, and compile only the rest."
-)
-@click.option(
-    "--explain",
-    is_flag=True,
-    help="Find the smallest input or the first wrong tensor, and the hunks.",
-)
-@click.option(
-    "--budget",
-    type=click.IntRange(0),
-    default=30,
-    show_default=True,
-    help="Builds that --explain may try.",
-)
-@click.option(
-    "--exec",
-    "line",
-    metavar="COMMAND",
-    help="Bisect this shell command's output and exit status, not tokens.",
-)
-@click.option("--match", metavar="REGEX", help="With --exec: compare only what this matches.")
-@click.option("--exit-code", is_flag=True, help="With --exec: 0 is good, 125 skip, 1 to 127 bad.")
-@click.option("--crashes", is_flag=True, help="Like --exit-code, and a crash is bad too.")
-@click.option(
-    "--serve",
-    metavar="COMMAND",
-    help="With --exec: start this server for each run, at $LLAMA_BISECT_URL.",
-)
-@click.option(
-    "--metric",
-    metavar="time|memory|bench|REGEX",
-    help="Compare a number: what a run costs, llama-bench's table, or what REGEX captures.",
-)
-@click.option(
-    "--repeat",
-    type=click.IntRange(1),
-    metavar="N",
-    help="Observe a revision up to N times before believing that it is well.",
-)
-@click.option(
-    "--max-runs",
-    type=click.IntRange(1),
-    default=10_000,
-    show_default=True,
-    metavar="N",
-    help="Where runs vary, stop narrowing after so many, and give a range.",
-)
-@shared.targets
-def run(
-    good: str | None,
-    bad: str,
-    line: str | None,
-    match: str | None,
-    exit_code: bool,
-    crashes: bool,
-    serve: str | None,
-    targets: tuple[str, ...],
-    **options: Any,
-) -> int:
+def run(good: str | None, bad: str, line: str | None, **options: Any) -> int:
     """Find the first bad commit, or the fix if good is newer.
 
     Exits 0 when it names one, 1 when it cannot, 2 on wrong use, 3 when this machine failed.
     """
-    if not line and (match or exit_code or crashes or serve or targets):
+    details = _pop(options, "match", "exit_code", "crashes", "serve", "targets")
+    if not line and any(details.values()):
         raise click.UsageError(
             "--match, --exit-code, --crashes, --serve and --target go with --exec"
         )
-    command = api.Command(line, match, exit_code, targets, crashes, serve) if line else None
-    how = {name: options.pop(name) for name in _OF_THE_SEARCH}
-    with _invoke({**options, "command": command}) as call:
-        result = call.result = api.run(call.lab, good, bad, call.cases, **how)
+    options["command"] = api.Command(line, **details) if line else None
+    how = _pop(options, "explain", "budget", "prebuilt", "metric", "repeat", "max_runs")
+    result = _invoke(options, lambda lab, cases: api.run(lab, good, bad, cases, **how))
     return int(result.status != "found")
 
 
+@takes("--expect", WATCHING)
 @cli.command(
     example=r"""
     git bisect start master b5649
@@ -139,50 +75,38 @@ def run(
     """
 )
 @click.option("--good", metavar="REV", help="A revision that is right.")
-@shared.watching
-@shared.expect
-@shared.probing
 def check(good: str | None, **options: Any) -> int:
     """Judge the work tree, for `git bisect run`.
 
     Exits 0 if it is good, 1 if bad, 125 if it cannot be tested, and 128 or more otherwise.
     """
-    with _invoke({**options, "repo": options["repo"] or "."}) as call:
-        result = call.result = api.check(call.lab, call.cases, good=good)
+    options["repo"] = options["repo"] or "."
+    result = _invoke(options, lambda lab, cases: api.check(lab, cases, good=good))
     return _CHECK_STATUS[result.verdict]
 
 
+@takes("--target --prefix", BUILDING)
 @cli.command(example="llama-bisect build b9222 --target llama-cli --prefix b9222")
 @click.argument("revision")
-@shared.targets
-@click.option(
-    "--prefix",
-    type=click.Path(file_okay=False),
-    multiple=True,
-    callback=shared.only_one,
-    help="Install lib/, include/ and bin/ here.",
-)
 @click.option("--full", is_flag=True, hidden=True)  # harmless: this build is always full
-@shared.building
 def build(revision: str, targets: tuple[str, ...], prefix: str | None, **options: Any) -> int:
     """Make or download a full build, and print where the library is."""
-    with _invoke(options) as call:
-        call.result = api.build(call.lab, revision, targets=targets, prefix=prefix)
+    _invoke(options, lambda lab, _: api.build(lab, revision, targets=targets, prefix=prefix))
     return 0
 
 
+@takes(PROBING)
 @cli.command(
     example="llama-bisect tokenize b9222 --repo conda-forge --model vocab:qwen2 --text Hello"
 )
 @click.argument("revision")
-@shared.probing
 def tokenize(revision: str, **options: Any) -> int:
     """Show one revision's tokens. Exits 1 if a case has none."""
-    with _invoke(options) as call:
-        result = call.result = api.tokenize(call.lab, revision, call.cases)
+    result = _invoke(options, lambda lab, cases: api.tokenize(lab, revision, cases))
     return int(not all(seen.ok for seen in result.results))
 
 
+@takes("--fail-if-different --expect", WATCHING)
 @cli.command(
     example=r"""
     llama-bisect compare b7880 b8224 --repo conda-forge \
@@ -190,43 +114,33 @@ def tokenize(revision: str, **options: Any) -> int:
     """
 )
 @click.argument("revisions", nargs=-1, required=True, metavar="REV REV...")
-@click.option("--fail-if-different", is_flag=True, help="Exit 1 if any case differs, as for a CI.")
-@shared.watching
-@shared.expect
-@shared.probing
 def compare(revisions: tuple[str, ...], fail_if_different: bool, **options: Any) -> int:
     """Show revisions side by side, aligned on the text.
 
     REV+FILE.diff is a patched revision, and REV@cuda one on CUDA. Exits 1 if one cannot be built.
     """
-    with _invoke(options) as call:
-        result = call.result = api.compare(call.lab, revisions, call.cases)
-    if fail_if_different and (
-        result.differing or not result.columns[-1].probe.results[0].was_tried
-    ):
+    result = _invoke(options, lambda lab, cases: api.compare(lab, revisions, cases))
+    first_case = [column.probe.results[0] for column in result.columns]
+    if fail_if_different and (result.differing or not first_case[-1].was_tried):
         return 1
-    return int(any(column.probe.results[0].outcome == "untestable" for column in result.columns))
+    return int(any(seen.outcome == "untestable" for seen in first_case))
 
 
+@takes("--exhaustive --seed", WATCHING)
 @cli.command(example="llama-bisect timeline 0.2.11 0.2.20 --repo pypi --model vocab:llama-spm")
 @click.argument("first")
 @click.argument("last")
-@click.option("--exhaustive", is_flag=True, help="Test every revision of the main line.")
-@shared.watching
-@shared.seed
-@shared.probing
-def timeline(first: str, last: str, exhaustive: bool, seed: int, **options: Any) -> int:
+def timeline(first: str, last: str, **options: Any) -> int:
     """List every change of behaviour in a range.
 
     Without an input it uses the audit's corpus. Exits 1 if a change could not be pinned down.
     """
-    with _invoke(options) as call:
-        result = call.result = api.timeline(
-            call.lab, first, last, call.cases, exhaustive=exhaustive, seed=seed
-        )
+    how = _pop(options, "exhaustive", "seed")
+    result = _invoke(options, lambda lab, cases: api.timeline(lab, first, last, cases, **how))
     return int(result.status not in ("found", "no-change", "rounding"))
 
 
+@takes("--against --save --seed", WATCHING)
 @cli.command(
     example=r"""
     llama-bisect audit 0.3.38 --repo pypi --model vocab:bert-bge \
@@ -234,26 +148,13 @@ def timeline(first: str, last: str, exhaustive: bool, seed: int, **options: Any)
     """
 )
 @click.argument("revision")
-@click.option("--against", metavar="REV", help="Compare with this revision, not with a reference.")
-@click.option(
-    "--save",
-    type=shared.FILE,
-    multiple=True,
-    callback=shared.case_file,
-    help="Write the findings as FILE.jsonl, or as a FILE.inp and FILE.out pair.",
-)
-@shared.watching
-@shared.seed
-@shared.probing
-def audit(revision: str, against: str | None, save: Path | None, seed: int, **options: Any) -> int:
+def audit(revision: str, **options: Any) -> int:
     """Hunt for inputs that a revision gets wrong.
 
     Runs a built-in corpus and your inputs. Exits 1 on findings.
     """
-    with _invoke(options) as call:
-        result = call.result = api.audit(
-            call.lab, revision, call.cases, against=against, seed=seed, save=save
-        )
+    how = _pop(options, "against", "seed", "save")
+    result = _invoke(options, lambda lab, cases: api.audit(lab, revision, cases, **how))
     return int(bool(result.findings))
 
 
@@ -266,10 +167,10 @@ def _parse_size(text: str) -> int:
     return int(float(number) * (1024 if is_binary else 1000) ** power)
 
 
+@takes("--json")
 @cli.command(example="llama-bisect cache limit 20GB")
 @click.argument("action", type=click.Choice(["show", "limit", "clear"]), default="show")
 @click.argument("size", required=False)
-@shared.json_output
 def cache(action: str, size: str | None, as_json: bool) -> int:
     """Show, limit and clear the cache.
 

@@ -52,7 +52,7 @@ def _report(error: BaseException) -> int:
 
 
 def _make_interrupts_final() -> None:
-    """Python drops a `KeyboardInterrupt` that strikes in a finalizer, and tidying can hang.
+    """Exit soon after Ctrl-C, since tidying can hang and a finalizer can swallow the interrupt.
 
     To leave at once is safe: the guardian ends the children, and the cache has no half entries.
     """
@@ -73,7 +73,7 @@ def _make_interrupts_final() -> None:
 
 
 def _may_run_under_git(words: list[str]) -> bool:
-    """True for `check`, and for whatever could be a mistyped `check`."""
+    """Tell whether the command is `check`, or could be a mistyped `check`."""
     return bool(words) and (words[0] == "check" or words[0] not in cli.commands)
 
 

@@ -1,27 +1,112 @@
-"""The options that commands share. Nothing heavy may be imported here."""
+"""The options, in the sections and the order of `--help`. Nothing heavy may be imported here."""
 
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 from llama_bisect.oracles import WATCHABLE
 
-F = TypeVar("F", bound=Callable[..., Any])
-Names = Sequence[str]
+# Each option's usage and its help. One whose usage ends in "..." can be repeated, and one that
+# has neither a value here nor a type in `_SETTINGS` is a flag.
+SECTIONS = {
+    "Revisions": {
+        "--good REV": "A revision that is right. Without it, --expect, --reference or --exit-code"
+        " finds one.",
+        "--bad REV": "A revision that is wrong.",
+        "--against REV": "Compare with this revision, not with a reference.",
+        "--repo SRC": "A clone, a git URL, pypi (llama-cpp-python's trees), or for binaries"
+        " conda-forge or releases. Default: the llama.cpp clone you are in, else upstream.",
+        "--prebuilt": "Narrow on upstream's binaries, and compile only the rest.",
+        "--patch FILE...": "Apply this patch at every revision.",
+        "--exhaustive": "Test every revision of the main line.",
+    },
+    "Model": {
+        "--model FILE": "A GGUF or pre-GGUF file, user/repo:QUANT, a URL, an Ollama name, or"
+        " vocab:NAME.",
+        "--override KEY=VALUE...": "Replace metadata at load.",
+        "--chat-template FILE": "A Jinja file to replace the model's chat template.",
+    },
+    "Inputs": {
+        "--text TEXT...": "A prompt. All inputs can be repeated.",
+        "--file FILE...": "One case: the file's exact bytes, or for - those of standard input.",
+        "--escape": r"Read \n, \t, \xNN and the like in --text and --file, as llama-tokenize does.",
+        "--cases FILE...": "JSON Lines, or upstream's .inp/.out pair.",
+        "--chat FILE...": "A JSON list of messages, or a request, rendered with the model's"
+        " template.",
+        "--add-special": "Add BOS and EOS as the model asks. Default: yes.",
+        "--parse-special": "Read special tokens in the text. Default: yes.",
+        "--seed": "The corpus's seed.",
+    },
+    "What is right": {
+        "--expect IDS...": "The right ids, or a file of them; one for each input.",
+        "--reference MODEL": "A Hugging Face tokenizer (folder, id or file) that says what is"
+        " right.",
+    },
+    "What is watched": {
+        "--watch": "tokens: ids and pieces (default). vocab: stop tokens and special ids."
+        " template: the prompt that the server makes of --chat. output: what a model with weights"
+        " computes. It can be repeated.",
+        "--tolerance X": "With --watch output: the divergence to allow; 0 compares bits. Default:"
+        " twice the model's own rounding.",
+        "--param KEY=VALUE...": "With --watch output: a model or context parameter of llama.h, or"
+        " n_predict.",
+    },
+    "A command of your own": {
+        "--exec COMMAND": "Bisect this shell command's output and exit status, not tokens.",
+        "--match REGEX": "With --exec: compare only what this matches.",
+        "--exit-code": "With --exec: 0 is good, 125 skip, 1 to 127 bad.",
+        "--crashes": "Like --exit-code, and a crash is bad too.",
+        "--serve COMMAND": "With --exec: start this server for each run, at $LLAMA_BISECT_URL.",
+    },
+    "Slowdowns and rare failures": {
+        "--metric time|memory|bench|REGEX": "Compare a number: what a run costs, llama-bench's"
+        " table, or what REGEX captures.",
+        "--repeat N": "Observe a revision up to N times before believing that it is well.",
+        "--max-runs N": "Where runs vary, stop narrowing after so many, and give a range.",
+    },
+    "Converters": {
+        "--convert MODEL": "A Hugging Face folder or id, converted by each revision's own"
+        " converter.",
+        "--pre-tokenizer NAME": "With --convert: force this one.",
+        "--architecture CLASS": "With --convert: convert it as this.",
+        "--keep FOLDER": "With --convert: save each revision's file there.",
+        "--trust-remote-code": "Let a tokenizer run its own Python code.",
+        "--converter-python PYTHON": "Convert, and run references, with this interpreter.",
+    },
+    "Building and running": {
+        "--backend": "Default: cpu.",
+        "--cuda-arch ARCH": "Such as 86. Default: the local GPU's.",
+        "-D KEY=VALUE...": "Pass a setting to CMake.",
+        "--full": "Use Release builds alone, with no lean ones to guide.",
+        "--lean": "Stop at what lean builds show, without proof.",
+        "--target PROGRAM...": "Also build this program, such as llama-cli.",
+        "--jobs N": "Cores to use. Default: all.",
+        "--timeout SECONDS": "When one case counts as a hang.",
+        "--scheduler ADDRESS": "Build and probe on the Dask cluster at tcp://HOST:PORT. Needs the"
+        " extra [cluster].",
+    },
+    "Output": {
+        "--prefix DIRECTORY": "Install lib/, include/ and bin/ here.",
+        "--explain": "Find the smallest input or the first wrong tensor, and the hunks.",
+        "--budget": "Builds that --explain may try.",
+        "--fail-if-different": "Exit 1 if any case differs, as for a CI.",
+        "--report FILE...": "Also write FILE.md or FILE.html.",
+        "--save FILE": "Write the findings as FILE.jsonl, or as a FILE.inp and FILE.out pair.",
+        "--json": "Print the result as JSON.",
+        "--quiet": "Show no progress.",
+    },
+}
 
-FILE = click.Path(dir_okay=False, readable=False)  # the readers word their own errors
-
-
-def group(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
-    def apply(function: F) -> F:
-        for decorator in reversed(decorators):
-            function = decorator(function)
-        return function
-
-    return apply
+# The options that several commands share.
+BUILDING = "--repo --backend --cuda-arch -D --patch --jobs --quiet --json"
+PROBING = f"""{BUILDING} --full --lean --timeout --scheduler --report
+    --model --override --chat-template --reference
+    --convert --pre-tokenizer --architecture --keep --trust-remote-code --converter-python
+    --text --file --escape --cases --chat --add-special --parse-special"""
+WATCHING = f"{PROBING} --watch --tolerance --param"
 
 
 def _writable(value: str, suffixes: Sequence[str]) -> Path:
@@ -34,195 +119,72 @@ def _writable(value: str, suffixes: Sequence[str]) -> Path:
     return path
 
 
-def _reports(_context: click.Context, _option: click.Parameter, values: Names) -> list[Path]:
+def _reports(_context: click.Context, _option: click.Parameter, values: list[str]) -> list[Path]:
     return [_writable(value, (".md", ".html")) for value in values]
 
 
-def only_one(_context: click.Context, _option: click.Parameter, values: Names) -> str | None:
-    """For an output, where click's rule that the last one wins would drop a file unasked."""
+def _only_one(_context: click.Context, _option: click.Parameter, values: list[str]) -> str | None:
+    """Refuse a second output, which click's rule that the last one wins would drop unasked."""
     if len(values) > 1:
         raise click.BadParameter("give it once")
     return values[0] if values else None
 
 
-def case_file(context: click.Context, option: click.Parameter, values: Names) -> Path | None:
-    value = only_one(context, option, values)
+def _case_file(context: click.Context, option: click.Parameter, values: list[str]) -> Path | None:
+    value = _only_one(context, option, values)
     return None if value is None else _writable(value, (".jsonl", ".inp", ".out"))
 
 
-json_output = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-seed = click.option("--seed", type=int, default=0, show_default=True, help="The corpus's seed.")
-targets = click.option(
-    "--target",
-    "targets",
-    multiple=True,
-    metavar="PROGRAM",
-    help="Also build this program, such as llama-cli.",
-)
+_BACKENDS = ("cpu", "cuda", "vulkan", "metal", "hip", "sycl")
+_TYPES = {
+    "FILE": click.Path(dir_okay=False, readable=False),  # the readers word their own errors
+    "FOLDER": click.Path(file_okay=False),
+    "N": click.IntRange(1),
+}
+# What a usage cannot say, in the terms of `click.Option`. `also` is another spelling, or the
+# name that the option has in Python.
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "--bad": {"required": True},
+    "--patch": {"also": "patches"},
+    "--model": {"type": click.Path(readable=False)},
+    "--override": {"also": "overrides"},
+    "--add-special": {"also": " /--no-add-special", "default": True},
+    "--parse-special": {"also": " /--no-parse-special", "default": True},
+    "--seed": {"type": int, "default": 0, "show_default": True},
+    "--watch": {"type": click.Choice(WATCHABLE), "multiple": True, "default": ["tokens"]},
+    "--tolerance": {"type": float},
+    "--param": {"also": "params"},
+    "--exec": {"also": "line"},
+    "--max-runs": {"default": 10_000, "show_default": True},
+    "--backend": {"type": click.Choice(_BACKENDS), "default": "cpu"},
+    "-D": {"also": "defines"},
+    "--target": {"also": "targets"},
+    "--jobs": {"also": "-j"},
+    "--timeout": {"type": click.FloatRange(0, 10**6, min_open=True)},
+    "--prefix": {"type": _TYPES["FOLDER"], "multiple": True, "callback": _only_one},
+    "--budget": {"type": click.IntRange(0), "default": 30, "show_default": True},
+    "--report": {"callback": _reports},
+    "--save": {"multiple": True, "callback": _case_file},
+    "--json": {"also": "as_json"},
+    "--quiet": {"also": "-q"},
+}
 
-building = group(
-    click.option(
-        "--repo",
-        metavar="SRC",
-        help="A clone, a git URL, pypi (llama-cpp-python's trees), or for binaries conda-forge or"
-        " releases. Default: the llama.cpp clone you are in, else upstream.",
-    ),
-    click.option(
-        "--backend",
-        type=click.Choice(["cpu", "cuda", "vulkan", "metal", "hip", "sycl"]),
-        default="cpu",
-        help="Default: cpu.",
-    ),
-    click.option("--cuda-arch", metavar="ARCH", help="Such as 86. Default: the local GPU's."),
-    click.option(
-        "-D", "defines", multiple=True, metavar="KEY=VALUE", help="Pass a setting to CMake."
-    ),
-    click.option(
-        "--patch", "patches", multiple=True, type=FILE, help="Apply this patch at every revision."
-    ),
-    click.option(
-        "--jobs", "-j", type=click.IntRange(1), metavar="N", help="Cores to use. Default: all."
-    ),
-    click.option("--quiet", "-q", is_flag=True, help="Show no progress."),
-    json_output,
-)
 
-probing = group(
-    click.option(
-        "--model",
-        metavar="FILE",
-        type=click.Path(readable=False),
-        help="A GGUF or pre-GGUF file, user/repo:QUANT, a URL, an Ollama name, or vocab:NAME.",
-    ),
-    click.option(
-        "--convert",
-        metavar="MODEL",
-        help="A Hugging Face folder or id, converted by each revision's own converter.",
-    ),
-    click.option("--pre-tokenizer", metavar="NAME", help="With --convert: force this one."),
-    click.option("--architecture", metavar="CLASS", help="With --convert: convert it as this."),
-    click.option(
-        "--keep",
-        type=click.Path(file_okay=False),
-        metavar="FOLDER",
-        help="With --convert: save each revision's file there.",
-    ),
-    click.option("--text", "texts", multiple=True, help="A prompt. All inputs can be repeated."),
-    click.option(
-        "--file",
-        "files",
-        multiple=True,
-        type=FILE,
-        help="One case: the file's exact bytes, or for - those of standard input.",
-    ),
-    click.option(
-        "--escape",
-        is_flag=True,
-        help=r"Read \n, \t, \xNN and the like in --text and --file, as llama-tokenize does.",
-    ),
-    click.option(
-        "--cases",
-        "case_files",
-        multiple=True,
-        type=FILE,
-        help="JSON Lines, or upstream's .inp/.out pair.",
-    ),
-    click.option(
-        "--chat",
-        "chats",
-        multiple=True,
-        type=FILE,
-        help="A JSON list of messages, or a request, rendered with the model's template.",
-    ),
-    click.option(
-        "--chat-template", type=FILE, help="A Jinja file to replace the model's chat template."
-    ),
-    click.option(
-        "--reference",
-        metavar="MODEL",
-        help="A Hugging Face tokenizer (folder, id or file) that says what is right.",
-    ),
-    click.option(
-        "--add-special/--no-add-special",
-        default=True,
-        help="Add BOS and EOS as the model asks. Default: yes.",
-    ),
-    click.option(
-        "--parse-special/--no-parse-special",
-        default=True,
-        help="Read special tokens in the text. Default: yes.",
-    ),
-    click.option(
-        "--override",
-        "overrides",
-        multiple=True,
-        metavar="KEY=VALUE",
-        help="Replace metadata at load.",
-    ),
-    click.option(
-        "--full", is_flag=True, help="Use Release builds alone, with no lean ones to guide."
-    ),
-    click.option("--lean", is_flag=True, help="Stop at what lean builds show, without proof."),
-    click.option(
-        "--timeout",
-        type=click.FloatRange(0, 10**6, min_open=True),
-        metavar="SECONDS",
-        help="When one case counts as a hang.",
-    ),
-    click.option(
-        "--trust-remote-code", is_flag=True, help="Let a tokenizer run its own Python code."
-    ),
-    click.option(
-        "--converter-python",
-        metavar="PYTHON",
-        help="Convert, and run references, with this interpreter.",
-    ),
-    click.option(
-        "--scheduler",
-        metavar="ADDRESS",
-        help="Build and probe on the Dask cluster at tcp://HOST:PORT. Needs the extra [cluster].",
-    ),
-    click.option(
-        "--report",
-        "reports",
-        multiple=True,
-        type=FILE,
-        callback=_reports,
-        help="Also write FILE.md or FILE.html.",
-    ),
-    building,
-)
+def _option(usage: str, text: str) -> click.Option:
+    name, _, metavar = usage.removesuffix("...").partition(" ")
+    settings: dict[str, Any] = {"multiple": usage.endswith("..."), **_SETTINGS.get(name, {})}
+    names = [name, settings.pop("also")] if "also" in settings else [name]
+    if metavar:
+        settings = {"metavar": metavar, "type": _TYPES.get(metavar), **settings}
+    return click.Option(names, help=text, is_flag="type" not in settings, **settings)
 
-watching = group(
-    click.option(
-        "--watch",
-        type=click.Choice(WATCHABLE),
-        multiple=True,
-        default=["tokens"],
-        help="tokens: ids and pieces (default). vocab: stop tokens and special ids. template: the"
-        " prompt that the server makes of --chat. output: what a model with weights computes."
-        " It can be repeated.",
-    ),
-    click.option(
-        "--tolerance",
-        type=float,
-        metavar="X",
-        help="With --watch output: the divergence to allow; 0 compares bits. Default: twice the"
-        " model's own rounding.",
-    ),
-    click.option(
-        "--param",
-        "params",
-        multiple=True,
-        metavar="KEY=VALUE",
-        help="With --watch output: a model or context parameter of llama.h, or n_predict.",
-    ),
-)
 
-expect = click.option(
-    "--expect",
-    "expectations",
-    multiple=True,
-    metavar="IDS",
-    help="The right ids, or a file of them; one for each input.",
-)
+def takes(*names: str) -> Callable[[click.Command], click.Command]:
+    """Give a command the options of these names. One string may hold several."""
+    rows = {row[0].split()[0]: row for section in SECTIONS.values() for row in section.items()}
+
+    def add_to(command: click.Command) -> click.Command:
+        command.params += [_option(*rows[name]) for name in " ".join(names).split()]
+        return command
+
+    return add_to

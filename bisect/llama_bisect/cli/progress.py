@@ -10,9 +10,14 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
-from llama_bisect.cli.outputs import Terminal
+from llama_bisect.cli import streams
 from llama_bisect.quoting import printable
 from llama_build.progress import Progress
+
+
+class Terminal(Console):
+    def on_broken_pipe(self) -> None:
+        streams.discard(self.file.fileno())
 
 
 class _Line(rich.progress.ProgressColumn):

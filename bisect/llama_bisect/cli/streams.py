@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 
 def prepare() -> None:
-    """Otherwise the next file that is opened would become the closed stream."""
+    """Reopen closed streams, or the next file that is opened would take the place of one."""
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115 (open until we exit)
@@ -24,7 +24,7 @@ def discard(stream: int) -> None:
 
 @contextlib.contextmanager
 def printing() -> Iterator[None]:
-    """A reader that has seen enough is no failure of ours. A full disk is."""
+    """Ignore a reader that has seen enough, but let a full disk be a failure."""
     try:
         yield
         sys.stdout.flush()
