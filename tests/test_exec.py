@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from llama_bisect import Command
-from llama_bisect.reports.texts import text_diff
+from llama_bisect.reports.views import text_diff
 from support.command import cli, wrapper
 from support.standins import FAULT, SHIFTED
 

@@ -12,7 +12,7 @@ from llama_bisect.inputs.ids import parse_ids
 from llama_bisect.lab import Lab
 from llama_bisect.observations import Observation, Outcome, Probe
 from llama_bisect.reports.data import to_json
-from llama_bisect.reports.formats import render
+from llama_bisect.reports.pages import render
 from llama_bisect.results import (
     Audit,
     Bisection,

@@ -20,8 +20,7 @@ from llama_bisect.inputs.ids import read_ids
 from llama_bisect.inputs.settings import parse_pairs, parse_value
 from llama_bisect.lab import Lab
 from llama_bisect.reports.data import to_json
-from llama_bisect.reports.formats import render
-from llama_bisect.reports.pages import page
+from llama_bisect.reports.pages import page, render
 from llama_bisect.reports.terminal import show
 from llama_bisect.results import Interrupted, Result
 from llama_build import Build, InputError

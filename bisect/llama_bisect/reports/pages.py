@@ -1,29 +1,29 @@
-"""What each result says, as blocks that any format can show."""
+"""What each result says, as blocks that any format can show, and the choice of the format."""
 
-from collections import defaultdict
+import io
 from collections.abc import Iterator, Sequence
 
-from llama_bisect.inputs.cases import Case
-from llama_bisect.observations import Observation
-from llama_bisect.quoting import counted, quoted, short
-from llama_bisect.reports import variation, views
-from llama_bisect.reports.audits import audit_blocks
-from llama_bisect.reports.changes import explanation, location
-from llama_bisect.reports.document import Block, Code, Facts, Grid, Heading, Paragraph, Table
-from llama_bisect.reports.outputs import divergence_by_revision
-from llama_bisect.results import (
-    Audit,
-    Bisection,
-    Change,
-    Check,
-    Column,
-    Comparison,
-    Result,
-    standing,
-)
+from llama_bisect.inputs.cases import Kind
+from llama_bisect.quoting import code_points, counted, quoted
+from llama_bisect.reports import views
+from llama_bisect.reports.bisections import bisection_page, bug_form
+from llama_bisect.reports.document import Block, Code, Facts, Heading, Paragraph, Table
+from llama_bisect.reports.markdown import to_markdown
+from llama_bisect.reports.privacy import made_public
+from llama_bisect.results import Audit, Bisection, Check, Comparison, Finding, Result
+from llama_build import InputError
 from llama_build.system.shells import users_shell
 
-_MOST_CASES, _CASES_PER_PATTERN, _LOG_LINES = 20, 6, 15
+_MOST_FINDINGS = 8
+_TITLES = {
+    "ids": "Wrong ids",
+    "decode": "Wrong decoding",
+    "vocabulary": "A difference",
+    "stop": "A missing stop token",
+    "crash": "A crash",
+    "timeout": "A hang",
+    "error": "An error",
+}
 _VERDICTS = {
     "good": "Good: every case is right.",
     "bad": "Bad.",
@@ -31,106 +31,68 @@ _VERDICTS = {
 }
 
 
-def _side_by_side(
-    cases: Sequence[Case], columns: Sequence[Column], differing: Sequence[int] = ()
-) -> Iterator[Block]:
-    """If any cases differ, only those are shown."""
-    if len(cases) > 1 and len(columns) > 1:
-        yield Paragraph(f"{len(differing)} of {len(cases)} cases differ.", strong=True)
-    shown = (differing or range(len(cases)))[:_MOST_CASES]
-    for index in shown:
-        if len(cases) > 1:
-            name = cases[index].name
-            yield Heading(f"Case {index + 1}: {name}" if name else f"Case {index + 1}")
-        sides = [(column.name, column.probe.results[index]) for column in columns]
-        yield from views.show(cases[index], sides)
-    if len(shown) < len(cases):
-        rest = counted(len(cases) - len(shown), "case")
-        yield Paragraph(f"Not shown: {rest}. --json has them all.")
-    for column in columns:
-        if column.probe.log:
-            lines = column.probe.log.splitlines()[-_LOG_LINES:]
-            yield Paragraph(f"The end of the log of {column.name}:")
-            yield Code("\n".join(line[:300] for line in lines))
+def _cases(finding: Finding) -> str:
+    return counted(finding.count, "case") if finding.count else "only beside other causes"
 
 
-def _alike(one: Observation, other: Observation) -> bool:
-    return all(one.agrees(other, aspect) is not False for aspect in one.aspects)
+def _finding(result: Audit, finding: Finding, whole: bool) -> Iterator[Block]:
+    case = finding.case
+    sides = [(result.against, finding.expected), (result.subject, finding.seen)]
+    yield from views.show(case, sides)
+    facts = [("model", result.model), ("llama.cpp commit", result.commit)] if whole else []
+    if case.kind == Kind.TEXT:
+        flags = f"add_special={case.add_special}, parse_special={case.parse_special}".lower()
+        facts += [("code points", code_points(case.text)), ("flags", flags)]
+    if facts:
+        yield Facts(facts)
+    if finding.upstream_command:
+        yield Code(finding.upstream_command, users_shell().language)
 
 
-def _grid(result: Bisection) -> Grid:
-    """A few cases for each pattern of change."""
-    patterns = defaultdict(list)
-    for index in sorted({i for change in result.changes for i in change.changed_cases}):
-        sides = [column.probe.results[index] for column in result.grid]
-        firsts = [next(at for at, it in enumerate(sides) if _alike(it, seen)) for seen in sides]
-        patterns[tuple(map(sorted(set(firsts)).index, firsts))].append(index)
-    rows = []
-    for pattern, members in patterns.items():
-        shown = [result.cases[index] for index in members[:_CASES_PER_PATTERN]]
-        labels = [case.name or quoted(case.text, 60) for case in shown]
-        if len(members) > len(labels):
-            labels.append(f"and {len(members) - len(labels)} more")
-        rows += [(label, list(pattern)) for label in labels]
-    return Grid([column.name for column in result.grid], rows)
+def _briefly(findings: Sequence[Finding]) -> Table:
+    rows = [
+        [_TITLES.get(each.kind, each.kind), each.cause, quoted(each.case.text, 40), _cases(each)]
+        for each in findings
+    ]
+    return Table(["Kind", "Cause", "Input", "Cases"], rows, literal=2)
 
 
-def _heading(result: Bisection, change: Change) -> Heading:
-    role = "Change"
-    if change is result.culprit:
-        role = "Fix" if result.is_fix else "First bad revision"
-    if change.revision:
-        return Heading(f"{role}: {short(change.revision.id)}")
-    return Heading(f"{role}: one of {counted(len(change.candidates), 'revision')}")
+def _disputed(result: Audit) -> Iterator[Block]:
+    yield Heading(
+        "Set apart: the model's own file agrees with llama.cpp, and transformers does not"
+    )
+    rows = [
+        [quoted(each.case.text, 40), each.expected.detail.removeprefix("but "), _cases(each)]
+        for each in result.disputed
+    ]
+    yield Table(["Input", "Who agrees", "Cases"], rows, literal=0)
 
 
-def _change(result: Bisection, change: Change, whole: bool) -> Iterator[Block]:
-    if len(result.changes) > 1 or change is not result.culprit:
-        yield _heading(result, change)
-    yield from location(change, result.converted)
-    yield from variation.effect_of(result, change, with_table=False)
-    if result.grid:
-        changed = len(change.changed_cases)
-        yield Paragraph(f"{changed} of {len(result.cases)} cases change. The smallest example:")
-    sides = [("before", change.before), ("after", change.after)]
-    if change.expected and change.expected.ids not in (change.before.ids, change.after.ids):
-        sides.append(("expected", change.expected))
-    if not variation.is_measured(change):
-        yield from views.show(change.case, sides)
-    yield from explanation(change, whole)
-
-
-def _path(result: Bisection) -> Table:
-    rows = []
-    for number, step in enumerate(result.path, 1):
-        behaviour = standing(step, result.path, has_two_sides=bool(result.culprit))
-        rows.append([str(number), short(step.revision), behaviour, step.level or "", step.summary])
-    return Table(["Step", "Revision", "Behaviour", "Build", "Result"], rows)
-
-
-def _bisection(result: Bisection, whole: bool) -> Iterator[Block]:
-    yield Paragraph(result.message, strong=True)
-    yield from variation.endpoints(result)
-    if not result.changes and not result.grid and not variation.is_measured(result):
-        yield from _side_by_side(result.cases[:1], result.endpoints)
-    for change in result.changes:
-        yield from _change(result, change, whole)
-    yield from variation.samples_by_revision(result)
-    if whole and result.grid and result.changes:
-        yield from (Heading("Cases by revision"), _grid(result))
-    if whole and result.path:
-        yield from (Heading("The search's path"), *divergence_by_revision(result), _path(result))
-    if whole and result.command:
-        yield from (Heading("To reproduce"), Code(result.command, users_shell().language))
-    if whole and result.upstream_command:
-        yield Paragraph("With llama.cpp's own programs:")
-        yield Code(result.upstream_command, users_shell().language)
+def _audit(result: Audit, whole: bool) -> Iterator[Block]:
+    subject, cases = f"{result.subject} ({result.level} build)", counted(result.cases, "case")
+    if result.findings:
+        verdict = f"disagrees with {result.against} on {result.mismatches} of {cases}"
+    elif result.disputed:
+        verdict = f"agrees with {result.against}, or with the model's own file, on all {cases}"
+    else:
+        verdict = f"agrees with {result.against} on all {cases}"
+    yield Paragraph(f"{subject} {verdict}.", strong=True)
+    yield Facts([("model", result.model), ("llama.cpp commit", result.commit)])
+    shown = result.findings if whole else result.findings[:_MOST_FINDINGS]
+    for number, finding in enumerate(shown, 1):
+        title = _TITLES.get(finding.kind, finding.kind)
+        yield Heading(f"{number}. {title}: {finding.cause} ({_cases(finding)})")
+        yield from _finding(result, finding, whole)
+    if rest := result.findings[len(shown) :]:
+        yield from (Heading("Rarer findings"), _briefly(rest))
+    if result.disputed:
+        yield from _disputed(result)
 
 
 def _comparison(result: Comparison) -> Iterator[Block]:
     if isinstance(result, Check):
         yield Paragraph(_VERDICTS[result.verdict], strong=True)
-    yield from _side_by_side(result.cases, result.columns, result.differing)
+    yield from views.side_by_side(result.cases, result.columns, result.differing)
     if built := [column for column in result.columns if column.probe.level]:
         yield Paragraph("; ".join(f"{column.name}: {column.probe.level} build" for column in built))
 
@@ -139,9 +101,9 @@ def page(result: Result, whole: bool) -> list[Block]:
     """`whole` adds what a file has room for and a terminal has not."""
     blocks: list[Block] = []
     if isinstance(result, Bisection):
-        blocks += _bisection(result, whole)
+        blocks += bisection_page(result, whole)
     elif isinstance(result, Audit):
-        blocks += audit_blocks(result, whole)
+        blocks += _audit(result, whole)
     elif isinstance(result, Comparison):
         blocks += _comparison(result)
     if not result.proven and not isinstance(result, Bisection):  # whose message says so
@@ -150,3 +112,24 @@ def page(result: Result, whole: bool) -> list[Block]:
     if whole:
         blocks += [Heading("Versions"), Facts(list(result.versions.items()))]
     return blocks
+
+
+def render(result: Result, form: str = "text") -> str:
+    """`form` is `text`, `md` or `html`. In Markdown, a culprit takes upstream's bug form."""
+    if form == "md":
+        if isinstance(result, Bisection) and result.culprit:
+            return to_markdown(made_public(bug_form(result, result.culprit)))
+        return to_markdown(made_public(page(result, whole=True)))
+    if form == "html":
+        from llama_bisect.reports.html import to_html
+
+        return to_html(made_public(page(result, whole=True)))
+    if form != "text":
+        raise InputError(f"unknown report format {form!r}: use text, md or html")
+    from rich.console import Console
+
+    from llama_bisect.reports.terminal import show
+
+    text = io.StringIO()
+    show(page(result, whole=False), Console(file=text, width=100, color_system=None))
+    return text.getvalue()

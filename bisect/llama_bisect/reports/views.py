@@ -1,27 +1,261 @@
 """Show one case as several sides saw it. The view follows from the aspects that they have."""
 
-from collections.abc import Iterator
+import difflib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from llama_bisect.aspects import EXIT_STATUS, FAILURE, IDS, PROMPT
+from llama_bisect.aspects import DECODED, EXIT_STATUS, FAILURE, IDS, OUTPUT, PROMPT, SERVER_LOG
 from llama_bisect.inputs.cases import Case, Kind
-from llama_bisect.oracles.output.logits import LOGITS
-from llama_bisect.reports import outputs, texts, tokens
-from llama_bisect.reports.document import Block, Facts
-from llama_bisect.reports.tokens import Sides
-from llama_bisect.results import Change
+from llama_bisect.observations import Observation
+from llama_bisect.oracles.output.logits import LOGITS, Candidate, Inference
+from llama_bisect.oracles.tokens.facts import (
+    PER_TOKEN,
+    STOP_TOKENS,
+    VOCABULARY_FACTS,
+    differences,
+    tokens_of,
+    worded,
+)
+from llama_bisect.quoting import counted, printable, quoted, visible
+from llama_bisect.reports.align import Alignment
+from llama_bisect.reports.document import Block, Code, Facts, Heading, Paragraph, Table, Tokens
+from llama_bisect.results import Change, Column
+
+Sides = Sequence[tuple[str, Observation]]
+"""One case as several named sides saw it."""
+
+_MOST_CASES, _LOG_LINES = 20, 15
+_MOST_IDS = 100
+_MOST_ROWS = 200  # a GitHub issue holds 65,536 characters
+_MARK = " ≠ "
+_LONGEST_TEXT = 600
+
+Named = Sequence[tuple[str, Inference]]
+_MOST_LINES, _LINES_OF_A_SAMPLE, _LONGEST = 120, 12, 400
+
+
+def _summary(seen: Observation) -> str:
+    text = seen.summary
+    if seen.ids:
+        text += ": " + " ".join(map(str, seen.ids[:_MOST_IDS]))
+    if len(seen.ids) > _MOST_IDS:
+        text += " …"
+    if seen.ok and seen.detail:
+        text += f" ({seen.detail})"
+    return text
+
+
+def _decodings(sides: Sides) -> list[tuple[str, str]]:
+    """The decoded texts, if they are what differs."""
+    decoded = [
+        (name, seen.ids, seen.values[DECODED]) for name, seen in sides if DECODED in seen.values
+    ]
+    same_ids = len({ids for _, ids, _ in decoded}) == 1
+    same_text = len({text for _, _, text in decoded}) == 1
+    if same_ids and not same_text:
+        return [(f"{name} decodes", quoted(text)) for name, _, text in decoded]
+    return []
+
+
+def _aligned(case: Case, sides: Sides) -> Iterator[Block]:
+    summaries = [(name, _summary(seen)) for name, seen in sides]
+    yield Facts([("input", quoted(case.text)), *summaries, *_decodings(sides)])
+    if any(seen.pieces for _, seen in sides):
+        names = [name for name, seen in sides if seen.ok]
+        yield Tokens(names, Alignment(case.text, [seen for _, seen in sides if seen.ok]))
+
+
+def _vocabularies(sides: Sides) -> Iterator[Block]:
+    """Each side against the first that has loaded."""
+    lines = [(name, seen.summary) for name, seen in sides if VOCABULARY_FACTS not in seen.values]
+    loaded = [(name, seen) for name, seen in sides if VOCABULARY_FACTS in seen.values]
+    accounts = [seen.values[VOCABULARY_FACTS] for _, seen in loaded]
+    for name, seen in loaded[1:]:
+        found = differences(loaded[0][1], seen) or [f"as {loaded[0][0]}"]
+        lines += [(name, line) for line in found]
+    for name, value in accounts[0].items() if len(loaded) == 1 else ():
+        if name not in PER_TOKEN:
+            is_a_set = name == STOP_TOKENS
+            lines.append((name, tokens_of(value, accounts[0]) if is_a_set else worded(value)))
+    stated = dict.fromkeys(name for facts in accounts for name in facts)
+    if unshared := [name for name in stated if not all(name in facts for facts in accounts)]:
+        lines.append(("not stated by all", ", ".join(unshared)))
+    yield Facts(lines)
+
+
+def _table(title: str, seen: Observation, start: int) -> Iterator[Block]:
+    yield Paragraph(f"{title} ({seen.summary}):")
+    indexes = range(len(seen.ids))[start : start + _MOST_ROWS]
+    if indexes:
+        pieces = seen.pieces
+        rows = [[str(i), str(seen.ids[i]), visible(pieces[i]) if pieces else ""] for i in indexes]
+        yield Table(["Index", "Token ID", "Token Text"], rows, literal=2)
+
+
+def _first_shown(change: Change) -> int:
+    """The index at which tables that are too long to show whole begin."""
+    if max(len(change.before.ids), len(change.after.ids)) <= _MOST_ROWS:
+        return 0
+    same = 0
+    for row in Alignment(change.case.text, [change.before, change.after]):
+        if row.differs:
+            return max(0, same - 5)
+        same += len(row.cells[0])
+    return 0
+
+
+def _as_tables(change: Change, place: str) -> Iterator[Block]:
+    yield Facts([("input", quoted(change.case.text, 2000))])
+    start = _first_shown(change)
+    yield from _table(f"Tokenization before {place}", change.before, start)
+    yield from _table(f"Tokenization after {place}", change.after, start)
+    if change.before.ids == change.after.ids:
+        yield from _aligned(change.case, [("before", change.before), ("after", change.after)])
+
+
+def _standing(inference: Inference) -> str:
+    if inference.agreement == "identical":
+        return inference.summary
+    paths = ", ".join(f"{value:.2g} {path}" for path, value in inference.divergences.items())
+    return f"{inference.agreement}: divergence {paths}"
+
+
+def _first_difference(named: Named) -> int | None:
+    for index, steps in enumerate(zip(*(inference.steps for _, inference in named), strict=False)):
+        if len({step[0].id for step in steps}) > 1:
+            return index
+    return None
+
+
+def _text(steps: Sequence[Sequence[Candidate]]) -> str:
+    return quoted(b"".join(step[0].piece for step in steps), _LONGEST_TEXT)
+
+
+def _candidates(named: Named, index: int) -> Iterator[Block]:
+    yield Paragraph(f"They part at generated token {index + 1}, marked ≠. Its likeliest:")
+    columns = [
+        [
+            f"{token.probability:6.1%} {token.id} {quoted(token.piece)}"
+            for token in inference.steps[index]
+        ]
+        for _, inference in named
+    ]
+    rows = [[str(rank), *cells] for rank, cells in enumerate(zip(*columns, strict=False), 1)]
+    yield Table(["Rank", *(name for name, _ in named)], rows)
+
+
+def _generations(named: Named) -> Iterator[Block]:
+    index = _first_difference(named)
+    if index is None:
+        who = "all generate" if len(named) > 1 else "generates"
+        yield Facts([(who, _text(named[0][1].steps))])
+        return
+    yield Facts(
+        [
+            (f"{name} generates", _text(seen.steps[:index]) + _MARK + _text(seen.steps[index:]))
+            for name, seen in named
+        ]
+    )
+    yield from _candidates(named, index)
+
+
+def _outputs(case: Case, sides: Sides) -> Iterator[Block]:
+    named = [(name, inference) for name, seen in sides if (inference := seen.get(LOGITS))]
+    facts = [("input", quoted(case.text))]
+    for name, seen in sides:
+        facts.append((name, _standing(own) if (own := seen.get(LOGITS)) else seen.summary))
+    if named:
+        widest = max((inference for _, inference in named), key=lambda seen: seen.allowance)
+        facts.append(("allowance", widest.allowance_in_words))
+    for name, inference in named:
+        if inference.vector:
+            facts.append((f"{name} embeds", " ".join(f"{x:.4f}" for x in inference.vector) + " …"))
+    yield Facts(facts)
+    if generating := [(name, inference) for name, inference in named if inference.steps]:
+        yield from _generations(generating)
+    tokenized = [(name, replace(seen, summary="")) for name, seen in sides if seen.ok]
+    if len({seen.ids for _, seen in tokenized}) > 1:
+        yield Paragraph(
+            "The prompt's tokenization differs. The divergence does not count that, since every"
+            " revision was fed the same ids."
+        )
+        yield from _aligned(case, tokenized)
+
+
+def text_diff(before: tuple[str, bytes], after: tuple[str, bytes]) -> Iterator[Code]:
+    """Of two named texts."""
+    (old_name, old_text), (new_name, new_text) = before, after
+    old, new = _lines(old_text), _lines(new_text)
+    same = 0
+    while same < min(len(old), len(new)) and old[same] == new[same]:
+        same += 1
+    window = slice(max(0, same - 2), same + 10 * _MOST_LINES)  # difflib is quadratic
+    diff = difflib.unified_diff(old[window], new[window], old_name, new_name, n=2, lineterm="")
+    lines = ["…" if line.startswith("@@") else line for line in diff]
+    del lines[2:3]  # only a gap between two hunks is marked
+    if lines:
+        yield _excerpt(lines, _MOST_LINES, "diff", old[window.stop :] != new[window.stop :])
+
+
+def _lines(text: bytes) -> list[str]:
+    return [printable(line) for line in text.decode(errors="surrogateescape").split("\n")]
+
+
+def _excerpt(lines: list[str], most: int, language: str = "", goes_on: bool = False) -> Code:
+    shown = [line if len(line) <= _LONGEST else line[:_LONGEST] + "…" for line in lines[:most]]
+    if goes_on or len(lines) > most:
+        shown.append("… and more; --json has it all")
+    return Code("\n".join(shown), language)
+
+
+def _server_logs(sides: Sides) -> Iterator[Block]:
+    for name, seen in sides:
+        if log := seen.get(SERVER_LOG):
+            yield Paragraph(f"The end of the server's log, {name}:")
+            yield Code(log)
+
+
+def _prompts(case: Case, sides: Sides) -> Iterator[Block]:
+    named = [(name, seen.values[PROMPT]) for name, seen in sides if PROMPT in seen.values]
+    differing = list({prompt: (name, prompt) for name, prompt in reversed(named)}.values())
+    if len(differing) < 2 and len({seen.ids for _, seen in sides if seen.ok}) > 1:
+        yield from _aligned(Case(named[0][1] if named else b""), sides)
+        return
+    yield Facts([("request", quoted(case.text)), *((name, seen.summary) for name, seen in sides)])
+    first, *others = sorted(differing, key=named.index) or [("", b"")]
+    for other in others:
+        yield from (replace(diff, exact=True) for diff in text_diff(first, other))
+    if first[1] and not others:
+        yield Code(first[1].decode(), exact=True)
+    yield from _server_logs(sides)
+
+
+def _endings(sides: Sides) -> Iterator[Block]:
+    facts = []
+    for name, seen in sides:
+        has_last_words = seen.ok and seen.failure and seen.detail
+        facts.append((name, f"{seen.summary} {seen.detail}" if has_last_words else seen.summary))
+    yield Facts(facts)
+    if len(sides) == 2 and all(seen.ok for _, seen in sides):
+        old, new = ((name, seen.get(OUTPUT) or b"") for name, seen in sides)
+        yield from text_diff(old, new)
+        if old[1] and old[1] == new[1]:  # it may show a mistake in the command
+            yield Paragraph("Both print:")
+            yield _excerpt(_lines(old[1].rstrip()), _LINES_OF_A_SAMPLE)
+    yield from _server_logs(sides)
 
 
 def show(case: Case, sides: Sides) -> Iterator[Block]:
     keys = {key for _, seen in sides for key in seen.values}
     if case.kind == Kind.VOCABULARY:
-        return tokens.vocabularies(sides)
+        return _vocabularies(sides)
     if LOGITS in keys:
-        return outputs.outputs(case, sides)
+        return _outputs(case, sides)
     if case.kind == Kind.CHAT or PROMPT in keys:
-        return texts.prompts(case, sides)
+        return _prompts(case, sides)
     if IDS in keys or case.text:
-        return tokens.aligned(case, sides)
-    return texts.endings(sides) if EXIT_STATUS in keys else _plainly(sides)
+        return _aligned(case, sides)
+    return _endings(sides) if EXIT_STATUS in keys else _plainly(sides)
 
 
 def _plainly(sides: Sides) -> Iterator[Block]:
@@ -30,12 +264,35 @@ def _plainly(sides: Sides) -> Iterator[Block]:
     for name, seen in sides:
         facts += [(f"{name}: {it.name}", str(seen.get(it))) for it in seen.aspects if it != FAILURE]
     yield Facts(facts)
-    yield from texts.server_logs(sides)
+    yield from _server_logs(sides)
 
 
 def show_in_issue(change: Change, place: str) -> Iterator[Block]:
     """As upstream's bug form wants it. `place` names the culprit."""
     keys = change.before.values.keys() | change.after.values.keys()
     if change.case.kind == Kind.TEXT and IDS in keys and LOGITS not in keys:
-        return tokens.as_tables(change, place)
+        return _as_tables(change, place)
     return show(change.case, [("before", change.before), ("after", change.after)])
+
+
+def side_by_side(
+    cases: Sequence[Case], columns: Sequence[Column], differing: Sequence[int] = ()
+) -> Iterator[Block]:
+    """If any cases differ, only those are shown."""
+    if len(cases) > 1 and len(columns) > 1:
+        yield Paragraph(f"{len(differing)} of {len(cases)} cases differ.", strong=True)
+    shown = (differing or range(len(cases)))[:_MOST_CASES]
+    for index in shown:
+        if len(cases) > 1:
+            name = cases[index].name
+            yield Heading(f"Case {index + 1}: {name}" if name else f"Case {index + 1}")
+        sides = [(column.name, column.probe.results[index]) for column in columns]
+        yield from show(cases[index], sides)
+    if len(shown) < len(cases):
+        rest = counted(len(cases) - len(shown), "case")
+        yield Paragraph(f"Not shown: {rest}. --json has them all.")
+    for column in columns:
+        if column.probe.log:
+            lines = column.probe.log.splitlines()[-_LOG_LINES:]
+            yield Paragraph(f"The end of the log of {column.name}:")
+            yield Code("\n".join(line[:300] for line in lines))

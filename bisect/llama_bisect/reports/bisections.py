@@ -1,0 +1,303 @@
+"""What a search found, as a page of our own and as upstream's bug form."""
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from llama_bisect.effects import Effect, Scale, as_confidence, figure
+from llama_bisect.observations import Departure, Observation
+from llama_bisect.oracles.output.logits import LOGITS
+from llama_bisect.quoting import counted, quoted, short
+from llama_bisect.reports import views
+from llama_bisect.reports.document import (
+    Block,
+    Code,
+    Facts,
+    Grid,
+    Heading,
+    Paragraph,
+    Plot,
+    Samples,
+    Strip,
+    Table,
+)
+from llama_bisect.results import Bisection, Change, standing
+from llama_build import Revision
+from llama_build.system import files
+from llama_build.system.shells import users_shell
+
+_MOST_HUNKS, _MOST_LINES = 20, 40
+_SIDES = {
+    "library": "the library; GGUF files need not be converted again",
+    "converter": "the converter; affected GGUF files must be converted again",
+    "both": "both the converter and the library; affected GGUF files must be converted again",
+}
+_WORTH_TELLING = 0.15  # a share nearer to the whole than this is all of it, as far as runs can say
+_CASES_PER_PATTERN = 6
+_SYSTEMS = {"linux": "Linux", "macos": "Mac", "windows": "Windows"}  # as the form has them
+
+
+def _commit_facts(revision: Revision) -> list[tuple[str, str]]:
+    facts = {
+        "revision": revision.id,
+        "subject": revision.subject,
+        "author": revision.author,
+        "date": revision.date,
+        "llama.cpp commit": "" if revision.upstream == revision.id else revision.upstream,
+        "link": revision.link,
+    }
+    return [(name, value) for name, value in facts.items() if value]
+
+
+def _location(change: Change, converting: bool) -> Iterator[Block]:
+    revision, previous = change.revision, change.previous
+    facts = []
+    if revision:
+        facts += _commit_facts(revision)
+    else:
+        rows = [[candidate.id, candidate.subject] for candidate in change.candidates]
+        yield Table(["Candidate", "Subject"], rows, literal=1)
+    facts.append(("previous", previous.id))
+    facts.append(("differs in", ", ".join(change.aspects)))
+    if change.level:
+        facts.append(("observed on", f"{change.level} builds"))
+    if change.commits_between:
+        facts.append(("commits between", change.commits_between))
+    if converting:
+        facts.append(("changed", _SIDES[change.side]))
+    facts += [("GGUF", line) for line in change.vocabulary_changes]
+    if change.trend:
+        facts.append(("against the reference", change.trend))
+    yield Facts(facts)
+
+
+def _departure(found: Departure, whole: bool) -> Iterator[Block]:
+    if not (tensor := found.first):
+        yield Paragraph(f"No tensor can be named: {found.remark}.")
+        return
+    place = "outside the layers" if tensor.layer is None else f"in layer {tensor.layer}"
+    yield Heading(f"The first tensor that departs: {tensor.operation} {place}")
+    yield Facts(
+        [
+            ("tensor", tensor.name),
+            ("types", f"{', '.join(tensor.source_types)} -> {tensor.type}"),
+            ("relative error", f"{tensor.error:.2g}, where rounding gives {tensor.rounding:.2g}"),
+            ("ids fed", found.path),
+        ]
+    )
+    if found.remark:
+        yield Paragraph(f"Note: {found.remark}.")
+    if whole and found.layers:
+        points = [(str(last.layer), last.error, last.rounding) for last in found.layers]
+        yield Plot("Layer", "Relative error", "Rounding", points)
+
+
+def _explanation(change: Change, whole: bool) -> Iterator[Block]:
+    if not (found := change.explanation):
+        return
+    if found.case.text != change.case.text:
+        yield Heading("The smallest input that shows it")
+        yield from views.show(found.case, [("before", found.before), ("after", found.after)])
+    if found.departure:
+        yield from _departure(found.departure, whole)
+    if not found.total_hunks:
+        yield Paragraph("To find the hunk, run this on a git source with --prebuilt.")
+        return
+    yield Heading(f"The cause: {len(found.hunks)} of {found.total_hunks} hunks")
+    if not found.complete:
+        yield Paragraph("The budget ran out, so fewer hunks may be enough: raise --budget.")
+    for hunk in found.hunks[:_MOST_HUNKS]:
+        place = " (the whole file)" if hunk.start is None else f":{hunk.start + 1}"
+        lines = hunk.diff.decode(errors="backslashreplace").expandtabs().splitlines()
+        yield Code("\n".join([hunk.path + place, *lines[:_MOST_LINES]]), "diff", exact=True)
+
+
+def _is_measured(result: Bisection | Change) -> bool:
+    """Such runs keep no answer to show."""
+    return bool(result.effects) and result.effects[0].scale != Scale.RATE
+
+
+def _comparison_table(effects: Sequence[Effect], before: str, after: str) -> Table:
+    """For `llama-bench`, with the columns of upstream's own comparison script."""
+    first = effects[0]
+    is_bench, unit = first.unit == "t/s", first.unit or "value"
+    header = ["Test", f"{unit} {before}", f"{unit} {after}"]
+    if is_bench:
+        header = ["Model", *header, "Speedup"]
+    else:
+        header.append("Ratio" if first.scale == Scale.RATIO else "Difference")
+    rows = []
+    for effect in effects:
+        cells = [effect.quantity, figure(effect.before), figure(effect.after)]
+        cells.append(f"{effect.change:.2f}")
+        rows.append([effect.about, *cells] if is_bench else cells)
+    return Table(header, rows)
+
+
+def _effect_of(result: Bisection, change: Change, with_table: bool) -> Iterator[Block]:
+    if not change.effects:
+        return
+    effect = change.effects[0]
+    facts = [(effect.quantity, effect.summary)]
+    share = change.share or 1
+    if len(result.changes) > 1 or (_is_measured(change) and abs(share - 1) > _WORTH_TELLING):
+        facts.append(("share", f"about {share:.0%} of the endpoints' difference"))
+    yield Facts([*facts, ("confidence", as_confidence(change.confidence))])
+    if _is_measured(change) and (with_table or len(change.effects) > 1):
+        sides = short(change.previous.id), short(change.candidates[-1].id)
+        yield _comparison_table(change.effects, *sides)
+
+
+def _endpoints(result: Bisection) -> Iterator[Block]:
+    if result.effects and result.changes:
+        effect = result.effects[0]
+        yield Facts([("good to bad", f"{effect.quantity} {effect.summary}")])
+    elif len(result.effects) > 1:
+        yield _comparison_table(result.effects, "good", "bad")
+
+
+def _samples_by_revision(result: Bisection) -> Iterator[Block]:
+    steps = {step.revision: step for step in result.path if step.samples}
+    strips = [
+        Strip(short(revision), steps[revision].samples, is_good=not steps[revision].behaviour)
+        for revision in result.order or steps
+        if revision in steps
+    ]
+    if strips:
+        effect = result.effects[0]
+        title = f"{effect.quantity} ({effect.unit})" if effect.unit else effect.quantity
+        yield Samples(title, effect.scale == Scale.RATE, strips)
+
+
+def _divergence_by_revision(result: Bisection) -> Iterator[Block]:
+    ran = {step.revision: step.seen for step in result.path if step.seen and step.level}
+    allowances = [its.allowance for seen in ran.values() if (its := seen.get(LOGITS))]
+    points = []
+    for revision in filter(ran.__contains__, result.order or ran):
+        inference = ran[revision].get(LOGITS)
+        value = inference.divergence if inference else math.inf
+        points.append((short(revision), value, max(allowances, default=0)))
+    if allowances:
+        yield Plot("Revision", "Divergence", "Allowance", points)
+
+
+def _alike(one: Observation, other: Observation) -> bool:
+    return all(one.agrees(other, aspect) is not False for aspect in one.aspects)
+
+
+def _grid(result: Bisection) -> Grid:
+    """A few cases for each pattern of change."""
+    patterns = defaultdict(list)
+    for index in sorted({i for change in result.changes for i in change.changed_cases}):
+        sides = [column.probe.results[index] for column in result.grid]
+        firsts = [next(at for at, it in enumerate(sides) if _alike(it, seen)) for seen in sides]
+        patterns[tuple(map(sorted(set(firsts)).index, firsts))].append(index)
+    rows = []
+    for pattern, members in patterns.items():
+        shown = [result.cases[index] for index in members[:_CASES_PER_PATTERN]]
+        labels = [case.name or quoted(case.text, 60) for case in shown]
+        if len(members) > len(labels):
+            labels.append(f"and {len(members) - len(labels)} more")
+        rows += [(label, list(pattern)) for label in labels]
+    return Grid([column.name for column in result.grid], rows)
+
+
+def _heading(result: Bisection, change: Change) -> Heading:
+    role = "Change"
+    if change is result.culprit:
+        role = "Fix" if result.is_fix else "First bad revision"
+    if change.revision:
+        return Heading(f"{role}: {short(change.revision.id)}")
+    return Heading(f"{role}: one of {counted(len(change.candidates), 'revision')}")
+
+
+def _change(result: Bisection, change: Change, whole: bool) -> Iterator[Block]:
+    if len(result.changes) > 1 or change is not result.culprit:
+        yield _heading(result, change)
+    yield from _location(change, result.converted)
+    yield from _effect_of(result, change, with_table=False)
+    if result.grid:
+        changed = len(change.changed_cases)
+        yield Paragraph(f"{changed} of {len(result.cases)} cases change. The smallest example:")
+    sides = [("before", change.before), ("after", change.after)]
+    if change.expected and change.expected.ids not in (change.before.ids, change.after.ids):
+        sides.append(("expected", change.expected))
+    if not _is_measured(change):
+        yield from views.show(change.case, sides)
+    yield from _explanation(change, whole)
+
+
+def _path(result: Bisection) -> Table:
+    rows = []
+    for number, step in enumerate(result.path, 1):
+        behaviour = standing(step, result.path, has_two_sides=bool(result.culprit))
+        rows.append([str(number), short(step.revision), behaviour, step.level or "", step.summary])
+    return Table(["Step", "Revision", "Behaviour", "Build", "Result"], rows)
+
+
+def bisection_page(result: Bisection, whole: bool) -> Iterator[Block]:
+    yield Paragraph(result.message, strong=True)
+    yield from _endpoints(result)
+    if not result.changes and not result.grid and not _is_measured(result):
+        yield from views.side_by_side(result.cases[:1], result.endpoints)
+    for change in result.changes:
+        yield from _change(result, change, whole)
+    yield from _samples_by_revision(result)
+    if whole and result.grid and result.changes:
+        yield from (Heading("Cases by revision"), _grid(result))
+    if whole and result.path:
+        yield from (Heading("The search's path"), *_divergence_by_revision(result), _path(result))
+    if whole and result.command:
+        yield from (Heading("To reproduce"), Code(result.command, users_shell().language))
+    if whole and result.upstream_command:
+        yield Paragraph("With llama.cpp's own programs:")
+        yield Code(result.upstream_command, users_shell().language)
+
+
+def _versions(result: Bisection) -> Facts:
+    facts = []
+    for role, end in zip(("good", "bad"), result.endpoints, strict=False):
+        if revision := end.revision:
+            release = f"{revision.subject} (llama.cpp {revision.upstream})"
+            facts.append((role, release if revision.upstream else revision.id))
+    return Facts([*facts, *result.versions.items()])
+
+
+def bug_form(result: Bisection, change: Change) -> Iterator[Block]:
+    place = short(change.revision.id) if change.revision else "the change"
+    yield from (Heading("Name and Version"), _versions(result))
+    yield from (Heading("Operating systems"), Paragraph(_SYSTEMS[files.SYSTEM]))
+    yield from (Heading("GGML backends"), Paragraph(result.backend.upper()))
+    yield from (Heading("Hardware"), Paragraph(f"{files.processor()}, {os.cpu_count()} cores"))
+    yield from (Heading("Models"), Paragraph(result.model or "As in the command below."))
+
+    yield Heading("Problem description & steps to reproduce")
+    yield from (Paragraph(result.message), Code(result.command, users_shell().language))
+    if result.upstream_command:
+        yield Paragraph("To see it with llama.cpp alone, run this before and after:")
+        yield Code(result.upstream_command, users_shell().language)
+    yield from _endpoints(result)
+    yield from _effect_of(result, change, with_table=True)
+    if not _is_measured(change):
+        yield from views.show_in_issue(change, place)
+    yield from _explanation(change, whole=True)
+
+    yield Heading("Fixed By" if result.is_fix else "First Bad Commit")
+    yield from _location(change, result.converted)
+    for other in result.changes:
+        if other is not change:
+            yield Paragraph("The behaviour also changes here:")
+            yield from _location(other, result.converted)
+            yield from _effect_of(result, other, with_table=True)
+            if not _is_measured(other):
+                yield from views.show(
+                    other.case, [("before", other.before), ("after", other.after)]
+                )
+
+    yield Heading("Relevant log output")
+    steps = [
+        f"{short(step.revision)} ({step.level or 'no'} build): {step.summary}"
+        for step in result.path
+    ]
+    yield Code("\n".join([*steps, *(f"note: {note}" for note in result.notes)]))
