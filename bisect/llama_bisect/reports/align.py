@@ -100,3 +100,21 @@ class Alignment:
 
     def __iter__(self) -> Iterator[Row]:
         return map(self.__getitem__, range(len(self)))
+
+    def excerpt(self, most: int, context: int = 2) -> list[Row | int]:
+        """Choose about `most` rows, favouring differences. A number stands for rows left out."""
+        keep: set[int] = set()
+        if len(self) > most:
+            for index, row in enumerate(self):
+                if len(keep) >= most:
+                    break
+                if row.differs:
+                    keep.update(range(max(0, index - context), min(len(self), index + context + 1)))
+        shown: list[Row | int] = []
+        at = 0
+        for index in sorted(keep) or range(min(len(self), most)):
+            shown += [index - at, self[index]] if index > at else [self[index]]
+            at = index + 1
+        if at < len(self):
+            shown.append(len(self) - at)
+        return shown

@@ -2,6 +2,7 @@
 
 import math
 import os
+import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -22,19 +23,19 @@ from llama_bisect.reports.document import (
     Strip,
     Table,
 )
-from llama_bisect.results import Bisection, Change, standing
+from llama_bisect.results import Bisection, Change, Step, standing
 from llama_build import Revision
 from llama_build.system import files
 from llama_build.system.shells import users_shell
 
-_MOST_HUNKS, _MOST_LINES = 20, 40
+_MOST_HUNKS, _MOST_LINES, _CASES_PER_PATTERN = 20, 40, 6
 _SIDES = {
     "library": "the library; GGUF files need not be converted again",
     "converter": "the converter; affected GGUF files must be converted again",
     "both": "both the converter and the library; affected GGUF files must be converted again",
 }
 _WORTH_TELLING = 0.15  # a share nearer to the whole than this is all of it, as far as runs can say
-_CASES_PER_PATTERN = 6
+_OUTLIERS = 0.02  # at each end; they are drawn on the edge, so that the rest has room
 _SYSTEMS = {"linux": "Linux", "macos": "Mac", "windows": "Windows"}  # as the form has them
 
 
@@ -157,17 +158,38 @@ def _endpoints(result: Bisection) -> Iterator[Block]:
         yield _comparison_table(result.effects, "good", "bad")
 
 
+def _rates(quantity: str, steps: Sequence[Step]) -> Samples:
+    strips = []
+    for step in steps:
+        events, runs = round(sum(step.samples)), len(step.samples)
+        caption = f"{events} of {runs}"
+        strips.append(Strip(short(step.revision), not step.behaviour, caption, events / runs, []))
+    return Samples(quantity, "0%", "100%", strips)
+
+
+def _measurements(quantity: str, steps: Sequence[Step]) -> Samples:
+    values = sorted(value for step in steps for value in step.samples)
+    medians = [statistics.median(step.samples) for step in steps]
+    cut = int(_OUTLIERS * len(values))
+    low, high = min(values[cut], *medians), max(values[-1 - cut], *medians)
+
+    def place(value: float) -> float:
+        return min(1, max(0, (value - low) / (high - low))) if high > low else 0.5
+
+    strips = []
+    for step, median in zip(steps, medians, strict=True):
+        label, places = short(step.revision), list(map(place, step.samples))
+        caption = f"{figure(median)} ({counted(len(places), 'run')})"
+        strips.append(Strip(label, not step.behaviour, caption, place(median), places))
+    return Samples(quantity, figure(low), figure(high), strips)
+
+
 def _samples_by_revision(result: Bisection) -> Iterator[Block]:
-    steps = {step.revision: step for step in result.path if step.samples}
-    strips = [
-        Strip(short(revision), steps[revision].samples, is_good=not steps[revision].behaviour)
-        for revision in result.order or steps
-        if revision in steps
-    ]
-    if strips:
+    sampled = {step.revision: step for step in result.path if step.samples}
+    if steps := [sampled[revision] for revision in result.order or sampled if revision in sampled]:
         effect = result.effects[0]
         title = f"{effect.quantity} ({effect.unit})" if effect.unit else effect.quantity
-        yield Samples(title, effect.scale == Scale.RATE, strips)
+        yield _rates(title, steps) if effect.scale == Scale.RATE else _measurements(title, steps)
 
 
 def _divergence_by_revision(result: Bisection) -> Iterator[Block]:

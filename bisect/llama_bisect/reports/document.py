@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from llama_bisect.reports.align import Alignment, Row
+from llama_bisect.reports.align import Alignment
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,10 @@ class Grid:
     names: list[str]
     rows: list[tuple[str, list[int]]]
 
+    def as_table(self) -> Table:
+        rows = [[case, *(str(number + 1) for number in row)] for case, row in self.rows]
+        return Table(["Case", *self.names], rows, literal=0)
+
 
 @dataclass(frozen=True)
 class Plot:
@@ -61,41 +65,33 @@ class Plot:
     points: list[tuple[str, float, float]]
     """A label, a value and its limit. The value is infinite for a failure."""
 
+    def as_table(self) -> Table:
+        rows = [[label, f"{value:.2g}", f"{limit:.2g}"] for label, value, limit in self.points]
+        return Table([self.title, self.quantity, self.limit_name], rows)
+
 
 @dataclass(frozen=True)
 class Strip:
+    """One revision's runs, placed on an axis from 0 to 1. `middle` is their median or rate."""
+
     label: str
-    values: tuple[float, ...]
     is_good: bool
+    caption: str
+    middle: float
+    places: list[float]
 
 
 @dataclass(frozen=True)
 class Samples:
-    """Every run's value, by revision."""
+    """Runs by revision, between the ends `low` and `high`. A rate's strips have no places."""
 
     quantity: str
-    are_events: bool
-    """The values are 1 and 0."""
+    low: str
+    high: str
     strips: list[Strip]
+
+    def as_table(self) -> Table:
+        return Table(["Revision", self.quantity], [[it.label, it.caption] for it in self.strips])
 
 
 Block = Heading | Paragraph | Facts | Code | Table | Tokens | Grid | Plot | Samples
-
-
-def excerpt(rows: Alignment, most: int, context: int = 2) -> list[Row | int]:
-    """Up to about `most` rows, favouring differences. A number stands for rows left out."""
-    keep: set[int] = set()
-    if len(rows) > most:
-        for index, row in enumerate(rows):
-            if len(keep) >= most:
-                break
-            if row.differs:
-                keep.update(range(max(0, index - context), min(len(rows), index + context + 1)))
-    shown: list[Row | int] = []
-    at = 0
-    for index in sorted(keep) or range(min(len(rows), most)):
-        shown += [index - at, rows[index]] if index > at else [rows[index]]
-        at = index + 1
-    if at < len(rows):
-        shown.append(len(rows) - at)
-    return shown

@@ -2,86 +2,38 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import jinja2
 
 from llama_bisect.quoting import printable, visible
-from llama_bisect.reports.document import Block, Plot, excerpt
-from llama_bisect.reports.strips import lay_out
+from llama_bisect.reports.document import Block, Plot
 
-_WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 900, 290, 60, 10, 210
-_MOST_LABELS = 45
+_TOP, _BOTTOM = 10, 210  # the heights of a plot's highest and lowest lines
 
 
-@dataclass(frozen=True)
-class Dot:
-    label: str
-    value: str
-    x: int
-    y: int
-    limit: int
-    is_above: bool
-    is_labelled: bool
+class _LogarithmicAxis:
+    """A plot has a line for each power of ten. Zero and failures get lines of their own."""
 
+    def __init__(self, plot: Plot) -> None:
+        numbers = [number for _, value, limit in plot.points for number in (value, limit)]
+        powers = [math.log10(number) for number in numbers if 0 < number < math.inf] or [0]
+        lowest, highest = math.floor(min(powers)), math.ceil(max(powers))
+        self._power_at_zero = lowest - 1
+        self.labels = ["0", *(f"{10.0**power:g}" for power in range(lowest, highest + 1))]
+        if math.inf in numbers:
+            self.labels.append("fails")
 
-@dataclass(frozen=True)
-class Chart:
-    ticks: list[tuple[str, int]]
-    dots: list[Dot]
-    width: int = _WIDTH
-    height: int = _HEIGHT
-    left: int = _LEFT
-    bottom: int = _BOTTOM
-
-
-def _scale(plot: Plot) -> tuple[int, list[str]]:
-    """The lowest line's power of ten, and each line's label. Zero and failures get their own."""
-    numbers = [number for _, value, limit in plot.points for number in (value, limit)]
-    powers = [math.log10(number) for number in numbers if 0 < number < math.inf] or [0]
-    lowest, highest = math.floor(min(powers)), math.ceil(max(powers))
-    labels = ["0", *(f"{10.0**power:g}" for power in range(lowest, highest + 1))]
-    if math.inf in numbers:
-        labels.append("fails")
-    return lowest - 1, labels
-
-
-def chart(plot: Plot) -> Chart:
-    lowest, labels = _scale(plot)
-    top_line = len(labels) - 1
-
-    def height_of_line(line: float) -> int:
+    def height_of_line(self, line: float) -> int:
+        top_line = len(self.labels) - 1
         return round(_BOTTOM - (_BOTTOM - _TOP) * min(line, top_line) / top_line)
 
-    def height(number: float) -> int:
-        return height_of_line(math.log10(number) - lowest if number else 0)
-
-    spacing = (_WIDTH - _LEFT) / len(plot.points)
-    label_every = math.ceil(len(plot.points) / _MOST_LABELS)
-    dots = [
-        Dot(
-            label=label,
-            value=f"{value:.2g}",
-            x=round(_LEFT + spacing * (index + 0.5)),
-            y=height(value),
-            limit=height(limit),
-            is_above=value > limit,
-            is_labelled=index % label_every == 0,
-        )
-        for index, (label, value, limit) in enumerate(plot.points)
-    ]
-    return Chart([(label, height_of_line(line)) for line, label in enumerate(labels)], dots)
+    def height(self, number: float) -> int:
+        return self.height_of_line(math.log10(number) - self._power_at_zero if number else 0)
 
 
 def to_html(blocks: Iterable[Block]) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("llama_bisect.reports", ""),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters.update(
-        printable=printable, visible=visible, excerpt=excerpt, chart=chart, lay_out=lay_out
-    )
+    loader = jinja2.PackageLoader("llama_bisect.reports", "")
+    jinja = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    jinja.filters.update(printable=printable, visible=visible, axis=_LogarithmicAxis)
     named = [(type(block).__name__, block) for block in blocks]
-    return environment.get_template("page.html.jinja").render(blocks=named)
+    return jinja.get_template("page.html.jinja").render(blocks=named)

@@ -5,20 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from llama_bisect.quoting import printable, visible
 from llama_bisect.reports.align import Row, Token
-from llama_bisect.reports.document import (
-    Block,
-    Code,
-    Facts,
-    Grid,
-    Heading,
-    Paragraph,
-    Plot,
-    Samples,
-    Table,
-    Tokens,
-    excerpt,
-)
-from llama_bisect.reports.strips import lay_out
+from llama_bisect.reports.document import Block, Code, Facts, Heading, Paragraph, Table, Tokens
 
 _MOST_ROWS, _MOST_TOKENS = 200, 50
 _OUR_LINK = re.compile(r"https://github\.com/[\w./-]+")
@@ -89,18 +76,9 @@ def _block(block: Block) -> str:
         case Table(header, rows, literal):
             return _table(header, (_text_row(row, literal) for row in rows))
         case Tokens(names, rows):
-            return _table(["", *names], map(_token_row, excerpt(rows, _MOST_ROWS)))
-        case Plot(title, quantity, limit_name, points):
-            cells = ([_plain(label), f"{y:.2g}", f"{limit:.2g}"] for label, y, limit in points)
-            return _table([title, quantity, limit_name], cells)
-        case Samples(quantity, _, _):
-            cells = ([_plain(line.label), line.caption] for line in lay_out(block).lines)
-            return _table(["Revision", quantity], cells)
-        case Grid(names, rows):
-            return _table(
-                ["Case", *names],
-                ([_literal(case), *(str(n + 1) for n in row)] for case, row in rows),
-            )
+            return _table(["", *names], map(_token_row, rows.excerpt(_MOST_ROWS)))
+        case _:
+            return _block(block.as_table())
 
 
 def to_markdown(blocks: Iterable[Block]) -> str:

@@ -18,11 +18,10 @@ from llama_bisect.reports.document import (
     Heading,
     Paragraph,
     Samples,
+    Strip,
     Table,
     Tokens,
-    excerpt,
 )
-from llama_bisect.reports.strips import Line, lay_out
 
 _MOST_ROWS, _MOST_TOKENS = 40, 16
 _AXIS = 40  # characters
@@ -48,35 +47,31 @@ def _cell(tokens: tuple[Token, ...]) -> Text:
 
 def _tokens(block: Tokens) -> RichTable:
     table = _table(["", *block.names])
-    for row in excerpt(block.rows, _MOST_ROWS if len(block.names) > 1 else 10 * _MOST_ROWS):
+    for row in block.rows.excerpt(_MOST_ROWS if len(block.names) > 1 else 10 * _MOST_ROWS):
         if isinstance(row, int):
             table.add_row("", Text(f"       … {row} more rows", "dim"))
-        elif row.differs:
-            table.add_row("≠", *map(_cell, row.cells), style="yellow")
         else:
-            table.add_row("", *map(_cell, row.cells))
+            mark, style = ("≠", "yellow") if row.differs else ("", None)
+            table.add_row(mark, *map(_cell, row.cells), style=style)
     return table
 
 
-def _drawn(line: Line, is_bar: bool) -> Text:
-    """A dot for a run, a colon for several, and a stroke for the median."""
-
-    def column(place: float) -> int:
-        return round(place * (_AXIS - 1))
-
-    counts = Counter(map(column, line.places))
+def _drawn(strip: Strip) -> str:
+    """Draw a rate as a bar. Otherwise a dot is a run, a colon several, and a stroke the median."""
+    if not strip.places:
+        return "#" * math.ceil(strip.middle * _AXIS)
+    counts = Counter(round(place * (_AXIS - 1)) for place in strip.places)
     marks = [" .:"[min(2, counts[at])] for at in range(_AXIS)]
-    marks[column(line.middle)] = "|"
-    drawing = "#" * math.ceil(line.middle * _AXIS) if is_bar else "".join(marks)
-    return Text(drawing, "green" if line.is_good else "yellow")
+    marks[round(strip.middle * (_AXIS - 1))] = "|"
+    return "".join(marks)
 
 
 def _samples(block: Samples) -> RichTable:
-    layout = lay_out(block)
-    axis = layout.low + layout.high.rjust(_AXIS - len(layout.low))
+    axis = block.low + block.high.rjust(_AXIS - len(block.low))
     table = _table(["Revision", axis, block.quantity])
-    for line in layout.lines:
-        table.add_row(Text(printable(line.label)), _drawn(line, block.are_events), line.caption)
+    for strip in block.strips:
+        drawing = Text(_drawn(strip), "green" if strip.is_good else "yellow")
+        table.add_row(Text(printable(strip.label)), drawing, strip.caption)
     return table
 
 
