@@ -28,7 +28,7 @@ class Row:
 
 
 def _ends(text: bytes, pieces: Sequence[bytes | None]) -> Sequence[int]:
-    """Twice the offset at which each token ends; one more for a token that is not in the text."""
+    """Give twice the offset at which each token ends, plus one if it is not in the text."""
     folded, at, lost, ends = text.lower(), 0, False, array("q")
     unknown = 0  # tokens that end wherever the next known piece starts
     for index, piece in enumerate(pieces):

@@ -24,7 +24,6 @@ from llama_bisect.reports.document import (
     Table,
 )
 from llama_bisect.results import Bisection, Change, Step, standing
-from llama_build import Revision
 from llama_build.system import files
 from llama_build.system.shells import users_shell
 
@@ -39,38 +38,25 @@ _OUTLIERS = 0.02  # at each end; they are drawn on the edge, so that the rest ha
 _SYSTEMS = {"linux": "Linux", "macos": "Mac", "windows": "Windows"}  # as the form has them
 
 
-def _commit_facts(revision: Revision) -> list[tuple[str, str]]:
-    facts = {
-        "revision": revision.id,
-        "subject": revision.subject,
-        "author": revision.author,
-        "date": revision.date,
-        "llama.cpp commit": "" if revision.upstream == revision.id else revision.upstream,
-        "link": revision.link,
-    }
-    return [(name, value) for name, value in facts.items() if value]
-
-
-def _location(change: Change, converting: bool) -> Iterator[Block]:
-    revision, previous = change.revision, change.previous
-    facts = []
-    if revision:
-        facts += _commit_facts(revision)
+def _location(change: Change, converted: bool) -> Iterator[Block]:
+    facts: list[tuple[str, str | None]] = []
+    if new := change.revision:
+        upstream = None if new.upstream == new.id else new.upstream
+        facts += [("revision", new.id), ("subject", new.subject), ("author", new.author)]
+        facts += [("date", new.date), ("llama.cpp commit", upstream), ("link", new.link)]
     else:
         rows = [[candidate.id, candidate.subject] for candidate in change.candidates]
         yield Table(["Candidate", "Subject"], rows, literal=1)
-    facts.append(("previous", previous.id))
-    facts.append(("differs in", ", ".join(change.aspects)))
-    if change.level:
-        facts.append(("observed on", f"{change.level} builds"))
-    if change.commits_between:
-        facts.append(("commits between", change.commits_between))
-    if converting:
-        facts.append(("changed", _SIDES[change.side]))
-    facts += [("GGUF", line) for line in change.vocabulary_changes]
-    if change.trend:
-        facts.append(("against the reference", change.trend))
-    yield Facts(facts)
+    facts += [
+        ("previous", change.previous.id),
+        ("differs in", ", ".join(change.aspects)),
+        ("observed on", change.level and f"{change.level} builds"),
+        ("commits between", change.commits_between),
+        ("changed", _SIDES[change.side] if converted else None),
+        *(("GGUF", line) for line in change.vocabulary_changes),
+        ("against the reference", change.trend),
+    ]
+    yield Facts([(name, value) for name, value in facts if value])
 
 
 def _departure(found: Departure, whole: bool) -> Iterator[Block]:
@@ -99,7 +85,7 @@ def _explanation(change: Change, whole: bool) -> Iterator[Block]:
         return
     if found.case.text != change.case.text:
         yield Heading("The smallest input that shows it")
-        yield from views.show(found.case, [("before", found.before), ("after", found.after)])
+        yield from views.show(found.case, views.before_and_after(found))
     if found.departure:
         yield from _departure(found.departure, whole)
     if not found.total_hunks:
@@ -115,25 +101,22 @@ def _explanation(change: Change, whole: bool) -> Iterator[Block]:
 
 
 def _is_measured(result: Bisection | Change) -> bool:
-    """Such runs keep no answer to show."""
+    """Tell whether runs gave only a number, and so keep no answer to show."""
     return bool(result.effects) and result.effects[0].scale != Scale.RATE
 
 
 def _comparison_table(effects: Sequence[Effect], before: str, after: str) -> Table:
-    """For `llama-bench`, with the columns of upstream's own comparison script."""
+    """A table of `llama-bench`'s rows gets the columns of upstream's own comparison script."""
     first = effects[0]
     is_bench, unit = first.unit == "t/s", first.unit or "value"
-    header = ["Test", f"{unit} {before}", f"{unit} {after}"]
-    if is_bench:
-        header = ["Model", *header, "Speedup"]
-    else:
-        header.append("Ratio" if first.scale == Scale.RATIO else "Difference")
-    rows = []
-    for effect in effects:
-        cells = [effect.quantity, figure(effect.before), figure(effect.after)]
-        cells.append(f"{effect.change:.2f}")
-        rows.append([effect.about, *cells] if is_bench else cells)
-    return Table(header, rows)
+    measure = "Ratio" if first.scale == Scale.RATIO else "Difference"
+    header = ["Model", "Test", f"{unit} {before}", f"{unit} {after}"]
+    header.append("Speedup" if is_bench else measure)
+    rows = [
+        [it.about, it.quantity, figure(it.before), figure(it.after), f"{it.change:.2f}"]
+        for it in effects
+    ]
+    return Table(header, rows) if is_bench else Table(header[1:], [row[1:] for row in rows])
 
 
 def _effect_of(result: Bisection, change: Change, with_table: bool) -> Iterator[Block]:
@@ -209,7 +192,7 @@ def _alike(one: Observation, other: Observation) -> bool:
 
 
 def _grid(result: Bisection) -> Grid:
-    """A few cases for each pattern of change."""
+    """Choose a few cases for each pattern of change."""
     patterns = defaultdict(list)
     for index in sorted({i for change in result.changes for i in change.changed_cases}):
         sides = [column.probe.results[index] for column in result.grid]
@@ -225,24 +208,18 @@ def _grid(result: Bisection) -> Grid:
     return Grid([column.name for column in result.grid], rows)
 
 
-def _heading(result: Bisection, change: Change) -> Heading:
-    role = "Change"
-    if change is result.culprit:
-        role = "Fix" if result.is_fix else "First bad revision"
-    if change.revision:
-        return Heading(f"{role}: {short(change.revision.id)}")
-    return Heading(f"{role}: one of {counted(len(change.candidates), 'revision')}")
-
-
 def _change(result: Bisection, change: Change, whole: bool) -> Iterator[Block]:
     if len(result.changes) > 1 or change is not result.culprit:
-        yield _heading(result, change)
+        culprit = "Fix" if result.is_fix else "First bad revision"
+        several = f"one of {counted(len(change.candidates), 'revision')}"
+        place = short(change.revision.id) if change.revision else several
+        yield Heading(f"{culprit if change is result.culprit else 'Change'}: {place}")
     yield from _location(change, result.converted)
     yield from _effect_of(result, change, with_table=False)
     if result.grid:
         changed = len(change.changed_cases)
         yield Paragraph(f"{changed} of {len(result.cases)} cases change. The smallest example:")
-    sides = [("before", change.before), ("after", change.after)]
+    sides = list(views.before_and_after(change))
     if change.expected and change.expected.ids not in (change.before.ids, change.after.ids):
         sides.append(("expected", change.expected))
     if not _is_measured(change):
@@ -313,13 +290,8 @@ def bug_form(result: Bisection, change: Change) -> Iterator[Block]:
             yield from _location(other, result.converted)
             yield from _effect_of(result, other, with_table=True)
             if not _is_measured(other):
-                yield from views.show(
-                    other.case, [("before", other.before), ("after", other.after)]
-                )
+                yield from views.show(other.case, views.before_and_after(other))
 
     yield Heading("Relevant log output")
-    steps = [
-        f"{short(step.revision)} ({step.level or 'no'} build): {step.summary}"
-        for step in result.path
-    ]
-    yield Code("\n".join([*steps, *(f"note: {note}" for note in result.notes)]))
+    log = [f"{short(it.revision)} ({it.level or 'no'} build): {it.summary}" for it in result.path]
+    yield Code("\n".join([*log, *(f"note: {note}" for note in result.notes)]))

@@ -26,7 +26,7 @@ class Code:
     text: str
     language: str = ""
     exact: bool = False
-    """It is a prompt or source code, so a published report must not rewrite what looks private."""
+    """A published report must not rewrite a prompt or source code, however private it looks."""
 
 
 @dataclass(frozen=True)

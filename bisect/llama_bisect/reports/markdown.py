@@ -12,7 +12,7 @@ _OUR_LINK = re.compile(r"https://github\.com/[\w./-]+")
 
 
 def _plain(text: str) -> str:
-    """No backslash stops GitHub from notifying `@name`, but a code span does."""
+    """Escape text. Only a code span, and no backslash, stops GitHub from notifying `@name`."""
     special = r"(?<![A-Za-z0-9])(@[\w@/-]+)|[\\`*_\[\]<>|~#$]|&(?=\S)|^[-+=]"
     return re.sub(special, lambda m: f"`{m[1]}`" if m[1] else f"\\{m[0]}", printable(text))
 

@@ -1,7 +1,7 @@
 """What each result says, as blocks that any format can show, and the choice of the format."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from llama_bisect.inputs.cases import Kind
 from llama_bisect.quoting import code_points, counted, quoted
@@ -24,11 +24,16 @@ _TITLES = {
     "timeout": "A hang",
     "error": "An error",
 }
+_DISPUTED = "Set apart: the model's own file agrees with llama.cpp, and transformers does not"
 _VERDICTS = {
     "good": "Good: every case is right.",
     "bad": "Bad.",
     "skip": "Skip: this tree cannot be tested.",
 }
+
+
+def _title(finding: Finding) -> str:
+    return _TITLES.get(finding.kind, finding.kind)
 
 
 def _cases(finding: Finding) -> str:
@@ -49,25 +54,6 @@ def _finding(result: Audit, finding: Finding, whole: bool) -> Iterator[Block]:
         yield Code(finding.upstream_command, users_shell().language)
 
 
-def _briefly(findings: Sequence[Finding]) -> Table:
-    rows = [
-        [_TITLES.get(each.kind, each.kind), each.cause, quoted(each.case.text, 40), _cases(each)]
-        for each in findings
-    ]
-    return Table(["Kind", "Cause", "Input", "Cases"], rows, literal=2)
-
-
-def _disputed(result: Audit) -> Iterator[Block]:
-    yield Heading(
-        "Set apart: the model's own file agrees with llama.cpp, and transformers does not"
-    )
-    rows = [
-        [quoted(each.case.text, 40), each.expected.detail.removeprefix("but "), _cases(each)]
-        for each in result.disputed
-    ]
-    yield Table(["Input", "Who agrees", "Cases"], rows, literal=0)
-
-
 def _audit(result: Audit, whole: bool) -> Iterator[Block]:
     subject, cases = f"{result.subject} ({result.level} build)", counted(result.cases, "case")
     if result.findings:
@@ -80,13 +66,18 @@ def _audit(result: Audit, whole: bool) -> Iterator[Block]:
     yield Facts([("model", result.model), ("llama.cpp commit", result.commit)])
     shown = result.findings if whole else result.findings[:_MOST_FINDINGS]
     for number, finding in enumerate(shown, 1):
-        title = _TITLES.get(finding.kind, finding.kind)
-        yield Heading(f"{number}. {title}: {finding.cause} ({_cases(finding)})")
+        yield Heading(f"{number}. {_title(finding)}: {finding.cause} ({_cases(finding)})")
         yield from _finding(result, finding, whole)
     if rest := result.findings[len(shown) :]:
-        yield from (Heading("Rarer findings"), _briefly(rest))
+        rows = [[_title(it), it.cause, quoted(it.case.text, 40), _cases(it)] for it in rest]
+        yield Heading("Rarer findings")
+        yield Table(["Kind", "Cause", "Input", "Cases"], rows, literal=2)
     if result.disputed:
-        yield from _disputed(result)
+        rows = [
+            [quoted(it.case.text, 40), it.expected.detail.removeprefix("but "), _cases(it)]
+            for it in result.disputed
+        ]
+        yield from (Heading(_DISPUTED), Table(["Input", "Who agrees", "Cases"], rows, literal=0))
 
 
 def _comparison(result: Comparison) -> Iterator[Block]:
@@ -98,7 +89,7 @@ def _comparison(result: Comparison) -> Iterator[Block]:
 
 
 def page(result: Result, whole: bool) -> list[Block]:
-    """`whole` adds what a file has room for and a terminal has not."""
+    """Turn a result into blocks. `whole` adds what a file has room for and a terminal has not."""
     blocks: list[Block] = []
     if isinstance(result, Bisection):
         blocks += bisection_page(result, whole)
@@ -115,7 +106,7 @@ def page(result: Result, whole: bool) -> list[Block]:
 
 
 def render(result: Result, form: str = "text") -> str:
-    """`form` is `text`, `md` or `html`. In Markdown, a culprit takes upstream's bug form."""
+    """Render as `text`, `md` or `html`. In Markdown, a culprit takes upstream's bug form."""
     if form == "md":
         if isinstance(result, Bisection) and result.culprit:
             return to_markdown(made_public(bug_form(result, result.culprit)))

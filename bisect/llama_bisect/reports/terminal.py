@@ -6,30 +6,20 @@ from collections.abc import Iterable
 
 from rich import box
 from rich.console import Console
-from rich.table import Table as RichTable
+from rich.table import Table
 from rich.text import Text
 
 from llama_bisect.quoting import printable, quoted
+from llama_bisect.reports import document
 from llama_bisect.reports.align import Token
-from llama_bisect.reports.document import (
-    Block,
-    Code,
-    Facts,
-    Heading,
-    Paragraph,
-    Samples,
-    Strip,
-    Table,
-    Tokens,
-)
 
 _MOST_ROWS, _MOST_TOKENS = 40, 16
 _AXIS = 40  # characters
 _DIFF_STYLES = {"+": "green", "-": "red"}
 
 
-def _table(header: Iterable[str]) -> RichTable:
-    table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+def _table(header: Iterable[str]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for name in header:
         table.add_column(Text(printable(name)), overflow="fold")
     return table
@@ -45,7 +35,7 @@ def _cell(tokens: tuple[Token, ...]) -> Text:
     return Text("\n".join(lines))
 
 
-def _tokens(block: Tokens) -> RichTable:
+def _tokens(block: document.Tokens) -> Table:
     table = _table(["", *block.names])
     for row in block.rows.excerpt(_MOST_ROWS if len(block.names) > 1 else 10 * _MOST_ROWS):
         if isinstance(row, int):
@@ -56,7 +46,7 @@ def _tokens(block: Tokens) -> RichTable:
     return table
 
 
-def _drawn(strip: Strip) -> str:
+def _drawn(strip: document.Strip) -> str:
     """Draw a rate as a bar. Otherwise a dot is a run, a colon several, and a stroke the median."""
     if not strip.places:
         return "#" * math.ceil(strip.middle * _AXIS)
@@ -66,7 +56,7 @@ def _drawn(strip: Strip) -> str:
     return "".join(marks)
 
 
-def _samples(block: Samples) -> RichTable:
+def _samples(block: document.Samples) -> Table:
     axis = block.low + block.high.rjust(_AXIS - len(block.low))
     table = _table(["Revision", axis, block.quantity])
     for strip in block.strips:
@@ -75,29 +65,30 @@ def _samples(block: Samples) -> RichTable:
     return table
 
 
-def show(blocks: Iterable[Block], console: Console) -> None:
+def show(blocks: Iterable[document.Block], console: Console) -> None:
     def line(*parts: str | tuple[str, str]) -> None:
         console.print(Text.assemble(*parts), soft_wrap=True)
 
     for block in blocks:
-        if isinstance(block, Heading):
-            line("\n", (printable(block.text), "bold cyan"))
-        elif isinstance(block, Paragraph):
-            line((printable(block.text), "bold" if block.strong else ""))
-        elif isinstance(block, Facts):
-            width = max((len(printable(name)) for name, _ in block.items), default=0)
-            for name, value in block.items:
-                line((f"  {printable(name):<{width}}  ", "dim"), printable(value))
-        elif isinstance(block, Code):
-            styles = _DIFF_STYLES if block.language == "diff" else {}
-            for text in block.text.split("\n"):
-                line("  ", (printable(text), styles.get(text[:1], "")))
-        elif isinstance(block, Table):
-            table = _table(block.header)
-            for row in block.rows:
-                table.add_row(*(Text(printable(cell)) for cell in row))
-            console.print(table)
-        elif isinstance(block, Samples):
-            console.print("", _samples(block))
-        elif isinstance(block, Tokens):
-            console.print("", _tokens(block), "")
+        match block:
+            case document.Heading(text):
+                line("\n", (printable(text), "bold cyan"))
+            case document.Paragraph(text, strong):
+                line((printable(text), "bold" if strong else ""))
+            case document.Facts(items):
+                width = max((len(printable(name)) for name, _ in items), default=0)
+                for name, value in items:
+                    line((f"  {printable(name):<{width}}  ", "dim"), printable(value))
+            case document.Code(code, language):
+                styles = _DIFF_STYLES if language == "diff" else {}
+                for text in code.split("\n"):
+                    line("  ", (printable(text), styles.get(text[:1], "")))
+            case document.Table(header, rows):
+                table = _table(header)
+                for row in rows:
+                    table.add_row(*(Text(printable(cell)) for cell in row))
+                console.print(table)
+            case document.Samples():
+                console.print("", _samples(block))
+            case document.Tokens():
+                console.print("", _tokens(block), "")

@@ -8,30 +8,20 @@ from llama_bisect.aspects import DECODED, EXIT_STATUS, FAILURE, IDS, OUTPUT, PRO
 from llama_bisect.inputs.cases import Case, Kind
 from llama_bisect.observations import Observation
 from llama_bisect.oracles.output.logits import LOGITS, Candidate, Inference
-from llama_bisect.oracles.tokens.facts import (
-    PER_TOKEN,
-    STOP_TOKENS,
-    VOCABULARY_FACTS,
-    differences,
-    tokens_of,
-    worded,
-)
+from llama_bisect.oracles.tokens import facts as vocabulary
 from llama_bisect.quoting import counted, printable, quoted, visible
 from llama_bisect.reports.align import Alignment
 from llama_bisect.reports.document import Block, Code, Facts, Heading, Paragraph, Table, Tokens
-from llama_bisect.results import Change, Column
+from llama_bisect.results import Change, Column, Explanation
 
 Sides = Sequence[tuple[str, Observation]]
 """One case as several named sides saw it."""
+Inferences = Sequence[tuple[str, Inference]]
 
-_MOST_CASES, _LOG_LINES = 20, 15
-_MOST_IDS = 100
+_MOST_CASES, _MOST_IDS = 20, 100
 _MOST_ROWS = 200  # a GitHub issue holds 65,536 characters
-_MARK = " ≠ "
-_LONGEST_TEXT = 600
-
-Named = Sequence[tuple[str, Inference]]
-_MOST_LINES, _LINES_OF_A_SAMPLE, _LONGEST = 120, 12, 400
+_LINES_OF_A_DIFF, _LINES_OF_A_LOG, _LINES_OF_A_SAMPLE = 120, 15, 12
+_LONGEST_LINE, _LONGEST_GENERATION = 400, 600
 
 
 def _summary(seen: Observation) -> str:
@@ -45,72 +35,36 @@ def _summary(seen: Observation) -> str:
     return text
 
 
-def _decodings(sides: Sides) -> list[tuple[str, str]]:
-    """The decoded texts, if they are what differs."""
-    decoded = [
-        (name, seen.ids, seen.values[DECODED]) for name, seen in sides if DECODED in seen.values
-    ]
-    same_ids = len({ids for _, ids, _ in decoded}) == 1
-    same_text = len({text for _, _, text in decoded}) == 1
-    if same_ids and not same_text:
-        return [(f"{name} decodes", quoted(text)) for name, _, text in decoded]
-    return []
-
-
 def _aligned(case: Case, sides: Sides) -> Iterator[Block]:
-    summaries = [(name, _summary(seen)) for name, seen in sides]
-    yield Facts([("input", quoted(case.text)), *summaries, *_decodings(sides)])
+    facts = [("input", quoted(case.text)), *((name, _summary(seen)) for name, seen in sides)]
+    decoded = [(name, seen) for name, seen in sides if DECODED in seen.values]
+    same_ids = len({seen.ids for _, seen in decoded}) == 1
+    if same_ids and len({seen.values[DECODED] for _, seen in decoded}) > 1:
+        facts += [(f"{name} decodes", quoted(seen.values[DECODED])) for name, seen in decoded]
+    yield Facts(facts)
     if any(seen.pieces for _, seen in sides):
         names = [name for name, seen in sides if seen.ok]
         yield Tokens(names, Alignment(case.text, [seen for _, seen in sides if seen.ok]))
 
 
 def _vocabularies(sides: Sides) -> Iterator[Block]:
-    """Each side against the first that has loaded."""
-    lines = [(name, seen.summary) for name, seen in sides if VOCABULARY_FACTS not in seen.values]
-    loaded = [(name, seen) for name, seen in sides if VOCABULARY_FACTS in seen.values]
-    accounts = [seen.values[VOCABULARY_FACTS] for _, seen in loaded]
+    """Compare each side's vocabulary with that of the first side that has loaded."""
+    key = vocabulary.VOCABULARY_FACTS
+    lines = [(name, seen.summary) for name, seen in sides if key not in seen.values]
+    loaded = [(name, seen) for name, seen in sides if key in seen.values]
+    accounts = [seen.values[key] for _, seen in loaded]
     for name, seen in loaded[1:]:
-        found = differences(loaded[0][1], seen) or [f"as {loaded[0][0]}"]
+        found = vocabulary.differences(loaded[0][1], seen) or [f"as {loaded[0][0]}"]
         lines += [(name, line) for line in found]
     for name, value in accounts[0].items() if len(loaded) == 1 else ():
-        if name not in PER_TOKEN:
-            is_a_set = name == STOP_TOKENS
-            lines.append((name, tokens_of(value, accounts[0]) if is_a_set else worded(value)))
+        if name == vocabulary.STOP_TOKENS:
+            lines.append((name, vocabulary.tokens_of(value, accounts[0])))
+        elif name not in vocabulary.PER_TOKEN:
+            lines.append((name, vocabulary.worded(value)))
     stated = dict.fromkeys(name for facts in accounts for name in facts)
     if unshared := [name for name in stated if not all(name in facts for facts in accounts)]:
         lines.append(("not stated by all", ", ".join(unshared)))
     yield Facts(lines)
-
-
-def _table(title: str, seen: Observation, start: int) -> Iterator[Block]:
-    yield Paragraph(f"{title} ({seen.summary}):")
-    indexes = range(len(seen.ids))[start : start + _MOST_ROWS]
-    if indexes:
-        pieces = seen.pieces
-        rows = [[str(i), str(seen.ids[i]), visible(pieces[i]) if pieces else ""] for i in indexes]
-        yield Table(["Index", "Token ID", "Token Text"], rows, literal=2)
-
-
-def _first_shown(change: Change) -> int:
-    """The index at which tables that are too long to show whole begin."""
-    if max(len(change.before.ids), len(change.after.ids)) <= _MOST_ROWS:
-        return 0
-    same = 0
-    for row in Alignment(change.case.text, [change.before, change.after]):
-        if row.differs:
-            return max(0, same - 5)
-        same += len(row.cells[0])
-    return 0
-
-
-def _as_tables(change: Change, place: str) -> Iterator[Block]:
-    yield Facts([("input", quoted(change.case.text, 2000))])
-    start = _first_shown(change)
-    yield from _table(f"Tokenization before {place}", change.before, start)
-    yield from _table(f"Tokenization after {place}", change.after, start)
-    if change.before.ids == change.after.ids:
-        yield from _aligned(change.case, [("before", change.before), ("after", change.after)])
 
 
 def _standing(inference: Inference) -> str:
@@ -120,43 +74,25 @@ def _standing(inference: Inference) -> str:
     return f"{inference.agreement}: divergence {paths}"
 
 
-def _first_difference(named: Named) -> int | None:
-    for index, steps in enumerate(zip(*(inference.steps for _, inference in named), strict=False)):
-        if len({step[0].id for step in steps}) > 1:
-            return index
-    return None
-
-
 def _text(steps: Sequence[Sequence[Candidate]]) -> str:
-    return quoted(b"".join(step[0].piece for step in steps), _LONGEST_TEXT)
+    return quoted(b"".join(step[0].piece for step in steps), _LONGEST_GENERATION)
 
 
-def _candidates(named: Named, index: int) -> Iterator[Block]:
-    yield Paragraph(f"They part at generated token {index + 1}, marked ≠. Its likeliest:")
-    columns = [
-        [
-            f"{token.probability:6.1%} {token.id} {quoted(token.piece)}"
-            for token in inference.steps[index]
-        ]
-        for _, inference in named
-    ]
+def _generations(named: Inferences) -> Iterator[Block]:
+    steps = enumerate(zip(*(inference.steps for _, inference in named), strict=False))
+    at = next((index for index, step in steps if len({side[0].id for side in step}) > 1), None)
+    if at is None:
+        yield Facts([("all generate" if len(named) > 1 else "generates", _text(named[0][1].steps))])
+        return
+    facts, columns = [], []
+    for name, inference in named:
+        shared, rest = inference.steps[:at], inference.steps[at:]
+        facts.append((f"{name} generates", f"{_text(shared)} ≠ {_text(rest)}"))
+        columns.append([f"{it.probability:6.1%} {it.id} {quoted(it.piece)}" for it in rest[0]])
+    yield Facts(facts)
+    yield Paragraph(f"They part at generated token {at + 1}, marked ≠. Its likeliest:")
     rows = [[str(rank), *cells] for rank, cells in enumerate(zip(*columns, strict=False), 1)]
     yield Table(["Rank", *(name for name, _ in named)], rows)
-
-
-def _generations(named: Named) -> Iterator[Block]:
-    index = _first_difference(named)
-    if index is None:
-        who = "all generate" if len(named) > 1 else "generates"
-        yield Facts([(who, _text(named[0][1].steps))])
-        return
-    yield Facts(
-        [
-            (f"{name} generates", _text(seen.steps[:index]) + _MARK + _text(seen.steps[index:]))
-            for name, seen in named
-        ]
-    )
-    yield from _candidates(named, index)
 
 
 def _outputs(case: Case, sides: Sides) -> Iterator[Block]:
@@ -183,18 +119,18 @@ def _outputs(case: Case, sides: Sides) -> Iterator[Block]:
 
 
 def text_diff(before: tuple[str, bytes], after: tuple[str, bytes]) -> Iterator[Code]:
-    """Of two named texts."""
+    """Compare two named texts line by line, and yield nothing if they are equal."""
     (old_name, old_text), (new_name, new_text) = before, after
     old, new = _lines(old_text), _lines(new_text)
     same = 0
     while same < min(len(old), len(new)) and old[same] == new[same]:
         same += 1
-    window = slice(max(0, same - 2), same + 10 * _MOST_LINES)  # difflib is quadratic
+    window = slice(max(0, same - 2), same + 10 * _LINES_OF_A_DIFF)  # difflib is quadratic
     diff = difflib.unified_diff(old[window], new[window], old_name, new_name, n=2, lineterm="")
     lines = ["…" if line.startswith("@@") else line for line in diff]
     del lines[2:3]  # only a gap between two hunks is marked
     if lines:
-        yield _excerpt(lines, _MOST_LINES, "diff", old[window.stop :] != new[window.stop :])
+        yield _excerpt(lines, _LINES_OF_A_DIFF, "diff", old[window.stop :] != new[window.stop :])
 
 
 def _lines(text: bytes) -> list[str]:
@@ -202,7 +138,7 @@ def _lines(text: bytes) -> list[str]:
 
 
 def _excerpt(lines: list[str], most: int, language: str = "", goes_on: bool = False) -> Code:
-    shown = [line if len(line) <= _LONGEST else line[:_LONGEST] + "…" for line in lines[:most]]
+    shown = [line[:_LONGEST_LINE] + ("…" if line[_LONGEST_LINE:] else "") for line in lines[:most]]
     if goes_on or len(lines) > most:
         shown.append("… and more; --json has it all")
     return Code("\n".join(shown), language)
@@ -259,7 +195,7 @@ def show(case: Case, sides: Sides) -> Iterator[Block]:
 
 
 def _plainly(sides: Sides) -> Iterator[Block]:
-    """For failures, and for the aspects of an oracle that has no view of its own."""
+    """List failures, and the aspects of an oracle that has no view of its own."""
     facts = [(name, seen.summary) for name, seen in sides]
     for name, seen in sides:
         facts += [(f"{name}: {it.name}", str(seen.get(it))) for it in seen.aspects if it != FAILURE]
@@ -267,18 +203,44 @@ def _plainly(sides: Sides) -> Iterator[Block]:
     yield from _server_logs(sides)
 
 
-def show_in_issue(change: Change, place: str) -> Iterator[Block]:
-    """As upstream's bug form wants it. `place` names the culprit."""
+def before_and_after(change: Change | Explanation) -> Sides:
+    return [("before", change.before), ("after", change.after)]
+
+
+def _first_shown(change: Change) -> int:
+    """Choose the index at which to begin tables that are too long to show whole."""
+    if max(len(change.before.ids), len(change.after.ids)) <= _MOST_ROWS:
+        return 0
+    same = 0
+    for row in Alignment(change.case.text, [change.before, change.after]):
+        if row.differs:
+            return max(0, same - 5)
+        same += len(row.cells[0])
+    return 0
+
+
+def show_in_issue(change: Change, culprit: str) -> Iterator[Block]:
+    """Show a change as upstream's bug form wants it, which for tokens is a table for each side."""
     keys = change.before.values.keys() | change.after.values.keys()
-    if change.case.kind == Kind.TEXT and IDS in keys and LOGITS not in keys:
-        return _as_tables(change, place)
-    return show(change.case, [("before", change.before), ("after", change.after)])
+    if change.case.kind != Kind.TEXT or IDS not in keys or LOGITS in keys:
+        yield from show(change.case, before_and_after(change))
+        return
+    yield Facts([("input", quoted(change.case.text, 2000))])
+    start = _first_shown(change)
+    for when, seen in before_and_after(change):
+        yield Paragraph(f"Tokenization {when} {culprit} ({seen.summary}):")
+        ids, pieces = seen.ids, seen.pieces
+        if indexes := range(len(ids))[start : start + _MOST_ROWS]:
+            rows = [[str(i), str(ids[i]), visible(pieces[i]) if pieces else ""] for i in indexes]
+            yield Table(["Index", "Token ID", "Token Text"], rows, literal=2)
+    if change.before.ids == change.after.ids:
+        yield from _aligned(change.case, before_and_after(change))
 
 
 def side_by_side(
     cases: Sequence[Case], columns: Sequence[Column], differing: Sequence[int] = ()
 ) -> Iterator[Block]:
-    """If any cases differ, only those are shown."""
+    """Show the cases that differ, or all of them if none does."""
     if len(cases) > 1 and len(columns) > 1:
         yield Paragraph(f"{len(differing)} of {len(cases)} cases differ.", strong=True)
     shown = (differing or range(len(cases)))[:_MOST_CASES]
@@ -293,6 +255,6 @@ def side_by_side(
         yield Paragraph(f"Not shown: {rest}. --json has them all.")
     for column in columns:
         if column.probe.log:
-            lines = column.probe.log.splitlines()[-_LOG_LINES:]
+            lines = column.probe.log.splitlines()[-_LINES_OF_A_LOG:]
             yield Paragraph(f"The end of the log of {column.name}:")
             yield Code("\n".join(line[:300] for line in lines))
