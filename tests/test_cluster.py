@@ -13,8 +13,7 @@ import pytest
 
 import llama_bisect
 from llama_bisect.cluster import sending
-from llama_bisect.cluster.messages import Lacking, Reply
-from llama_bisect.cluster.receiving import Blobs, Unpacker, pack_reply
+from llama_bisect.cluster.sending import Blobs, Lacking, Reply, Unpacker, pack_reply
 from llama_bisect.inputs.model import ModelFile
 from llama_build import Tree
 from llama_build.tree import EXECUTABLE, File

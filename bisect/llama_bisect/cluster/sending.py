@@ -1,31 +1,60 @@
-"""Pack work for a worker. Trees, models and builds go by name, and their contents only if asked."""
+"""Send work to a worker, and its reply back.
+
+Trees, models and builds go by name. Their contents follow as blobs, if the worker lacks them.
+"""
 
 import io
 import pickle
-from collections import defaultdict
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+import zipfile
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from llama_bisect.cluster.messages import Order, Reply
 from llama_bisect.inputs.model import ModelFile
+from llama_bisect.observations import Job, Needs
 from llama_bisect.providers.base import Outbox
-from llama_build import Build, Host, Tree
+from llama_build import Build, Cache, Host, Level, Tree
 from llama_build.cache import digest
-from llama_build.tree import Store
+from llama_build.tree import File, Store
 
 _PARCEL = 8 << 20  # bytes; it passes through the scheduler, which does nothing else meanwhile
+Blob = tuple[str, bytes]  # its id and its contents
+
+
+@dataclass(frozen=True)
+class Order:
+    """All that a worker needs to get one build."""
+
+    job: Job
+    needs: Needs
+    level: Level
+    hints: tuple[str, ...]
+    """Names by which to find a worker that has this build, or one much like it."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    value: Any = None
+    error: Exception | None = None
+    counts: Counter[str] = field(default_factory=Counter)
+    files: dict[str, bytes] = field(default_factory=dict)
+    """The files that the work left in its `Outbox`."""
+
+
+class Lacking(Exception):
+    """The worker must first be sent the blobs whose ids are the one argument."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class RemoteBuild(Build):
-    """One that lies on a worker, so that its files cannot be opened here."""
+    """A build that lies on a worker, so that its files cannot be opened here."""
 
     order: Order
-    worker: str
-    read: set[str] | None
+    worker: str = ""
+    read: set[str] | None = None
 
     @property
     def key(self) -> str:
@@ -36,14 +65,12 @@ class RemoteBuild(Build):
         return self.read
 
 
-def _read_piece(
-    model: ModelFile, path: Path, offset: int, ids: Collection[str]
-) -> list[tuple[str, bytes]]:
+def _read_piece(model: ModelFile, path: Path, at: int, ids: Collection[str]) -> Iterator[Blob]:
     with path.open("rb") as file:
-        file.seek(offset)
+        file.seek(at)
         data = file.read(_PARCEL)
     model.require_unchanged()
-    return [(blob, data) for blob in ids]
+    return ((blob, data) for blob in ids)
 
 
 class Package(pickle.Pickler):
@@ -101,7 +128,7 @@ class Package(pickle.Pickler):
             yield parcel
 
     def open_reply(self, data: bytes) -> Reply:
-        """A model in it is ours again, and its files are put into our outbox."""
+        """Models in the reply become our own copies again, and its files go into our outbox."""
         models = self._models
 
         class Reader(pickle.Unpickler):
@@ -115,3 +142,95 @@ class Package(pickle.Pickler):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(contents)
         return reply
+
+
+class Blobs:
+    """The contents that a worker has been sent. Each parcel of them is an entry of its cache."""
+
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self._parcel_of = {
+            blob: key for key in cache.keys("parcels") for blob in cache.peek("parcels", key) or ()
+        }
+
+    def add(self, parcel: Mapping[str, bytes]) -> None:
+        def write(folder: Path) -> list[str]:
+            with zipfile.ZipFile(folder / "blobs.zip", "w") as archive:
+                for blob, data in parcel.items():
+                    archive.writestr(blob, data)
+            return list(parcel)
+
+        key = digest(sorted(parcel))
+        self._cache.ensure("parcels", key, write)
+        self._parcel_of |= dict.fromkeys(parcel, key)
+
+    def require(self, ids: Collection[str]) -> None:
+        """Raise `Lacking` unless all are here. From then on they cannot be evicted."""
+        keys = {self._parcel_of[blob] for blob in ids if blob in self._parcel_of}
+        sound = {key for key in keys if self._cache.get("parcels", key)}
+        if lacking := [blob for blob in ids if self._parcel_of.get(blob) not in sound]:
+            raise Lacking(list(dict.fromkeys(lacking)))
+
+    def read(self, ids: Collection[str]) -> Iterator[Blob]:
+        by_parcel = defaultdict(list)
+        for blob in ids:
+            by_parcel[self._parcel_of[blob]].append(blob)
+        for key, blobs in by_parcel.items():
+            with zipfile.ZipFile(self._cache.folder_of("parcels") / key / "blobs.zip") as archive:
+                yield from ((blob, archive.read(blob)) for blob in blobs)
+
+    def take(self, blob: str) -> bytes:
+        """Read a blob and drop its parcel, so that a model never takes twice its size on disk."""
+        [(_, data)] = self.read([blob])
+        entry = self._cache.get("parcels", self._parcel_of[blob])
+        if entry and entry.facts[-1] == blob:
+            self._cache.discard(entry)
+        return data
+
+
+class Unpacker(pickle.Unpickler):
+    """Opens a `Package` on a worker. It may raise `Lacking`, or whatever getting a build does."""
+
+    def __init__(
+        self, data: bytes, host: Host, blobs: Blobs, build: Callable[[Order], Build], outbox: Path
+    ) -> None:
+        super().__init__(io.BytesIO(data))
+        self._host, self._blobs = host, blobs
+        self._makers: dict[str, Callable[..., object]] = {
+            "host": lambda: host,
+            "build": build,
+            "outbox": lambda: Outbox(outbox),
+            "tree": self._tree,
+            "model": self._model,
+        }
+
+    def persistent_load(self, reference: tuple[Any, ...]) -> object:
+        name, *details = reference
+        return self._makers[name](*details)
+
+    def _tree(self, files: Mapping[str, tuple[str, str]]) -> Tree:
+        self._blobs.require([blob for blob, _ in files.values()])
+        return Tree({path: File(*file, self._blobs.read) for path, file in files.items()})
+
+    def _model(
+        self, key: str, architecture: str, is_gguf: bool, pieces: Mapping[str, list[str]]
+    ) -> ModelFile:
+        def join(folder: Path) -> None:
+            self._blobs.require([blob for blobs in pieces.values() for blob in blobs])
+            for name, blobs in pieces.items():
+                with (folder / name).open("wb") as file:
+                    file.writelines(map(self._blobs.take, blobs))
+
+        folder = self._host.cache.ensure("models", digest(pieces), join).path
+        paths = [folder / name for name in pieces]
+        return ModelFile(paths[0], key, architecture, is_gguf).watching(paths)
+
+
+def pack_reply(reply: Reply) -> bytes:
+    class Packer(pickle.Pickler):
+        def persistent_id(self, obj: Any) -> str | None:
+            return obj.key if isinstance(obj, ModelFile) else None
+
+    buffer = io.BytesIO()
+    Packer(buffer).dump(reply)
+    return buffer.getvalue()

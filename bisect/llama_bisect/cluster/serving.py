@@ -3,31 +3,49 @@
 import contextlib
 import threading
 import time
-from collections import Counter
 from collections.abc import Iterator, Mapping
-from pathlib import Path
+from dataclasses import dataclass
+from functools import partial
 
-from llama_bisect.cluster.messages import (
-    SECONDS_OF_SILENCE,
-    Capability,
-    Expired,
-    Order,
-    Reply,
-    Session,
-)
-from llama_bisect.cluster.receiving import Blobs, Unpacker, pack_reply
+from llama_bisect.cluster.sending import Blobs, Order, Reply, Unpacker, pack_reply
 from llama_bisect.providers import Provider, open_provider
+from llama_bisect.settings import Settings
 from llama_bisect.version import version
 from llama_build import Build, Host, HostError, open_source
 from llama_build.cache import digest
 from llama_build.system.identity import identity
 
+_SECONDS_OF_SILENCE = 20  # after which a worker stops what it does for a run
 
-def _provider(host: Host, session: Session) -> Provider:
-    settings = session.settings
-    return open_provider(
-        host, settings, lambda: open_source(host, str(settings.repo), settings.backend)
-    )
+
+@dataclass(frozen=True)
+class Session:
+    """One run's claim on its workers."""
+
+    id: str
+    version: str
+    settings: Settings
+    """Only the settings that say how to get a build."""
+
+
+@dataclass(frozen=True)
+class Capability:
+    """What a worker can do for a session, on one backend."""
+
+    kind: str
+    """Workers of one kind have the same processor, GPU, system and compiler."""
+    versions: dict[str, str]
+    built: set[str]
+    """The `hints` of the orders that it has served."""
+
+
+class Expired(Exception):
+    """The worker took the run for dead, and stopped."""
+
+
+def _provider(host: Host, settings: Settings) -> Provider:
+    source = partial(open_source, host, str(settings.repo), settings.backend)
+    return open_provider(host, settings, source)
 
 
 class _Service:
@@ -39,13 +57,13 @@ class _Service:
         self.has_ended = threading.Event()
         self.busy = threading.Lock()
         threading.Thread(target=self._close_in_time, args=[session], daemon=True).start()
-        self.provider = _provider(self.host, session)
+        self.provider = _provider(self.host, session.settings)
         self.blobs = Blobs(self.host.cache)
         self._builds: dict[str, Build] = {}
 
     def _close_in_time(self, session: Session) -> None:
         while not self.has_ended.wait(1):
-            if time.monotonic() > self.last_heard + SECONDS_OF_SILENCE:
+            if time.monotonic() > self.last_heard + _SECONDS_OF_SILENCE:
                 self.has_ended.set()
         if _services.get(session.id) is self:
             del _services[session.id]
@@ -53,35 +71,19 @@ class _Service:
         with self.busy:
             self.host.close()
 
-    def _build(self, order: Order) -> Build:
-        if order.key not in self._builds:
+    def build(self, order: Order) -> Build:
+        lender = order.job.configured_as and order.job.configured_as.key
+        key = digest(order.hints, lender, order.level, order.needs)
+        if key not in self._builds:
             build = self.provider.build(order.job, order.needs, order.level)
             self.provider.require_device(build)
             for hint in order.hints:
                 self.host.cache.ensure("built", hint, lambda _: None)
-            self._builds[order.key] = build
-        return self._builds[order.key]
-
-    def perform(self, package: bytes) -> Reply:
-        with self.host.cache.temporary() as outbox:
-            try:
-                value = Unpacker(package, self.host, self.blobs, self._build, outbox).load()()
-            except Exception as error:  # the run raises it, as if it had happened there
-                return Reply(error=error, counts=self._take_counts())
-            return Reply(value, counts=self._take_counts(), files=_contents(outbox))
-
-    def _take_counts(self) -> Counter[str]:
-        counts = self.host.counts.copy()
-        self.host.counts.clear()
-        return counts
+            self._builds[key] = build
+        return self._builds[key]
 
 
 _services: dict[str, _Service] = {}
-
-
-def _contents(folder: Path) -> dict[str, bytes]:
-    files = filter(Path.is_file, folder.rglob("*"))
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
 @contextlib.contextmanager
@@ -108,12 +110,10 @@ def _serving(session: Session) -> Iterator[_Service]:
 def capability(session: Session, backend: str) -> Capability:
     """Raises `BuildError` if this machine cannot serve. It waits for no other run's work."""
     with Host() as host:
-        provider = _provider(host, session)
+        provider = _provider(host, session.settings)
         provider.prepare([backend])
-        versions = provider.versions
-        return Capability(
-            digest(identity(backend), versions), versions, set(host.cache.keys("built"))
-        )
+        kind = digest(identity(backend), provider.versions)
+        return Capability(kind, provider.versions, set(host.cache.keys("built")))
 
 
 def receive(session: Session, parcel: Mapping[str, bytes]) -> None:
@@ -122,8 +122,18 @@ def receive(session: Session, parcel: Mapping[str, bytes]) -> None:
 
 
 def perform(session: Session, package: bytes) -> bytes:
-    with _serving(session) as service:
-        return pack_reply(service.perform(package))
+    with _serving(session) as service, service.host.cache.temporary() as outbox:
+        try:
+            work = Unpacker(package, service.host, service.blobs, service.build, outbox).load()
+            reply = Reply(work())
+            for path in outbox.rglob("*"):
+                if path.is_file():
+                    reply.files[path.relative_to(outbox).as_posix()] = path.read_bytes()
+        except Exception as error:  # the run raises it, as if it had happened there
+            reply = Reply(error=error)
+        reply.counts.update(service.host.counts)
+        service.host.counts.clear()
+        return pack_reply(reply)
 
 
 def keep_alive(session_id: str) -> None:

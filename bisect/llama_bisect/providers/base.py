@@ -8,7 +8,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from llama_bisect.observations import Job, Needs
-from llama_build import Build, Level, Patch, Tree
+from llama_bisect.settings import Settings
+from llama_build import Build, Host, Level, Patch, Tree
+from llama_build.cache import digest
+from llama_build.devices import Devices
 
 T = TypeVar("T")
 
@@ -23,7 +26,16 @@ class Outbox:
 class Provider(ABC):
     has_sources = True
     patches: Sequence[Patch] = ()
-    """Those that every revision gets."""
+    """The patches that every revision gets."""
+
+    def __init__(self, host: Host, settings: Settings) -> None:
+        self._host, self._settings, self._devices = host, settings, Devices(host)
+
+    def _hint_prefix(self, full: bool, backend: str | None = None) -> str:
+        """With a revision after it, the key under which a cache notes that it has been built."""
+        kind = (backend or self._settings.backend, full, self._settings.watch)
+        texts = [patch.text for patch in self.patches]
+        return digest(kind, sorted(self._settings.defines.items()), texts)[:12] + "-"
 
     @abstractmethod
     def prepare(self, backends: Iterable[str] = ()) -> None:
@@ -45,26 +57,26 @@ class Provider(ABC):
     def already_built(self, full: bool) -> set[str]:
         """Revisions that probably cost nothing to observe."""
 
-    @abstractmethod
     def require_device(self, build: Build) -> None:
         """Raise `HostError` if the build would fall back to the CPU."""
+        self._devices.require(build)
 
     def anticipate(self, revisions: Sequence[str]) -> None:  # noqa: B027
-        """These may be asked for after the next one."""
+        """Hear which revisions may be asked for after the next one."""
 
     @abstractmethod
     def cli_is_a_chat(self, revision: str) -> bool: ...
 
     @property
     def versions(self) -> dict[str, str]:
-        """Of what the builds were made with."""
+        """The versions of the tools that made the builds."""
         return {}
 
     # Where the builds are. Unless a cluster has them, that is here.
 
     @property
     def local(self) -> "Provider":
-        """The one whose builds are on this machine."""
+        """The provider whose builds are on this machine."""
         return self
 
     @property

@@ -7,29 +7,18 @@ from llama_bisect.observations import Job, Needs
 from llama_bisect.providers.base import Provider
 from llama_bisect.settings import Settings
 from llama_build import Build, Builder, BuildOptions, Host, Level, Patch, Source, Tree, upstream
-from llama_build.cache import digest
-from llama_build.devices import Devices
 from llama_build.native.cuda import require_driver
 
 _TREES_KEPT = 8  # a step asks for the same few revisions several times
-
-
-def hint_prefix(
-    settings: Settings, patches: Sequence[Patch], full: bool, backend: str | None
-) -> str:
-    """With a revision after it, the key under which the cache notes that it has been built."""
-    kind = (backend or settings.backend, full, settings.watch)
-    texts = [patch.text for patch in patches]
-    return digest(kind, sorted(settings.defines.items()), texts)[:12] + "-"
 
 
 class Compiled(Provider):
     """The source is opened only when a tree is wanted."""
 
     def __init__(self, host: Host, settings: Settings, source: Callable[[], Source]) -> None:
-        self._host, self._settings, self._source = host, settings, source
+        super().__init__(host, settings)
+        self._source = source
         self.patches = [Patch.read(path) for path in settings.patches]
-        self._devices = Devices(host)
         self._builders: dict[str, Builder] = {}
         self._tree_of = lru_cache(_TREES_KEPT)(lambda name: self._patched(source().tree(name)))
 
@@ -78,18 +67,15 @@ class Compiled(Provider):
             name=job.name,
         )
         if isinstance(job.subject, str) and not job.patch:
-            prefix = hint_prefix(self._settings, self.patches, level == Level.FULL, job.backend)
-            self._host.cache.ensure("built", prefix + job.subject, lambda _: None)
+            hint = self._hint_prefix(level == Level.FULL, job.backend) + job.subject
+            self._host.cache.ensure("built", hint, lambda _: None)
         return built
-
-    def require_device(self, build: Build) -> None:
-        self._devices.require(build)
 
     def cli_is_a_chat(self, revision: str) -> bool:
         return upstream.cli_is_a_chat(self._source().tree(revision))
 
     def already_built(self, full: bool) -> set[str]:
-        prefix = hint_prefix(self._settings, self.patches, full, None)
+        prefix = self._hint_prefix(full)
         return {key.removeprefix(prefix) for key in self._host.cache.keys("built", prefix)}
 
     def _patched(self, tree: Tree) -> Tree:

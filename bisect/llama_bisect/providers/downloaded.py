@@ -9,7 +9,6 @@ from llama_bisect.providers.base import Provider
 from llama_bisect.settings import Settings
 from llama_build import Build, Host, InputError, Level, Tree, Untestable, upstream
 from llama_build.backends import require_known
-from llama_build.devices import Devices
 from llama_build.native.cuda import require_driver
 from llama_build.prebuilt.base import Published, number_of
 
@@ -20,8 +19,8 @@ class Downloaded(Provider):
     has_sources = False
 
     def __init__(self, host: Host, settings: Settings, source: Published) -> None:
-        self._host, self._backend, self._source = host, settings.backend, source
-        self._devices = Devices(host)
+        super().__init__(host, settings)
+        self._backend, self._source = settings.backend, source
         self._upcoming: Sequence[str] = ()
         self._ahead: dict[str, Event] = {}
         compiling = {
@@ -84,9 +83,6 @@ class Downloaded(Provider):
     def _prefetch(self, revision: str, unwanted: Event) -> None:
         if not unwanted.is_set():
             self._source.prefetch(revision, self._backend, unwanted)
-
-    def require_device(self, build: Build) -> None:
-        self._devices.require(build)
 
     def already_built(self, full: bool) -> set[str]:
         return self._source.fetched(self._backend)
