@@ -5,8 +5,7 @@ import json
 import pytest
 
 from llama_bisect import InputError
-from llama_bisect.inputs.bench import read_bench
-from llama_bisect.inputs.metric import Metric
+from llama_bisect.inputs.metric import Metric, read_bench
 from support.command import cli
 from support.standins import FAULT, VOCAB, loading, tokenizing
 

@@ -5,8 +5,12 @@ import os
 import gguf
 import pytest
 
-from llama_bisect.inputs.gguf_metadata import read_entries, read_metadata
-from llama_bisect.inputs.gguf_writing import write_with_tiny_weights, write_without_tensors
+from llama_bisect.inputs.gguf_metadata import (
+    read_entries,
+    read_metadata,
+    write_with_tiny_weights,
+    write_without_tensors,
+)
 from support.command import FOX, cli
 from support.models import gguf_version_1, write_gguf
 from support.servers import serve

@@ -6,8 +6,7 @@ import pytest
 
 from llama_bisect import InputError, Lab, compare, timeline
 from llama_bisect.aspects import PROMPT
-from llama_bisect.inputs.chat import read_template
-from llama_bisect.inputs.dates import without_dates
+from llama_bisect.inputs.chat import read_template, without_dates
 from llama_bisect.oracles.template.conversations import CONVERSATIONS
 from support import examples
 from support.command import cli

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from llama_bisect.engine.observer import Observer
 from llama_bisect.inputs.cases import Case, Kind
 from llama_bisect.inputs.metric import Metric
-from llama_bisect.inputs.overrides import keys_in_library, refuse_unknown, unknown_keys
+from llama_bisect.inputs.settings import keys_in_library, refuse_unknown, unknown_keys
 from llama_bisect.observations import Job, Probe
 from llama_bisect.oracles.base import watched
 from llama_bisect.resources import Cases, Resources

@@ -1,4 +1,4 @@
-"""Render chat messages with a model's own template."""
+"""Read chats, render them with a model's own template, and take dates out of the prompts."""
 
 import json
 import re
@@ -26,6 +26,23 @@ _ID_KEYS = {
 }
 # What else a request can hold that would change its prompt.
 _NOT_RENDERED = ("tools", "chat_template_kwargs")
+
+_MONTH = (
+    r"(?:Jan(?:uary)?|Feb(?:ruary)?|Mar(?:ch)?|Apr(?:il)?|May|June?|July?|Aug(?:ust)?"
+    r"|Sep(?:tember)?|Oct(?:ober)?|Nov(?:ember)?|Dec(?:ember)?)"
+)
+_WEEKDAY = r"(?:(?:Mon|Tue|Tues|Wed|Wednes|Thu|Thurs|Fri|Sat|Satur|Sun)(?:day)?,? +)?"
+_DAY = (
+    rf"\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{{4}}|\d{{4}}年\d\d?月\d\d?日"
+    rf"|\d\d? {_MONTH},? \d{{4}}|{_MONTH} +\d\d?,? \d{{4}}"
+)
+_TIME = r"\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[AP]M)?"
+_MOMENT = re.compile(rf"(?<!\d)(?:{_WEEKDAY}(?:{_DAY})(?:(?:T|,? +|,? at ){_TIME})?|{_TIME})(?!\d)")
+
+
+def without_dates(prompt: str, request: str) -> str:
+    """Mask the dates and times that a template wrote. Those that the request holds stay."""
+    return _MOMENT.sub(lambda found: found[0] if found[0] in request else "[date]", prompt)
 
 
 def _is_message(value: Any) -> bool:

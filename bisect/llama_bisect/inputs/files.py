@@ -1,10 +1,12 @@
-"""Read a user's file, or say in one line why not."""
+"""Read a user's file, or say in one line why not; and find the JSON in a text."""
 
 import codecs
 import io
 import json
 import os
+import re
 import sys
+from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from llama_build import InputError
@@ -12,6 +14,7 @@ from llama_build import InputError
 StrPath = str | os.PathLike[str]
 
 _CHUNK = 1 << 20  # `read(n)` takes n bytes of memory, however short the file is
+_OBJECT_START = re.compile(r'\{\s*"')
 
 
 def _read_up_to(file: BinaryIO, name: StrPath, limit: int) -> bytes:
@@ -75,3 +78,19 @@ def parse_json(text: str, name: StrPath) -> list[tuple[int, Any]]:
             where, cause = getattr(error, "lineno", line), getattr(error, "msg", error)
             raise InputError(f"{name}, line {where}: not valid JSON ({cause})") from error
         values.append((line, value))
+
+
+def split_at_objects(text: str) -> Iterator[str | dict[str, Any]]:
+    """The outermost JSON objects in what a program printed, and the text around them."""
+    decoder, told, position = json.JSONDecoder(), 0, 0
+    while start := _OBJECT_START.search(text, position):
+        try:
+            found, position = decoder.raw_decode(text, start.start())
+        except json.JSONDecodeError as error:
+            position = max(error.pos, start.end())
+        except (RecursionError, ValueError):  # too deep, or a number too long, to be a reply
+            break
+        else:
+            yield from (text[told : start.start()], found)
+            told = position
+    yield text[told:]

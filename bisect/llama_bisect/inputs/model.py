@@ -14,8 +14,8 @@ from llama_bisect.inputs.gguf_metadata import (
     architecture,
     read_entries,
     read_metadata,
+    write_without_tensors,
 )
-from llama_bisect.inputs.gguf_writing import write_without_tensors
 from llama_bisect.inputs.model_names import FIRST_SHARD, Remote, find_model, shard_names
 from llama_build import Host, HostError, InputError
 from llama_build.cache import digest

@@ -6,8 +6,7 @@ import uuid
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from llama_bisect.inputs.gguf_metadata import Entries, entries_of
-from llama_bisect.inputs.gguf_writing import write_without_tensors
+from llama_bisect.inputs.gguf_metadata import Entries, entries_of, write_without_tensors
 from llama_bisect.inputs.model_names import Remote, shard_names
 from llama_build import Host, HostError, InputError
 from llama_build.cache import digest

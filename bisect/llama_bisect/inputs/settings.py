@@ -1,9 +1,11 @@
-"""`KEY=VALUE` arguments."""
+"""`KEY=VALUE` arguments, and a check for mistyped keys, which llama.cpp would silently ignore."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
+from difflib import get_close_matches
 
-from llama_build import InputError
+from llama_bisect.inputs.model import ModelFile
+from llama_build import Build, InputError
 
 Value = bool | int | float | str
 
@@ -36,3 +38,34 @@ def parse_value(text: str) -> Value:
         if re.fullmatch(pattern, text):
             return convert(text)
     raise InputError(f"{text!r} is not a value of type {name}")
+
+
+def keys_in_library(build: Build) -> set[str]:
+    """Its strings that look like keys of metadata, with `%s` for an architecture."""
+    data = build.library.read_bytes() if build.library.exists() else b""
+    return {key.decode() for key in re.findall(rb"((?:%s|\b\w{1,40})(?:\.\w+)+)\0", data)}
+
+
+def _usual_keys(model: ModelFile) -> set[str]:
+    from gguf import Keys
+
+    groups = [group for group in vars(Keys).values() if isinstance(group, type)]
+    keys = {key for group in groups for key in vars(group).values() if isinstance(key, str)}
+    return {key.replace("{arch}", "%s") for key in keys} | model.metadata().keys()
+
+
+def unknown_keys(
+    overrides: Mapping[str, object], model: ModelFile, in_libraries: Collection[str]
+) -> dict[str, list[str]]:
+    """Each key that neither the model, GGUF's own list nor a library has, with the nearest."""
+    architecture = str(overrides.get("general.architecture", model.architecture))
+    known = {key.replace("%s", architecture) for key in (*_usual_keys(model), *in_libraries)}
+    return {key: get_close_matches(key, known, 1) for key in overrides if key not in known}
+
+
+def refuse_unknown(
+    overrides: Mapping[str, object], model: ModelFile, in_libraries: Collection[str]
+) -> None:
+    for key, nearest in unknown_keys(overrides, model, in_libraries).items():
+        hint = f": did you mean {nearest[0]}?" if nearest else ""
+        raise InputError(f"neither the model nor llama.cpp knows the key {key} of --override{hint}")

@@ -13,7 +13,7 @@ from typing import Any
 
 from llama_bisect.aspects import DECODED, IDS, PIECES, PROMPT, Key
 from llama_bisect.inputs.cases import Case, Kind
-from llama_bisect.inputs.dates import without_dates
+from llama_bisect.inputs.chat import without_dates
 from llama_bisect.inputs.gguf_metadata import Metadata
 from llama_bisect.observations import Observation, Outcome, Probe
 from llama_bisect.quoting import counted

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from llama_bisect.inputs.embedded_json import split_at_objects
+from llama_bisect.inputs.files import split_at_objects
 
 _TIMES = {"created", "created_at", "completed_at", "timings", "time_ms"}
 _BUILD = {"system_fingerprint", "build_info"}

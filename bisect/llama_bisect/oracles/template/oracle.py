@@ -6,8 +6,7 @@ from pathlib import Path
 
 from llama_bisect.inputs.cases import Case, Kind, cases_key
 from llama_bisect.inputs.chat import as_case
-from llama_bisect.inputs.gguf_metadata import read_entries
-from llama_bisect.inputs.gguf_writing import write_with_tiny_weights
+from llama_bisect.inputs.gguf_metadata import read_entries, write_with_tiny_weights
 from llama_bisect.inputs.model import ModelFile
 from llama_bisect.observations import Job, Needs, Observation, Probe
 from llama_bisect.oracles.base import Description, Oracle, case_options

@@ -7,7 +7,7 @@ import httpx2
 
 from llama_bisect.aspects import IDS, PIECES, PROMPT, Key
 from llama_bisect.inputs.cases import Case
-from llama_bisect.inputs.dates import without_dates
+from llama_bisect.inputs.chat import without_dates
 from llama_bisect.inputs.model import ModelFile
 from llama_bisect.observations import Observation, Outcome
 from llama_bisect.oracles.command.running import server_failure
