@@ -6,24 +6,19 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from llama_bisect.inputs.files import (
-    StrPath,
-    parse_json,
-    read_bytes,
-    read_standard_input,
-    read_text,
-)
+from llama_bisect.inputs.files import StrPath, parse_json, read_bytes, read_stdin, read_text
 from llama_bisect.inputs.ids import parse_ids
 from llama_build import InputError
 
 CASE_LIMIT = 64 << 20
 _FILE_LIMIT = 512 << 20
-_SEPARATOR = b"\n__ggml_vocab_test__\n"  # between the texts of upstream's .inp files
+_MARK = "__ggml_vocab_test__"  # the line between the texts of upstream's .inp files
+_SEPARATOR = f"\n{_MARK}\n".encode()
 _FLAGS = ("add_special", "parse_special")
 _ESCAPES = {b"n": b"\n", b"r": b"\r", b"t": b"\t", b"'": b"'", b'"': b'"', b"\\": b"\\"}
 _KEYS = {"text", "text_hex", "ids", *_FLAGS}
@@ -77,7 +72,7 @@ def cases_key(cases: Sequence[Case]) -> str:
 
 def read_prompt(path: StrPath) -> Case:
     """One case: every byte of a file, or for `-` of standard input."""
-    data = read_standard_input(CASE_LIMIT) if path == "-" else read_bytes(path, CASE_LIMIT)
+    data = read_stdin(CASE_LIMIT) if path == "-" else read_bytes(path, CASE_LIMIT)
     return Case(data, origin=("--file", os.fspath(path)))
 
 
@@ -103,30 +98,23 @@ def _from_record(record: Any, origin: tuple[str, ...]) -> Case:
         text = record["text"].encode()
     else:
         raise ValueError('"text" must be there, and be a string')
-    ids = record.get("ids")
-    if ids is not None and not (
-        isinstance(ids, list) and all(type(i) is int and i >= 0 for i in ids)
-    ):
+    ids, name = record.get("ids"), record.get("name")
+    if not isinstance(ids, list | None) or any(type(i) is not int or i < 0 for i in ids or ()):
         raise ValueError('"ids" must be a list of whole numbers')
-    if not all(isinstance(record.get(flag), bool | None) for flag in _FLAGS):
+    add, parse = map(record.get, _FLAGS)
+    if not (isinstance(add, bool | None) and isinstance(parse, bool | None)):
         raise ValueError('"add_special" and "parse_special" must be true or false')
     ids = None if ids is None else tuple(ids)
-    name = record["name"] if isinstance(record.get("name"), str) else ""
-    return Case(
-        text, ids, record.get("add_special"), record.get("parse_special"), origin, name=name
-    )
+    return Case(text, ids, add, parse, origin, name=name if isinstance(name, str) else "")
 
 
-def _read_json_lines(path: StrPath, origin: tuple[str, ...]) -> list[Case]:
-    cases = []
+def _read_json_lines(path: StrPath, origin: tuple[str, ...]) -> Iterator[Case]:
     for line, value in parse_json(read_text(path, _FILE_LIMIT), path):
         try:
-            cases += [
-                _from_record(r, origin) for r in (value if isinstance(value, list) else [value])
-            ]
+            for record in value if isinstance(value, list) else [value]:
+                yield _from_record(record, origin)
         except (ValueError, TypeError, InputError) as error:
             raise InputError(f"{path}, line {line}: {error}") from error
-    return cases
 
 
 def is_pair(path: StrPath) -> bool:
@@ -134,42 +122,39 @@ def is_pair(path: StrPath) -> bool:
     return Path(path).suffix.lower() in (".inp", ".out")
 
 
-def _read_vectors(path: Path, origin: tuple[str, ...]) -> list[Case]:
-    source, answers = (
-        path.with_suffix(s.upper() if path.suffix.isupper() else s) for s in (".inp", ".out")
-    )
+def _read_pair(path: StrPath, origin: tuple[str, ...]) -> Iterator[Case]:
+    suffixes = (".INP", ".OUT") if Path(path).suffix.isupper() else (".inp", ".out")
+    source, answers = map(Path(path).with_suffix, suffixes)
     data = read_bytes(source, _FILE_LIMIT)
-    if _SEPARATOR.strip() + b"\r" in data or data.startswith(codecs.BOM_UTF8):
+    if _MARK.encode() + b"\r" in data or data.startswith(codecs.BOM_UTF8):
         raise InputError(f"{source} was saved with a BOM or CRLF, so its texts' bytes are unknown")
     if re.search(_SEPARATOR[:-1] + rb"[ \t]+(\n|\Z)", data):
-        raise InputError(f"{source} has spaces after a {_SEPARATOR.strip().decode()}: remove them")
+        raise InputError(f"{source} has spaces after a {_MARK}: remove them")
     if _SEPARATOR not in data + b"\n":
-        raise InputError(f"{source} has no {_SEPARATOR.strip().decode()} line, or is not UTF-8")
+        raise InputError(f"{source} has no {_MARK} line, or is not UTF-8")
     if data.endswith(_SEPARATOR[:-1]):
         data += b"\n"
     texts = data.split(_SEPARATOR)
     if not texts[-1].strip():
         texts.pop()
     if not answers.exists():
-        return [Case(text, None, False, False, origin) for text in texts]
+        yield from (Case(text, None, False, False, origin) for text in texts)
+        return
     lines = read_text(answers, _FILE_LIMIT).splitlines()
     if len(lines) < len(texts) or "".join(lines[len(texts) :]).strip():
         raise InputError(f"{source} has {len(texts)} texts, but {answers} has {len(lines)} lines")
-    cases = []
     for number, (text, line) in enumerate(zip(texts, lines, strict=False), 1):
         try:
             ids = parse_ids(line) if line.strip() else ()
         except InputError as error:
             raise InputError(f"{answers}, line {number}: {error}") from error
-        cases.append(Case(text, ids, False, False, origin))
-    return cases
+        yield Case(text, ids, False, False, origin)
 
 
 def read_cases(path: StrPath) -> list[Case]:
     """Read JSON Lines, or upstream's pair when given its `.inp` or `.out` file."""
-    origin = ("--cases", os.fspath(path))
-    cases = _read_vectors(Path(path), origin) if is_pair(path) else _read_json_lines(path, origin)
-    if not cases:
+    read = _read_pair if is_pair(path) else _read_json_lines
+    if not (cases := list(read(path, ("--cases", os.fspath(path))))):
         raise InputError(f"{path} holds no cases")
     return cases
 
@@ -180,24 +165,23 @@ def text_fields(text: bytes) -> dict[str, str]:
     return {"text": shown} if shown.encode() == text else {"text": shown, "text_hex": text.hex()}
 
 
+def _json_line(case: Case) -> str:
+    given = {name: value for name in ("ids", *_FLAGS) if (value := getattr(case, name)) is not None}
+    return json.dumps(text_fields(case.text) | given) + "\n"
+
+
 def write_cases(path: StrPath, cases: Sequence[Case]) -> None:
     """Write what `read_cases` reads. A pair needs ids, with no special tokens added or parsed."""
     path = Path(path)
     if any(case.kind != Kind.TEXT for case in cases):
         raise InputError(f"only texts can be saved in {path}")
     if not is_pair(path):
-        fields = ("ids", *_FLAGS)
-        records = (
-            text_fields(case.text) | {f: v for f in fields if (v := getattr(case, f)) is not None}
-            for case in cases
-        )
-        path.write_text("".join(json.dumps(record) + "\n" for record in records))
+        path.write_text("".join(map(_json_line, cases)))
         return
-    if any(
-        c.ids is None or c.add_special or c.parse_special or _SEPARATOR[:-1] in c.text
-        for c in cases
-    ):
-        raise InputError(f"these cases do not fit the format of {path}: save them as .jsonl")
+    for case in cases:
+        holds_mark = _SEPARATOR[:-1] in case.text
+        if case.ids is None or case.add_special or case.parse_special or holds_mark:
+            raise InputError(f"these cases do not fit the format of {path}: save them as .jsonl")
     if cases and cases[0].text.startswith(codecs.BOM_UTF8):  # would pass for the file's own BOM
         cases = [Case(b"", ()), *cases]
     path.with_suffix(".inp").write_bytes(b"".join(case.text + _SEPARATOR for case in cases))

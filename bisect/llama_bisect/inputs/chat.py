@@ -5,18 +5,18 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
+from functools import partial
 from typing import Any, NoReturn
 
 from llama_bisect.inputs.cases import CASE_LIMIT, Case, Kind
 from llama_bisect.inputs.files import StrPath, parse_json, read_text
-from llama_bisect.inputs.gguf_metadata import WRONG_TYPE, Metadata
+from llama_bisect.inputs.gguf_metadata import TEMPLATE_KEY, WRONG_TYPE, Metadata
 from llama_build import InputError
 from llama_build.convert.folders import ModelFolder
 
 Messages = Sequence[Mapping[str, Any]]
 Request = Mapping[str, Any]
-"""As sent to llama-server's chat endpoint."""
-_TEMPLATE_KEY = "tokenizer.chat_template"
+"""A request as it is sent to llama-server's chat endpoint."""
 _TEXTS_KEY = "tokenizer.ggml.tokens"
 _ID_KEYS = {
     "bos_token": "tokenizer.ggml.bos_token_id",
@@ -73,7 +73,7 @@ def as_request(given: Any, name: object = "the chat") -> Request:
 
 
 def messages_of(request: Request) -> Messages:
-    """For rendering here, which would lose all else."""
+    """Rendering here takes only the messages, so a request that needs more is refused."""
     for key in _NOT_RENDERED:
         if request.get(key):
             raise InputError(f"the chat has {key}, which only --watch template renders")
@@ -89,7 +89,7 @@ def as_case(request: Request, name: str = "") -> Case:
 
 
 def read_template(path: StrPath) -> str:
-    """With its line ends as Jinja reads them."""
+    """Read a template, with its line ends as Jinja reads them."""
     if not (source := re.sub("\r\n?", "\n", read_text(path, CASE_LIMIT))).strip():
         raise InputError(f"{path} is empty")
     if not re.search(r"\{[{%]", source):
@@ -129,8 +129,8 @@ class ChatTemplate:
 
     @classmethod
     def from_metadata(cls, metadata: Metadata) -> "ChatTemplate":
-        _require_usual_type(metadata, _TEMPLATE_KEY)
-        source = metadata.get(_TEMPLATE_KEY, b"").decode(errors="replace")
+        _require_usual_type(metadata, TEMPLATE_KEY)
+        source = metadata.get(TEMPLATE_KEY, b"").decode(errors="replace")
         texts = metadata.get(_TEXTS_KEY, [])
         tokens = {}
         for name, key in _ID_KEYS.items():
@@ -164,17 +164,13 @@ class ChatTemplate:
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.globals.update(raise_exception=_refuse, strftime_now=date.today().strftime)
-        environment.filters["tojson"] = lambda value, **options: json.dumps(
-            value, **{"ensure_ascii": False, **options}
-        )
+        environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
         # transformers' `generation` block only marks text for training.
         source = re.sub(r"(\{%-?\s*)generation\b(?=\s*-?%\})", r"\1if true", self.source)
         source = re.sub(r"(\{%-?\s*)endgeneration\b", r"\1endif", source)
+        variables = {"messages": messages, "add_generation_prompt": True, **self.tokens}
         try:
-            template = environment.from_string(source)
-            text = template.render(
-                messages=messages, add_generation_prompt=True, **self.tokens
-            ).encode()
+            text = environment.from_string(source).render(variables).encode()
         except Exception as error:  # a template is a program, and can fail in any way
             odd = [n for n, m in enumerate(messages, 1) if not isinstance(m.get("content"), str)]
             hint = f"; it may need the content of message {odd[0]} as one string" if odd else ""

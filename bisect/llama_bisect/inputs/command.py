@@ -40,7 +40,7 @@ class Command:
 
     @property
     def lines(self) -> str:
-        """The server's and its own."""
+        """The server's command line, if any, and then this one."""
         return f"{self.serve}\n{self.line}" if self.serve else self.line
 
     @property

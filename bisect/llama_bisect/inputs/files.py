@@ -14,6 +14,7 @@ from llama_build import InputError
 StrPath = str | os.PathLike[str]
 
 _CHUNK = 1 << 20  # `read(n)` takes n bytes of memory, however short the file is
+_VALUE_START = re.compile("[^ \t\r\n\ufeff]")
 _OBJECT_START = re.compile(r'\{\s*"')
 
 
@@ -37,7 +38,7 @@ def read_bytes(path: StrPath, limit: int) -> bytes:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
 
 
-def read_standard_input(limit: int) -> bytes:
+def read_stdin(limit: int) -> bytes:
     if not sys.stdin:
         raise InputError("standard input is closed")
     return _read_up_to(sys.stdin.buffer, "standard input", limit)
@@ -66,11 +67,8 @@ def parse_json(text: str, name: StrPath) -> list[tuple[int, Any]]:
     """The values of a JSON or JSON Lines file, each with the line on which it starts."""
     values: list[tuple[int, Any]] = []
     at, line, counted = 0, 1, 0
-    while True:
-        while at < len(text) and text[at] in " \t\r\n\ufeff":
-            at += 1
-        if at == len(text):
-            return values
+    while start := _VALUE_START.search(text, at):
+        at = start.start()
         line, counted = line + text.count("\n", counted, at), at
         try:
             value, at = _DECODER.raw_decode(text, at)
@@ -78,6 +76,7 @@ def parse_json(text: str, name: StrPath) -> list[tuple[int, Any]]:
             where, cause = getattr(error, "lineno", line), getattr(error, "msg", error)
             raise InputError(f"{name}, line {where}: not valid JSON ({cause})") from error
         values.append((line, value))
+    return values
 
 
 def split_at_objects(text: str) -> Iterator[str | dict[str, Any]]:

@@ -4,6 +4,7 @@ gguf's own reader takes 20 s for a large vocabulary.
 """
 
 import contextlib
+import math
 import mmap
 import re
 import struct
@@ -14,20 +15,8 @@ from typing import Any
 
 from llama_build import InputError
 
-# By GGUFValueType. Importing gguf for these would load numpy on every run.
-_SCALARS = {
-    0: "B",
-    1: "b",
-    2: "H",
-    3: "h",
-    4: "I",
-    5: "i",
-    6: "f",
-    7: "?",
-    10: "Q",
-    11: "q",
-    12: "d",
-}
+# struct's codes by GGUFValueType. Importing gguf for these would load numpy on every run.
+_SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 
 Metadata = dict[str, Any]
@@ -48,8 +37,9 @@ _ITEM_TYPES = {
     "tokenizer.ggml.scores": (float, int),
 }
 _BIG_ENDIAN_VERSIONS = (1 << 24, 2 << 24, 3 << 24)
+_FIRST_SHARD = re.compile(r"(.*)-00001-of-(\d{5})\.gguf")
 _WIDTH = 32
-_TEMPLATE = "tokenizer.chat_template"
+TEMPLATE_KEY = "tokenizer.chat_template"
 _LAYOUT_KEYS = ("split.", "general.alignment")
 
 
@@ -65,72 +55,72 @@ class Truncated(InputError):
     pass
 
 
-class _BigEndian(Exception):
-    pass
-
-
 class _Reader:
-    def __init__(self, data: mmap.mmap | bytes) -> None:
-        self._data, self.at = data, 4
-        version = self.version = self.number("I")
-        if version in _BIG_ENDIAN_VERSIONS:
-            raise _BigEndian
-        if version not in (1, 2, 3):
-            raise ValueError(f"its version is {version}")
-        self.size_code = "I" if version == 1 else "Q"
+    """Reads a file from its start, and raises `InputError` if it is damaged or `Truncated`."""
 
-    def numbers(self, code: str, count: int) -> list[Any]:
-        start, self.at = self.at, self.at + count * struct.calcsize(f"<{code}")
-        if self.at > len(self._data):
-            raise EOFError
+    def __init__(self, data: mmap.mmap | bytes, name: object) -> None:
+        self._data, self._name, self._at = data, name, 4
+        self._if_short = f"{name} is a truncated GGUF: download or convert it again"
+        self.version = self._number("I")
+        if self.version in _BIG_ENDIAN_VERSIONS:
+            raise InputError(f"{name} is a big-endian GGUF: use a little-endian one")
+        if self.version not in (1, 2, 3):
+            raise InputError(f"{name} is a damaged GGUF: its version is {self.version}")
+        self._size = "I" if self.version == 1 else "Q"
+        self.tensors, self._keys = self._numbers(self._size, 2)
+
+    def _numbers(self, code: str, count: int) -> list[Any]:
+        start, self._at = self._at, self._at + count * struct.calcsize(f"<{code}")
+        if self._at > len(self._data):
+            raise Truncated(self._if_short)
         return list(struct.unpack_from(f"<{count}{code}", self._data, start))
 
-    def number(self, code: str) -> Any:
-        return self.numbers(code, 1)[0]
+    def _number(self, code: str) -> Any:
+        return self._numbers(code, 1)[0]
 
-    def strings(self, count: int) -> list[bytes]:
-        length = struct.Struct(f"<{self.size_code}")
-        data, at, end = self._data, self.at, len(self._data)
+    def _strings(self, count: int) -> list[bytes]:
+        length = struct.Struct(f"<{self._size}")
+        data, at, end = self._data, self._at, len(self._data)
         strings = []
         for _ in range(count):
             start = at + length.size
-            if start > end:
-                raise EOFError
-            at = start + length.unpack_from(data, at)[0]
-            if at > end:
-                raise EOFError
+            if start > end or (at := start + length.unpack_from(data, at)[0]) > end:
+                raise Truncated(self._if_short)
             strings.append(data[start:at])
-        self.at = at
+        self._at = at
         return strings
 
-    def values(self, kind: int, count: int) -> list[Any]:
+    def _values(self, kind: int, count: int) -> list[Any]:
         if kind == _STRING:
-            return self.strings(count)
+            return self._strings(count)
         if kind == _ARRAY:
-            return [
-                self.values(self.number("I"), self.number(self.size_code)) for _ in range(count)
-            ]
+            return [self._values(self._number("I"), self._number(self._size)) for _ in range(count)]
         if kind not in _SCALARS:
             raise ValueError(f"it has a value of type {kind}")
-        return self.numbers(_SCALARS[kind], count)
+        return self._numbers(_SCALARS[kind], count)
 
-    def entry(self) -> tuple[str, Any]:
-        key = self.strings(1)[0].decode(errors="backslashreplace")
-        return key, self.values(self.number("I"), 1)[0]
+    def entries(self) -> Iterator[tuple[str, Any, bytes]]:
+        """Each key, with its value and the bytes that hold both."""
+        for _ in range(self._keys):
+            start, key = self._at, self._strings(1)[0].decode(errors="backslashreplace")
+            try:
+                [value] = self._values(self._number("I"), 1)
+            except (ValueError, RecursionError) as error:
+                raise InputError(f"{self._name} is a damaged GGUF: {error}") from error
+            yield key, value, self._data[start : self._at]
 
-    def data_size(self, tensors: int) -> int:
-        """The bytes of tensor data that the index of tensors promises."""
+    def require_tensors(self) -> None:
+        """The index of tensors follows the entries. The file must hold the data that it lists."""
         from gguf import GGML_QUANT_SIZES
 
         end = 0
-        for _ in range(tensors):
-            self.strings(1)
-            elements = 1
-            for extent in self.numbers(self.size_code, min(self.number("I"), 8)):
-                elements *= extent
-            block, size = GGML_QUANT_SIZES.get(self.number("I"), (1, 0))
-            end = max(end, self.number("Q") + elements // block * size)
-        return end
+        for _ in range(self.tensors):
+            self._strings(1)
+            elements = math.prod(self._numbers(self._size, min(self._number("I"), 8)))
+            block, size = GGML_QUANT_SIZES.get(self._number("I"), (1, 0))
+            end = max(end, self._number("Q") + elements // block * size)
+        if self._at + end > len(self._data):
+            raise Truncated(self._if_short)
 
 
 def _has_usual_type(key: str, value: Any) -> bool:
@@ -142,18 +132,6 @@ def _has_usual_type(key: str, value: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _reading(name: object) -> Iterator[None]:
-    try:
-        yield
-    except _BigEndian:
-        raise InputError(f"{name} is a big-endian GGUF: use a little-endian one") from None
-    except EOFError:
-        raise Truncated(f"{name} is a truncated GGUF: download or convert it again") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{name} is a damaged GGUF: {error}") from error
-
-
-@contextlib.contextmanager
 def _mapped(path: Path) -> Iterator[mmap.mmap]:
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         yield data
@@ -161,29 +139,22 @@ def _mapped(path: Path) -> Iterator[mmap.mmap]:
 
 def read_metadata(path: Path) -> Metadata:
     """Raise `InputError` if the file is damaged or cut short, in its tensors too."""
-    with _mapped(path) as data, _reading(path):
-        reader = _Reader(data)
-        tensors, count = reader.numbers(reader.size_code, 2)
-        metadata = {}
-        for _ in range(count):
-            key, value = reader.entry()
+    with _mapped(path) as data:
+        reader, metadata = _Reader(data, path), {}
+        for key, value, _ in reader.entries():
             metadata[key if _has_usual_type(key, value) else key + WRONG_TYPE] = value
-        if tensors and reader.data_size(tensors) + reader.at > len(data):
-            raise EOFError
+        if reader.tensors:
+            reader.require_tensors()
     return metadata
 
 
 def entries_of(data: mmap.mmap | bytes, name: object) -> Entries | None:
-    """None if the metadata goes on beyond these first bytes of a file."""
-    with _reading(name), contextlib.suppress(EOFError):
-        reader, by_key = _Reader(data), {}
-        _, count = reader.numbers(reader.size_code, 2)
-        for _ in range(count):
-            start = reader.at
-            key, _ = reader.entry()
-            by_key[key] = data[start : reader.at]
-        return Entries(reader.version, by_key)
-    return None
+    """Return None if the metadata goes on beyond these first bytes of a file."""
+    try:
+        reader = _Reader(data, name)
+        return Entries(reader.version, {key: raw for key, _, raw in reader.entries()})
+    except Truncated:
+        return None
 
 
 def read_entries(path: Path) -> Entries:
@@ -194,15 +165,19 @@ def read_entries(path: Path) -> Entries:
 
 
 def count_tensors(path: Path) -> int:
-    """Of a file that `read_metadata` accepts."""
     with _mapped(path) as data:
-        reader = _Reader(data)
-        return int(reader.number(reader.size_code))
+        return int(_Reader(data, path).tensors)
 
 
 def architecture(metadata: Metadata) -> str:
     name = metadata.get("general.architecture")
     return name.decode(errors="replace") if isinstance(name, bytes) else "llama"
+
+
+def shard_names(first: str) -> list[str]:
+    if not (name := _FIRST_SHARD.fullmatch(first)):
+        return [first]
+    return [f"{name[1]}-{n:05}-of-{name[2]}.gguf" for n in range(1, int(name[2]) + 1)]
 
 
 def write_without_tensors(path: Path, entries: Entries) -> None:
@@ -218,7 +193,7 @@ def write_without_tensors(path: Path, entries: Entries) -> None:
 
 
 def write_with_tiny_weights(path: Path, entries: Entries, tokens: int, template: str) -> None:
-    """A Llama of one layer around the vocabulary, for a program that will not start without one.
+    """Write a Llama of one layer around the vocabulary, for a program that needs weights to start.
 
     A `template` replaces the model's own.
     """
@@ -232,7 +207,7 @@ def write_with_tiny_weights(path: Path, entries: Entries, tokens: int, template:
     writer.add_block_count(1)
     writer.add_head_count(1)
     writer.add_layer_norm_rms_eps(1e-5)
-    writer.add_string(_TEMPLATE, template)
+    writer.add_string(TEMPLATE_KEY, template)
     writer.add_tensor("token_embd.weight", np.zeros((tokens, _WIDTH), np.float32))
     for name in ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"):
         writer.add_tensor(f"{name}.weight", np.zeros(_WIDTH, np.float32))
@@ -240,7 +215,7 @@ def write_with_tiny_weights(path: Path, entries: Entries, tokens: int, template:
         writer.add_tensor(f"blk.0.{name}.weight", np.zeros((_WIDTH, _WIDTH), np.float32))
     # The name can change how a tokenizer behaves.
     keys = [key for key in entries.by_key if key.startswith("tokenizer.") or key == "general.name"]
-    keys = [key for key in keys if not (template and key.startswith(_TEMPLATE))]
+    keys = [key for key in keys if not (template and key.startswith(TEMPLATE_KEY))]
     # gguf refuses empty arrays and is slow on long ones, so it only counts these entries.
     for key in keys:
         writer.add_bool(key, True)

@@ -9,6 +9,7 @@ from llama_build import InputError
 
 _FILE_LIMIT = 64 << 20
 _ID = re.compile(r"0|[1-9][0-9]{0,9}")  # no leading zero, or 128,000 would pass for two ids
+_WORD = re.compile(r"[^\s,;]+")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _FENCE = re.compile(r"(```+|~~~+) ?[A-Za-z]*")
 _COUNT = re.compile(r"(?:Total number of tokens:|number of tokens in prompt =) *([0-9]{1,10})$")
@@ -48,10 +49,6 @@ def _columns(header: str, name: re.Pattern[str]) -> list[int]:
     return [column for column, title in enumerate(titles) if name.fullmatch(title)]
 
 
-def _is_table_header(line: str) -> bool:
-    return "|" in line and bool(_columns(line, _ID_COLUMN))
-
-
 def _check_surroundings(lines: list[str], first: int, last: int) -> None:
     """Logs and prose may stand around the ids, but no other ids and no sign of missing ones."""
     texts = [_unquoted(line) for line in lines]
@@ -61,7 +58,7 @@ def _check_surroundings(lines: list[str], first: int, last: int) -> None:
     for at in above + below:
         if _DAMAGED_ROW.search(texts[at]):
             raise _refusal(lines, at, "is not of the form ID -> 'PIECE'")
-        if _BARE_IDS.match(texts[at]) or _is_table_header(texts[at]):
+        if _BARE_IDS.match(texts[at]) or ("|" in texts[at] and _columns(texts[at], _ID_COLUMN)):
             raise _refusal(lines, at, "starts a second list of ids: give only the right one")
     if any(map(_COUNT.search, texts)):
         return  # the count will tell whether any are missing
@@ -94,9 +91,8 @@ def _end_of_piece(lines: list[str], at: int, row: re.Match[str], limit: int) -> 
 
 def _from_listing(lines: list[str], rows: dict[int, re.Match[str]]) -> list[str]:
     starts = list(rows)
-    ends = [
-        _end_of_piece(lines, at, rows[at], limit) for at, limit in pairwise([*starts, len(lines)])
-    ]
+    spans = pairwise([*starts, len(lines)])
+    ends = [_end_of_piece(lines, at, rows[at], limit) for at, limit in spans]
     # A log's timestamps differ only in their digits, unlike the marks of a diff.
     prefixes = [re.sub(r"[\s0-9]", "", lines[at][: rows[at].start()]) for at in starts]
     for at, prefix in zip(starts, prefixes, strict=True):
@@ -121,12 +117,10 @@ def _counts_up(numbers: list[str]) -> bool:
 
 def _from_table(lines: list[str], rows: list[int]) -> list[str]:
     header, *body = rows
-    columns = _columns(lines[header], _ID_COLUMN)
+    titles, columns = _cells(lines[header]), _columns(lines[header], _ID_COLUMN)
     if len(columns) != 1:
         raise InputError("a table of ids needs a header with one column named ID or Token ID")
-    if any(
-        _is_table_header(lines[at]) and _cells(lines[at]) == _cells(lines[header]) for at in body
-    ):
+    if any(_cells(lines[at]) == titles for at in body):
         raise InputError("there are two tables of ids: give only the right one")
     for at in range(header, rows[-1]):
         if "|" not in lines[at] and _unquoted(lines[at]):
@@ -137,10 +131,8 @@ def _from_table(lines: list[str], rows: list[int]) -> list[str]:
     table = {at: cells for at in body if any(cells := _cells(lines[at]))}
     if not table:
         raise InputError("the table holds no ids; write [] for none")
-
-    width = len(_cells(lines[header]))
     for at, cells in table.items():
-        may_be_shifted = len(cells) > width and not all(map(str.isdigit, cells[: columns[0]]))
+        may_be_shifted = len(cells) > len(titles) and not all(map(str.isdigit, cells[: columns[0]]))
         if may_be_shifted or len(cells) <= columns[0]:
             raise _refusal(lines, at, "does not fit the table's header: write a token's | as \\|")
     for column in _columns(lines[header], _INDEX_COLUMN):
@@ -150,21 +142,19 @@ def _from_table(lines: list[str], rows: list[int]) -> list[str]:
 
 
 def _from_list(lines: list[str]) -> list[str]:
-    kept = [
-        "" if _FENCE.fullmatch(text) or _COUNT.match(text) else text
-        for text in map(_unquoted, lines)
-    ]
+    texts = map(_unquoted, lines)
+    kept = ["" if _FENCE.fullmatch(text) or _COUNT.match(text) else text for text in texts]
     bare = "\n".join(kept).strip()
     if not bare:
         raise InputError("no ids were given; write [] for none")
     if bare[0] + bare[-1] in ("[]", "()", "{}"):
-        return re.findall(r"[^\s,;]+", bare[1:-1])
-    words = re.findall(r"[^\s,;]+", bare)
+        return _WORD.findall(bare[1:-1])
+    words = _WORD.findall(bare)
     if not all(map(_ID.fullmatch, words)):
         return words  # for the caller to name the wrong one
     if 1 < len(re.split(r"\n\n+", bare)) < len(words):
         raise InputError("there are two lists of ids: give only the right one")
-    rows = [re.findall(r"[^\s,;]+", text) for text in kept if text]
+    rows = [_WORD.findall(text) for text in kept if text]
     if len(rows) > 2 and all(len(row) == 2 for row in rows) and _counts_up(words[::2]):
         raise InputError("the first column counts the rows: give only the ids")
     return words
@@ -177,14 +167,6 @@ def _from_our_output(rows: list[re.Match[str]]) -> list[str]:
     if count != len(words) or rows[0][2].endswith("…"):
         raise InputError(f"not all of the {count} ids are there: --json has them all")
     return words
-
-
-def _check_count(lines: list[str], found: int) -> None:
-    counts = [int(count[1]) for line in lines if (count := _COUNT.search(line.rstrip()))]
-    if len(counts) > 1:
-        raise InputError("there are two totals, so two lists of ids: give only the right one")
-    if counts and counts[0] != found:
-        raise InputError(f"there are {found} ids, but the total says {counts[0]}: give them all")
 
 
 def parse_ids(text: str) -> tuple[int, ...]:
@@ -202,7 +184,11 @@ def parse_ids(text: str) -> tuple[int, ...]:
     for word in words:
         if not _ID.fullmatch(word):
             raise InputError(f"{word[:40]!r} is not a token id; write ids as 1 450 4996")
-    _check_count(lines, len(words))
+    counts = [int(count[1]) for line in lines if (count := _COUNT.search(line.rstrip()))]
+    if len(counts) > 1:
+        raise InputError("there are two totals, so two lists of ids: give only the right one")
+    if counts and counts[0] != (found := len(words)):
+        raise InputError(f"there are {found} ids, but the total says {counts[0]}: give them all")
     return tuple(map(int, words))
 
 

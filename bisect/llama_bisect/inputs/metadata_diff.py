@@ -52,30 +52,26 @@ def _per_token(key: str, old: Metadata, new: Metadata) -> Iterator[str]:
         yield f"{key} went from {len(old[key])} to {len(new[key])} entries"
 
 
+def _changes(key: str, old: Metadata, new: Metadata) -> Iterator[str]:
+    a, b = old.get(key), new.get(key)
+    if a is None:
+        yield f"{key} was added: {_show(b)}"
+    elif b is None:
+        yield f"{key} was removed (it was {_show(a)})"
+    elif not (isinstance(a, list) and isinstance(b, list)):
+        yield f"{key} went from {_show(a)} to {_show(b)}"
+    elif key in (_TOKENS, _TYPES):
+        yield from _per_token(key, old, new)
+    elif key == _MERGES and set(a) == set(b):
+        yield "merges changed order"
+    elif key == _MERGES:
+        yield f"merges: {len(set(b) - set(a))} added, {len(set(a) - set(b))} removed"
+    else:
+        changed = sum(x != y for x, y in zip(a, b, strict=False)) + abs(len(a) - len(b))
+        yield f"{changed} of {len(b)} values of {key} changed"
+
+
 def summarise(old: Metadata, new: Metadata) -> list[str]:
-    lines: list[str] = []
-    for key in sorted(
-        old.keys() | new.keys(), key=lambda key: (not key.startswith("tokenizer."), key)
-    ):
-        a, b = old.get(key), new.get(key)
-        if a == b:
-            continue
-        if a is None:
-            lines.append(f"{key} was added: {_show(b)}")
-        elif b is None:
-            lines.append(f"{key} was removed (it was {_show(a)})")
-        elif not (isinstance(a, list) and isinstance(b, list)):
-            lines.append(f"{key} went from {_show(a)} to {_show(b)}")
-        elif key in (_TOKENS, _TYPES):
-            lines += _per_token(key, old, new)
-        elif key == _MERGES:
-            gained, lost = len(set(b) - set(a)), len(set(a) - set(b))
-            lines.append(
-                f"merges: {gained} added, {lost} removed"
-                if gained or lost
-                else "merges changed order"
-            )
-        else:
-            changed = sum(x != y for x, y in zip(a, b, strict=False)) + abs(len(a) - len(b))
-            lines.append(f"{changed} of {len(b)} values of {key} changed")
-    return lines
+    keys = [key for key in old | new if old.get(key) != new.get(key)]
+    keys.sort(key=lambda key: (not key.startswith("tokenizer."), key))
+    return [line for key in keys for line in _changes(key, old, new)]

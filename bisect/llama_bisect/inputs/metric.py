@@ -22,14 +22,6 @@ _SPEED = re.compile(r"\d+(\.\d+)?")
 Cells = dict[str, str]
 
 
-@dataclass(frozen=True)
-class _Row:
-    test: str
-    speed: str
-    model: str
-    cells: Cells
-
-
 def _tables(text: str, separator: str, speed_column: str) -> Iterator[Cells]:
     header: list[str] = []
     for line in text.splitlines():
@@ -42,39 +34,39 @@ def _tables(text: str, separator: str, speed_column: str) -> Iterator[Cells]:
             yield dict(zip(header, cells, strict=True))
 
 
-def _test_name(cells: Cells) -> str:
-    """As the Markdown has it."""
-    sizes = {"pp": cells.get("n_prompt", "0"), "tg": cells.get("n_gen", "0")}
-    name = "+".join(kind + size for kind, size in sizes.items() if size != "0")
-    depth = cells.get("n_depth", "0")
-    return name if depth == "0" else f"{name} @ d{depth}"
-
-
-def _rows(text: str) -> Iterator[_Row]:
+def _rows(text: str) -> Iterator[Cells]:
+    """The rows in every format, with `test`, `t/s` and `model` as today's Markdown has them."""
     for cells in _tables(text, "|", "t/s"):
         test = re.sub(r"(pp|tg) ", r"\1", cells.get("test", ""))  # "pp 512" until May 2024
-        yield _Row(test, cells["t/s"], cells.get("model", ""), cells)
+        yield {"model": "", **cells, "test": test}
     records = list(_tables(text, ",", "avg_ts"))
     for part in split_at_objects(text):
         if isinstance(part, dict) and "avg_ts" in part:
             records.append({key: str(value) for key, value in part.items()})
     for cells in records:
-        yield _Row(_test_name(cells), cells["avg_ts"], cells.get("model_type", ""), cells)
+        sizes = {"pp": cells.get("n_prompt", "0"), "tg": cells.get("n_gen", "0")}
+        test = "+".join(kind + size for kind, size in sizes.items() if size != "0")
+        if (depth := cells.get("n_depth", "0")) != "0":
+            test += f" @ d{depth}"
+        yield {**cells, "test": test, "t/s": cells["avg_ts"], "model": cells.get("model_type", "")}
 
 
 def read_bench(text: str) -> dict[Number, float]:
-    """A row is known by its test and its turn, since eras word the other columns differently."""
-    rows = [(row, speed) for row in _rows(text) if (speed := _SPEED.match(row.speed))]
-    columns = dict.fromkeys(name for row, _ in rows for name in row.cells)
+    """Read `llama-bench`'s results, in any era and as Markdown, CSV, JSON or JSON Lines.
+
+    A row is known by its test and its turn, since eras word the other columns differently.
+    """
+    rows = [(row, speed) for row in _rows(text) if (speed := _SPEED.match(row["t/s"]))]
+    columns = dict.fromkeys(name for row, _ in rows for name in row)
     settings = [name for name in columns if not _NO_SETTING.fullmatch(name)]
-    varied = [name for name in settings if len({row.cells.get(name) for row, _ in rows}) > 1]
+    varied = [name for name in settings if len({row.get(name) for row, _ in rows}) > 1]
     turns: Counter[str] = Counter()
     speeds = {}
     for row, speed in rows:
-        turns[row.test] += 1
-        name = row.test if turns[row.test] == 1 else f"{row.test} #{turns[row.test]}"
-        chosen = [f"{column}={row.cells[column]}" for column in varied if column in row.cells]
-        about = ", ".join([row.model, *chosen])
+        test = row["test"]
+        turns[test] += 1
+        name = test if turns[test] == 1 else f"{test} #{turns[test]}"
+        about = ", ".join([row["model"], *(f"{key}={row[key]}" for key in varied if key in row)])
         number = Number(name, unit="t/s", about=about, better=1, least_change=LEAST_CHANGE)
         speeds[number] = float(speed[0])
     return speeds
@@ -109,7 +101,7 @@ class Metric:
         return "--metric captures no number in what it prints"
 
     def read(self, seconds: float, peak_bytes: int, printed: str = "") -> dict[Number, float]:
-        """Empty if what was printed holds no number."""
+        """The result is empty if what was printed holds no number."""
         if self.text == "time":
             return {Number("time", unit="s", better=-1, least_change=LEAST_CHANGE): seconds}
         if self.text == "memory":

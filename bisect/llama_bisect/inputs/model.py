@@ -8,15 +8,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from llama_bisect.inputs.gguf_metadata import (
-    Metadata,
-    Truncated,
-    architecture,
-    read_entries,
-    read_metadata,
-    write_without_tensors,
-)
-from llama_bisect.inputs.model_names import FIRST_SHARD, Remote, find_model, shard_names
+from llama_bisect.inputs import gguf_metadata
+from llama_bisect.inputs.gguf_metadata import Metadata, Truncated, architecture, read_metadata
 from llama_build import Host, HostError, InputError
 from llama_build.cache import digest
 from llama_build.convert.folders import refuse_lfs_pointer
@@ -28,21 +21,16 @@ VOCABULARY_RELEASES = ("0.3.5", "0.3.38")
 _PRE_GGUF = (b"lmgg", b"fmgg", b"tjgg")
 _HASHED = 64 << 20  # bytes, which is more than any vocabulary takes
 
-Stamps = tuple[tuple[Path, tuple[int, ...] | None], ...]
+Stamp = tuple[Path, tuple[int, ...] | None]
 
 
-def _stamps(paths: Iterable[Path]) -> Stamps:
+def _stamp(path: Path) -> Stamp:
     """The change time shows a file that was overwritten or moved, even if it was put back."""
-    stamps: list[tuple[Path, tuple[int, ...] | None]] = []
-    for path in paths:
-        try:
-            status, link = path.stat(), path.lstat()
-            stamps.append(
-                (path, (status.st_ino, status.st_size, status.st_ctime_ns, link.st_ctime_ns))
-            )
-        except OSError:
-            stamps.append((path, None))
-    return tuple(stamps)
+    try:
+        status, link = path.stat(), path.lstat()
+    except OSError:
+        return path, None
+    return path, (status.st_ino, status.st_size, status.st_ctime_ns, link.st_ctime_ns)
 
 
 @dataclass(frozen=True)
@@ -52,12 +40,12 @@ class ModelFile:
     """Differs between any two models, whichever of their shards they differ in."""
     architecture: str
     is_gguf: bool = True
-    stamps: Stamps = ()
-    """Of the user's files, shards included, from before they were read."""
+    stamps: tuple[Stamp, ...] = ()
+    """How the user's files, shards included, were before they were read."""
 
     @property
     def files(self) -> list[Path]:
-        """It and its later shards."""
+        """The model's file and its later shards."""
         return [path for path, _ in self.stamps] or [self.path]
 
     @property
@@ -66,11 +54,11 @@ class ModelFile:
 
     @property
     def has_changed(self) -> bool:
-        return _stamps(path for path, _ in self.stamps) != self.stamps
+        return any(_stamp(path) != (path, was) for path, was in self.stamps)
 
     def watching(self, files: Iterable[Path]) -> "ModelFile":
-        """The same, with these as its `files` from now on."""
-        return replace(self, stamps=_stamps(files))
+        """The same model, with these as its `files` from now on."""
+        return replace(self, stamps=tuple(map(_stamp, files)))
 
     def require_unchanged(self) -> None:
         """Call this after reading the file, and before keeping anything under its key."""
@@ -109,13 +97,13 @@ def _later_shards(path: Path, count: int) -> list[Path]:
     """llama.cpp finds them by name, and opens them all even for the vocabulary."""
     if count < 2:
         return []
-    name = FIRST_SHARD.fullmatch(path.name)
-    if not name or int(name[2]) != count:
+    names = gguf_metadata.shard_names(path.name)
+    if len(names) != count:
         raise InputError(
             f"{path} is the first of {count} shards, so its name must end in"
             f" -00001-of-{count:05}.gguf"
         )
-    shards = list(map(path.with_name, shard_names(path.name)[1:]))
+    shards = list(map(path.with_name, names[1:]))
     for shard in shards:
         if not shard.is_file() or not shard.stat().st_size:
             raise Truncated(f"{shard} is missing: the model has {count} shards")
@@ -128,19 +116,17 @@ def _locate(host: Host, name: str, with_weights: bool) -> Path:
         return _upstream_vocabulary(host, name.removeprefix("vocab:"))
     if os.path.isdir(name):
         raise InputError(f"{name} is not a model file; a Hugging Face folder or id needs --convert")
-    found = None if os.path.lexists(name) else find_model(host, name)
-    if isinstance(found, Remote):
-        from llama_bisect.inputs.remote_models import fetch_model
+    if os.path.lexists(name):
+        return Path(name).absolute()
+    from llama_bisect.inputs.model_names import find_model  # it is slow to import
 
-        return fetch_model(host, found, with_weights)
-    if found:
-        logger.info("Using %s", found)
-    return (found or Path(name)).absolute()
+    return find_model(host, name, with_weights)
 
 
 def _metadata_alone(host: Host, cut: ModelFile) -> ModelFile:
     def write(folder: Path) -> str:
-        write_without_tensors(folder / "metadata.gguf", read_entries(cut.path))
+        entries = gguf_metadata.read_entries(cut.path)
+        gguf_metadata.write_without_tensors(folder / "metadata.gguf", entries)
         cut.require_unchanged()
         return architecture(read_metadata(folder / "metadata.gguf"))
 
@@ -153,19 +139,17 @@ def _metadata_alone(host: Host, cut: ModelFile) -> ModelFile:
 def open_model(host: Host, model: str | Path, with_weights: bool = False) -> ModelFile:
     name = str(model)
     path = _locate(host, name, with_weights)
-    stamps = _stamps([path])
+    stamps: tuple[Stamp, ...] = (_stamp(path),)
     try:
         key = _identify(path)
         with path.open("rb") as file:
             start = file.read(1024)
     except OSError as error:
-        hint = (
-            f"; if it is one of llama.cpp's test vocabularies or Ollama's, write vocab:{name}"
-            f" or ollama:{name}"
-            if re.fullmatch(r"[a-z][a-z\d-]*", name)
-            else ""
-        )
-        raise InputError(f"cannot read the model {name}: {error.strerror}{hint}") from error
+        message = f"cannot read the model {name}: {error.strerror}"
+        if re.fullmatch(r"[a-z][a-z\d-]*", name):
+            message += "; if it is one of llama.cpp's test vocabularies or Ollama's,"
+            message += f" write vocab:{name} or ollama:{name}"
+        raise InputError(message) from error
     opened = ModelFile(path, key, "llama", is_gguf=start.startswith(b"GGUF"), stamps=stamps)
     refuse_lfs_pointer(name, start)
     if start.startswith(_PRE_GGUF):
@@ -190,5 +174,5 @@ def open_model(host: Host, model: str | Path, with_weights: bool = False) -> Mod
         if with_weights:
             raise
         return _metadata_alone(host, opened)
-    stamps += _stamps(shards)
+    stamps += tuple(map(_stamp, shards))
     return ModelFile(path, digest(key, *map(_identify, shards)), its_architecture, stamps=stamps)

@@ -41,25 +41,22 @@ def parse_value(text: str) -> Value:
 
 
 def keys_in_library(build: Build) -> set[str]:
-    """Its strings that look like keys of metadata, with `%s` for an architecture."""
+    """The library's strings that look like keys of metadata, with `%s` for an architecture."""
     data = build.library.read_bytes() if build.library.exists() else b""
     return {key.decode() for key in re.findall(rb"((?:%s|\b\w{1,40})(?:\.\w+)+)\0", data)}
-
-
-def _usual_keys(model: ModelFile) -> set[str]:
-    from gguf import Keys
-
-    groups = [group for group in vars(Keys).values() if isinstance(group, type)]
-    keys = {key for group in groups for key in vars(group).values() if isinstance(key, str)}
-    return {key.replace("{arch}", "%s") for key in keys} | model.metadata().keys()
 
 
 def unknown_keys(
     overrides: Mapping[str, object], model: ModelFile, in_libraries: Collection[str]
 ) -> dict[str, list[str]]:
     """Each key that neither the model, GGUF's own list nor a library has, with the nearest."""
+    from gguf import Keys
+
+    groups = [group for group in vars(Keys).values() if isinstance(group, type)]
+    usual = {key for group in groups for key in vars(group).values() if isinstance(key, str)}
     architecture = str(overrides.get("general.architecture", model.architecture))
-    known = {key.replace("%s", architecture) for key in (*_usual_keys(model), *in_libraries)}
+    keys = (*usual, *model.metadata(), *in_libraries)
+    known = {key.replace("{arch}", "%s").replace("%s", architecture) for key in keys}
     return {key: get_close_matches(key, known, 1) for key in overrides if key not in known}
 
 
