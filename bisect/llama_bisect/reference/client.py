@@ -65,8 +65,7 @@ class Reference:
         auto_map = folder.read_json("tokenizer_config.json").get("auto_map") or ()
         if not folder.trusted and (isinstance(auto_map, list) or "AutoTokenizer" in auto_map):
             raise folder.refusal()
-        self.versions = environment.versions
-        self._environment = environment
+        self._environment, self.versions = environment, environment.versions
         self._scratch = host.cache.scratch()
         self._log = self._scratch / "log"
         self._lock = threading.Lock()
@@ -88,7 +87,8 @@ class Reference:
         self._size, self._sample = self._receive(InputError)
         self._in_step = True
 
-    def _ask(self, request: object) -> Any:
+    def _ask(self, method: str, questions: Sequence[tuple[object, ...]]) -> Any:
+        """The worker's answer to each question, or a string that says why there is none."""
         with self._lock:
             if not self._in_step:
                 self.close()
@@ -96,7 +96,7 @@ class Reference:
             self._in_step = False
             assert self._worker.stdin
             with contextlib.suppress(BrokenPipeError):  # the reply will say why
-                pickle.dump(request, self._worker.stdin, 4)
+                pickle.dump((method, questions), self._worker.stdin, 4)
                 self._worker.stdin.flush()
             reply = self._receive(HostError)
             self._in_step = True
@@ -116,38 +116,29 @@ class Reference:
         raise failure(f"the tokenizer of {self.folder.name} failed: {cause}")
 
     def probe(self, cases: Sequence[Case]) -> Probe:
-        questions = {}
-        for index, case in enumerate(cases):
-            if case.kind == Kind.TEXT:
-                with contextlib.suppress(UnicodeDecodeError):
-                    questions[index] = (
-                        "observe",
-                        (case.text.decode(), case.add_special, case.parse_special),
-                    )
-        replies = dict(zip(questions, self._ask(list(questions.values())), strict=True))
-        return Probe(
-            tuple(
-                self._render(case)
-                if case.kind == Kind.CHAT
-                else _observation(replies.get(index, "the text is not UTF-8"))
-                for index, case in enumerate(cases)
-            )
-        )
+        texts = [case for case in cases if case.kind == Kind.TEXT]
+        seen = dict(zip(texts, self._tokenize(texts), strict=True))
+        seen |= {case: self._render(case) for case in cases if case.kind == Kind.CHAT}
+        unsupported = _observation("the text is not UTF-8")
+        return Probe(tuple(seen.get(case, unsupported) for case in cases))
+
+    def _tokenize(self, cases: Sequence[Case]) -> list[Observation]:
+        questions = [(case.text, case.add_special, case.parse_special) for case in cases]
+        return list(map(_observation, self._ask("observe", questions)))
 
     def _render(self, case: Case) -> Observation:
         """transformers adds no special token to what a template writes."""
-        [reply] = self._ask([("render", (json.loads(case.text), self._template or None))])
+        [reply] = self._ask("render", [(json.loads(case.text), self._template or None)])
         if isinstance(reply, str):
             return _observation(reply)
-        prompt = without_dates(reply[0], case.text.decode())
-        [answer] = self._ask([("observe", (prompt, False, True))])
-        seen = _observation(answer)
+        prompt = without_dates(reply.decode(), case.text.decode()).encode()
+        [seen] = self._tokenize([Case(prompt, add_special=False, parse_special=True)])
         values = {key: value for key, value in seen.values.items() if key != DECODED}
-        return replace(seen, values={**values, Key(PROMPT.name): prompt.encode()})
+        return replace(seen, values={**values, Key(PROMPT.name): prompt})
 
     @property
     def stop_ids(self) -> set[int]:
-        """Those with which transformers ends a generation."""
+        """The tokens with which transformers ends a generation."""
         config = self.folder.read_json("generation_config.json")
         if not config and self.folder.architecture.endswith(("ForCausalLM", "LMHeadModel")):
             config = self.folder.read_json("config.json")

@@ -5,7 +5,6 @@ This file runs in the converter's environment, so it imports nothing of ours.
 
 from __future__ import annotations
 
-import copy
 import functools
 import json
 import os
@@ -71,9 +70,8 @@ def _own_files(folder: Path, tokenizer: Any) -> dict[str, Judge]:
     backend = getattr(tokenizer, "backend_tokenizer", None)
     added = list(tokenizer.get_added_vocab())
     files = [folder / name for name in _SENTENCEPIECE_FILES if (folder / name).is_file()]
-    if (
-        files and backend and files[0].read_bytes().startswith(b"\n")
-    ):  # tiktoken's has that name too
+    # The first byte tells SentencePiece's file from tiktoken's, which has that name too.
+    if files and backend and files[0].read_bytes().startswith(b"\n"):
         model = _open_sentencepiece(files[0])
 
         def by_sentencepiece(text: str, _: bool) -> list[int] | None:
@@ -93,16 +91,6 @@ def _own_files(folder: Path, tokenizer: Any) -> dict[str, Judge]:
 
         judges["the model's own tokenizer.json"] = by_tokenizers
     return judges
-
-
-def _with_parsed_arguments(messages: list[Any]) -> list[Any]:
-    """A request has a call's arguments as a string of JSON, and templates expect the object."""
-    messages = copy.deepcopy(messages)
-    for message in messages:
-        for call in message.get("tool_calls") or ():
-            if isinstance(call["function"].get("arguments"), str):
-                call["function"]["arguments"] = json.loads(call["function"]["arguments"])
-    return messages
 
 
 class _Reference:
@@ -136,13 +124,15 @@ class _Reference:
         return list(self.tokenizer.encode(text, **options))
 
     def _framed(self, ids: list[int]) -> list[int]:
-        """With the special tokens that transformers adds."""
+        """Put the special tokens that transformers adds around these ids."""
         bare, whole = self._encode("a", False, True), self._encode("a", True, True)
         start = next(at for at in range(len(whole)) if whole[at : at + len(bare)] == bare)
         return whole[:start] + ids + whole[start + len(bare) :]
 
-    def observe(self, text: str, add_special: bool, parse_special: bool) -> Any:
+    def observe(self, data: bytes, add_special: bool, parse_special: bool) -> Any:
         """The ids, pieces and decoded text, and each other judge's name, ids and pieces."""
+        if (text := data.decode(errors="replace")).encode() != data:
+            return "the text is not UTF-8"
         ids = self._encode(text, add_special, parse_special)
         decoded = self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
         others = []
@@ -153,15 +143,20 @@ class _Reference:
         return ids, list(map(self._piece, ids)), decoded.encode(errors="replace"), others
 
     def render(self, request: dict[str, Any], template: str | None) -> Any:
+        # A request has a call's arguments as a string of JSON, and templates expect the object.
+        for message in request["messages"]:
+            for call in message.get("tool_calls") or ():
+                if isinstance(call["function"].get("arguments"), str):
+                    call["function"]["arguments"] = json.loads(call["function"]["arguments"])
         prompt = self.tokenizer.apply_chat_template(
-            _with_parsed_arguments(request["messages"]),
+            request["messages"],
             tools=request.get("tools") or None,
             chat_template=template,
             add_generation_prompt=request.get("add_generation_prompt", True),
             tokenize=False,
             **(request.get("chat_template_kwargs") or {}),
         )
-        return (prompt,)
+        return prompt.encode()
 
     def answer(self, method: str, arguments: tuple[Any, ...]) -> Any:
         """A string says why there is no answer."""
@@ -183,7 +178,8 @@ def main() -> None:
     while True:
         pickle.dump(reply, replies, _PROTOCOL)
         replies.flush()
-        reply = [reference.answer(*question) for question in pickle.load(sys.stdin.buffer)]
+        method, questions = pickle.load(sys.stdin.buffer)
+        reply = [reference.answer(method, question) for question in questions]
 
 
 if __name__ == "__main__":
