@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 
 from llama_bisect.aspects import DECODE_FAILURE, DECODED
-from llama_bisect.inputs.cases import Case, Kind
+from llama_bisect.inputs.cases import VOCABULARY, Case, Kind
 from llama_bisect.observations import Observation, Outcome
-from llama_bisect.oracles.tokens.facts import differences
+from llama_bisect.oracles.tokens.facts import STOP_TOKENS, VOCABULARY_FACTS, differences, tokens_of
 from llama_bisect.reference.client import OWN_ANSWER
+from llama_bisect.results import Finding
 
 _LONG = 32  # characters from which the length itself is part of the cause
 DISPUTED = "disputed"
@@ -82,7 +83,7 @@ def _substitution(seen: Observation, expected: Observation) -> str | None:
     return None
 
 
-def name_causes(found: Sequence[tuple[str, Case, Observation, Observation]]) -> list[str]:
+def name_all(found: Sequence[tuple[str, Case, Observation, Observation]]) -> list[str]:
     """Name what is wrong with each smallest input, alike for those that seem to share a cause."""
     swaps = [_substitution(seen, expected) for _, _, seen, expected in found]
     shared = {swap for swap, count in Counter(swaps).items() if count > 1}
@@ -98,7 +99,24 @@ def name_causes(found: Sequence[tuple[str, Case, Observation, Observation]]) -> 
         elif swap and swap in shared:
             names.append(swap)
         else:
-            names.append(
-                f"text with {_CLASSES[min(map(_class_of, text), key=list(_CLASSES).index)]}"
-            )
+            first = min(map(_class_of, text), key=list(_CLASSES).index)
+            names.append(f"text with {_CLASSES[first]}")
     return names
+
+
+def check_stop_tokens(seen: Observation, wanted: set[int]) -> tuple[list[Finding], list[str]]:
+    """A missing stop token is a finding. An extra one is a note: llama.cpp adds some on purpose."""
+    facts = seen.get(VOCABULARY_FACTS) or {}
+    if not wanted or STOP_TOKENS not in facts:
+        lacking = "this revision" if wanted else "the model's generation config"
+        return [], [f"stop tokens were not compared, since {lacking} states none"]
+    stops, notes = set(facts[STOP_TOKENS]), []
+    if extra := stops - wanted:
+        tokens = tokens_of(extra, facts)
+        notes.append(f"it also stops at {tokens}, which the generation config does not list")
+    if not (missing := wanted - stops):
+        return [], ["it stops at every token that the generation config lists", *notes]
+    right = {**facts, STOP_TOKENS: tuple(sorted(stops | wanted))}
+    cause = f"it does not stop at {tokens_of(missing, facts)}, as the generation config asks"
+    expected = Observation(Outcome.OK, {VOCABULARY_FACTS: right}, summary=seen.summary)
+    return [Finding("stop", cause, VOCABULARY, seen, expected, 1)], notes

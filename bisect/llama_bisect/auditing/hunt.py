@@ -3,10 +3,11 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
-from llama_bisect.auditing.causes import DISPUTED, decoding_fault, disagreement, name_causes
+from llama_bisect.auditing import causes
 from llama_bisect.inputs.cases import Case, Kind, is_pair, write_cases
 from llama_bisect.observations import Observation, Outcome, Probe
 from llama_bisect.reference.client import OWN_ANSWER
@@ -17,27 +18,14 @@ logger = logging.getLogger(__name__)
 
 # How many mismatches are shrunk at a time. The first few usually account for most of the rest.
 _WAVES = (24, 96, 384)
+_Corpus = Sequence[tuple[Case, float]]
 
 
-@dataclass
-class Mismatch:
+class Mismatch(NamedTuple):
     case: Case
     weight: float
     """0 for what is left of a case that has been counted under another cause."""
     kind: str
-
-
-@dataclass
-class Catch:
-    own: list[Finding]
-    """Of the user's cases."""
-    findings: list[Finding]
-    """Those first, and then the corpus's."""
-    disputed: list[Finding]
-    unexplained: int
-    """Cases that are in no finding."""
-    unshrunk: int
-    """Those, and counted ones that are still wrong without their known causes."""
 
 
 class Hunt:
@@ -47,55 +35,52 @@ class Hunt:
         self._seen: dict[Case, tuple[Observation, Observation]] = {}
         self._smallest: dict[tuple[str, Case], list[float]] = defaultdict(list)
         """The weights of the corpus cases that each smallest input accounts for."""
+        self.left: list[Mismatch] = []
+        """The mismatches that are neither shrunk nor explained."""
+        self.notes: list[str] = []
 
-    def run(self, own: Sequence[Case], corpus: Sequence[tuple[Case, float]]) -> Catch:
-        """A case that has a name is reported under it, and as it is."""
+    def run(self, own: Sequence[Case], corpus: _Corpus, stops: set[int] | None) -> list[Finding]:
+        """A case that has a name is reported under it, and as it is. The others are shrunk."""
         self._kinds([*own, *(case for case, _ in corpus)])
-        users = self._as_they_are(own)
-        named = self._as_they_are([case for case, _ in corpus if case.name])
-        left = self._account_for(self._mismatches([item for item in corpus if not item[0].name]))
-        found = [*users, *named, *self._findings()]
-        return Catch(
-            [finding for finding in users if finding.kind != DISPUTED],
-            [finding for finding in found if finding.kind != DISPUTED],
-            [finding for finding in found if finding.kind == DISPUTED],
-            sum(bool(mismatch.weight) and mismatch.kind != DISPUTED for mismatch in left),
-            len(left),
-        )
+        found = self._as_they_are(own)
+        vocabulary = next((case for case in self._seen if case.kind == Kind.VOCABULARY), None)
+        if vocabulary and stops is not None:
+            missing, self.notes = causes.check_stop_tokens(self._seen[vocabulary][0], stops)
+            found += missing
+        found += self._as_they_are([case for case, _ in corpus if case.name])
+        self.left = self._mismatches([(case, weight) for case, weight in corpus if not case.name])
+        for size in _WAVES:
+            if pending := sorted(self.left, key=lambda item: (-item.weight, len(item.case.text))):
+                logger.info("Shrinking %d of %d mismatches", min(size, len(pending)), len(pending))
+                self._shrink(pending[:size])
+                self.left = self._unexplained(pending[size:])
+        return found + self._findings()
 
-    def seen(self, case: Case) -> Observation:
-        return self._seen[case][0]
+    def _kinds(self, cases: Sequence[Case]) -> list[str | None]:
+        """How the sides disagree on each case, if they do. New cases are observed all at once."""
+        if new := [case for case in dict.fromkeys(cases) if case not in self._seen]:
+            ours, theirs = self._observe(new)
+            for case, seen, right in zip(new, ours.results, theirs.results, strict=True):
+                self._seen[case] = seen, right
+        return [causes.disagreement(case, *self._seen[case]) for case in cases]
 
     def _as_they_are(self, cases: Sequence[Case]) -> list[Finding]:
         pairs = zip(cases, self._kinds(cases), strict=True)
         return [self._finding(kind, case.name, {case: [1]}) for case, kind in pairs if kind]
 
-    def _mismatches(self, weighted: Sequence[tuple[Case, float]]) -> list[Mismatch]:
+    def _mismatches(self, weighted: _Corpus) -> list[Mismatch]:
         kinds = self._kinds([case for case, _ in weighted])
         return [Mismatch(*item, kind) for item, kind in zip(weighted, kinds, strict=True) if kind]
-
-    def _account_for(self, pending: list[Mismatch]) -> list[Mismatch]:
-        """Shrink mismatches, the commonest first. Return those that remain unexplained."""
-        for size in _WAVES:
-            if pending:
-                logger.info("Shrinking %d of %d mismatches", min(size, len(pending)), len(pending))
-                pending = sorted(pending, key=lambda item: (-item.weight, len(item.case.text)))
-                self._shrink(pending[:size])
-                pending = self._unexplained(pending[size:])
-        return pending
 
     def _findings(self) -> list[Finding]:
         """Wrong ids, which harm the model, come before wrong decoding; then the commonest."""
         groups: dict[tuple[str, str], dict[Case, list[float]]] = defaultdict(dict)
-        causes = name_causes([(kind, case, *self._seen[case]) for kind, case in self._smallest])
-        for ((kind, case), weights), cause in zip(self._smallest.items(), causes, strict=True):
+        names = causes.name_all([(kind, case, *self._seen[case]) for kind, case in self._smallest])
+        for ((kind, case), weights), cause in zip(self._smallest.items(), names, strict=True):
             groups[kind, cause][case] = weights
-
-        def rank(group: tuple[str, str]) -> tuple[bool, float]:
-            kind, _ = group
-            return kind == "decode", -sum(map(sum, groups[group].values()))
-
-        return [self._finding(*group, groups[group]) for group in sorted(groups, key=rank)]
+        weight = {group: sum(map(sum, members.values())) for group, members in groups.items()}
+        ranked = sorted(groups, key=lambda group: (group[0] == "decode", -weight[group]))
+        return [self._finding(*group, groups[group]) for group in ranked]
 
     def save(self, findings: list[Finding], path: Path) -> None:
         """Write the findings' texts, with the other side's ids unless its judges disagree."""
@@ -120,13 +105,6 @@ class Hunt:
         count = sum(bool(weight) for weights in members.values() for weight in weights)
         return Finding(kind, cause, example, seen, expected, count)
 
-    def _kinds(self, cases: Sequence[Case]) -> list[str | None]:
-        if new := [case for case in dict.fromkeys(cases) if case not in self._seen]:
-            ours, theirs = self._observe(new)
-            for case, seen, right in zip(new, ours.results, theirs.results, strict=True):
-                self._seen[case] = seen, right
-        return [disagreement(case, *self._seen[case]) for case in cases]
-
     def _shrink(self, wave: list[Mismatch]) -> None:
         # A time-out stays whole: every trial would have to be waited for.
         quick = [mismatch for mismatch in wave if mismatch.kind != Outcome.TIMEOUT]
@@ -135,43 +113,35 @@ class Hunt:
             kinds = self._kinds([replace(quick[i].case, text=text) for i, text in trials])
             return [kind == quick[i].kind for (i, _), kind in zip(trials, kinds, strict=True)]
 
-        texts = shrink_texts([mismatch.case.text for mismatch in quick], shows)
-        for mismatch, text in zip(quick, texts, strict=True):
-            mismatch.case = replace(mismatch.case, text=text)
-        for mismatch in wave:
-            self._smallest[mismatch.kind, mismatch.case].append(mismatch.weight)
+        texts = iter(shrink_texts([mismatch.case.text for mismatch in quick], shows))
+        for case, weight, kind in wave:
+            smallest = case if kind == Outcome.TIMEOUT else replace(case, text=next(texts))
+            self._smallest[kind, smallest].append(weight)
 
     def _unexplained(self, pending: list[Mismatch]) -> list[Mismatch]:
         """Credit each mismatch to a smallest input in it, and keep what is wrong besides."""
-        decoding_faults = {
-            self._decoding_fault(case): weights
-            for (kind, case), weights in self._smallest.items()
-            if kind == "decode"
-        }
+        decodings = [case for kind, case in self._smallest if kind == "decode"]
+        by_fault = {causes.decoding_fault(case, self._seen[case][0]): case for case in decodings}
         rest = []
-        for mismatch in pending:
-            fault = self._decoding_fault(mismatch.case) if mismatch.kind == "decode" else None
-            if fault in decoding_faults:
-                decoding_faults[fault].append(mismatch.weight)
+        for case, weight, kind in pending:
+            fault = causes.decoding_fault(case, self._seen[case][0]) if kind == "decode" else ""
+            if fault in by_fault:
+                self._smallest[kind, by_fault[fault]].append(weight)
                 continue
-            text, causes = self._without_known_causes(mismatch)
-            if not causes:
-                rest.append((mismatch.case, mismatch.weight))
+            text, known = self._without_known_causes(case, kind)
+            if not known:
+                rest.append((case, weight))
                 continue
-            self._smallest[mismatch.kind, causes[0]].append(mismatch.weight)
+            self._smallest[kind, known[0]].append(weight)
             if text:
-                rest.append((replace(mismatch.case, text=text), 0))
+                rest.append((replace(case, text=text), 0))
         return self._mismatches(rest)
 
-    def _without_known_causes(self, mismatch: Mismatch) -> tuple[bytes, list[Case]]:
+    def _without_known_causes(self, case: Case, kind: str) -> tuple[bytes, list[Case]]:
         """A mismatch's text less the smallest inputs that are in it, and those inputs."""
-        text, causes = mismatch.case.text, []
-        for kind, small in self._smallest:
-            is_alike = kind == mismatch.kind and small.add_special == mismatch.case.add_special
-            if is_alike and small.text in text:
-                causes.append(small)
+        text, known = case.text, []
+        for its_kind, small in self._smallest:
+            if its_kind == kind and small.add_special == case.add_special and small.text in text:
+                known.append(small)
                 text = text.replace(small.text, b"") if small.text else b""
-        return text, causes
-
-    def _decoding_fault(self, case: Case) -> str:
-        return decoding_fault(case, self._seen[case][0])
+        return text, known

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from llama_bisect.auditing.causes import DISPUTED
 from llama_bisect.auditing.hunt import Hunt
-from llama_bisect.auditing.stops import check_stop_tokens
 from llama_bisect.commands.subjects import Subject
 from llama_bisect.commands.work import Work
 from llama_bisect.engine.endpoints import scope
@@ -74,36 +74,35 @@ def audit(
         return [*probes, resources.reference.probe(cases)] if resources.reference else probes
 
     hunt = Hunt(observe)
-    outcome = hunt.run(own, corpus)
+    found = hunt.run(own, corpus, resources.reference.stop_ids if resources.reference else None)
+    unexplained = sum(bool(mismatch.weight) and mismatch.kind != DISPUTED for mismatch in hunt.left)
+    findings = [
+        replace(it, upstream_command=observer.oracle_of(it.case).reproduce(it.case, it.seen)[1])
+        for it in found
+        if it.kind != DISPUTED
+    ]
     described = resources.source.describe(subjects[0].revision)
     result = Audit(
         subject=revision,
         against=against or str(lab.reference),
         level=first_probes[0].level,
         cases=len(everything),
-        mismatches=sum(finding.count for finding in outcome.findings) + outcome.unexplained,
-        findings=outcome.findings,
-        disputed=outcome.disputed,
-        unexplained=outcome.unexplained,
+        mismatches=sum(finding.count for finding in findings) + unexplained,
+        findings=findings,
+        disputed=[it for it in found if it.kind == DISPUTED],
+        unexplained=unexplained,
         model=resources.model_name,
         proven=not observer.is_lean,
         commit=described.upstream or described.id,
+        notes=hunt.notes,
     )
-    vocabulary = next((case for case in everything if case.kind == Kind.VOCABULARY), None)
-    if resources.reference and vocabulary:
-        stop_ids = resources.reference.stop_ids
-        check_stop_tokens(result, hunt.seen(vocabulary), stop_ids, len(outcome.own))
-    result.findings = [
-        replace(it, upstream_command=observer.oracle_of(it.case).reproduce(it.case, it.seen)[1])
-        for it in result.findings
-    ]
     if save:
-        hunt.save([*result.findings, *result.disputed], Path(save))
-    if not result.findings:
+        hunt.save(findings + result.disputed, Path(save))
+    if not findings:
         result.notes.append(scope(observer))
-    if outcome.unshrunk:
+    if hunt.left:
         result.notes.append(
-            f"{outcome.unshrunk} rarer mismatches were not shrunk, and may have other causes;"
-            f" {outcome.unexplained} of them are in no finding"
+            f"{len(hunt.left)} rarer mismatches were not shrunk, and may have other causes;"
+            f" {unexplained} of them are in no finding"
         )
     return work.finish(result, first_probes)
