@@ -48,15 +48,15 @@ class Connection:
         except OSError as error:
             raise HostError(f"cannot reach a Dask scheduler at {address}") from error
 
-    def _ask(self, method: Callable[..., Any], *arguments: object, **options: object) -> Any:
+    def _ask(self, question: Callable[[], Any]) -> Any:
         try:
-            return self._host.runner.abandonable(lambda: method(*arguments, **options))
+            return self._host.runner.abandonable(question)
         except (OSError, CancelledError, distributed.client.ClosedClientError) as error:
             raise HostError("the connection to the scheduler is lost") from error
 
     def workers(self) -> dict[str, set[str]]:
         """The workers' addresses, and the resources that each was started with."""
-        found = self._ask(self._client.sync, self._client.scheduler.identity, n_workers=-1)
+        found = self._ask(lambda: self._client.sync(self._client.scheduler.identity, n_workers=-1))
         return {address: set(facts["resources"]) for address, facts in found["workers"].items()}
 
     def _is_there(self, worker: str) -> bool:
@@ -64,8 +64,8 @@ class Connection:
 
     def _call(self, worker: str, function: Callable[..., T], *arguments: object) -> T | Exception:
         """Run a function at once, even if the worker is busy. An error is returned, not raised."""
-        run = partial(self._client.run, workers=[worker], on_error="return")
-        answer: T | Exception = self._ask(run, function, *arguments)[worker]
+        run = partial(self._client.run, function, *arguments, workers=[worker], on_error="return")
+        answer: T | Exception = self._ask(run)[worker]
         return answer
 
     def examine(self, worker: str, backend: str) -> Capability | str:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from llama_bisect.cluster.connection import Connection
-from llama_bisect.cluster.sending import Order, RemoteBuild
+from llama_bisect.cluster.sending import RemoteBuild
 from llama_bisect.cluster.serving import Session
 from llama_bisect.cluster.workers import Workers
 from llama_bisect.observations import Job, Needs
@@ -37,24 +37,17 @@ class Remote(Provider):
 
     def __init__(self, host: Host, settings: Settings, here: Provider) -> None:
         super().__init__(host, settings)
-        self._here, self.has_sources, self.patches = here, here.has_sources, here.patches
+        self.local, self.has_sources, self.patches = here, here.has_sources, here.patches
         self._connection: Connection | None = None
         self._backend = settings.backend
-
-    @property
-    def local(self) -> Provider:
-        return self._here
 
     @cached_property
     def _workers(self) -> Workers:
         ours = self._settings
-        repo = ours.repo.name if isinstance(ours.repo, Source) else ours.repo
-        theirs = Settings(
-            repo=None if self.has_sources else repo,
-            backend=ours.backend,
-            cuda_arch=ours.cuda_arch,
-            defines=ours.defines,
-        )
+        theirs = Settings(backend=ours.backend, cuda_arch=ours.cuda_arch, defines=ours.defines)
+        if not self.has_sources:  # they download for themselves
+            name = ours.repo.name if isinstance(ours.repo, Source) else ours.repo
+            theirs = replace(theirs, repo=name)
         session = Session(uuid.uuid4().hex, version(), theirs)
         self._connection = Connection(self._host, str(ours.scheduler), session)
         return Workers(self._host, self._connection)
@@ -81,19 +74,19 @@ class Remote(Provider):
         return {name: ", ".join(text for of, text in every if of == name) for name, _ in every}
 
     def tree(self, job: Job) -> Tree:
-        return self._here.tree(job)
+        return self.local.tree(job)
 
     def cli_is_a_chat(self, revision: str) -> bool:
-        return self._here.cli_is_a_chat(revision)
+        return self.local.cli_is_a_chat(revision)
 
     def levels(self, backend: str | None) -> Sequence[Level]:
         if not self.has_sources:
-            return self._here.levels(backend)
+            return self.local.levels(backend)
         if (backend or self._settings.backend) != "cpu":
             return [Level.FULL]
         return [Level.LEAN, Level.WIDE, Level.FULL]
 
-    def _order(self, job: Job, needs: Needs, level: Level) -> Order:
+    def _plan(self, job: Job, needs: Needs, level: Level) -> RemoteBuild:
         subject = job.subject
         names = [subject] if isinstance(subject, str) and not job.patch else []
         if self.has_sources:
@@ -105,20 +98,20 @@ class Remote(Provider):
         prefix = self._hint_prefix(level in (Level.FULL, Level.DOWNLOADED), backend)
         bare = Job(subject, backend=backend, configured_as=job.configured_as)
         hints = tuple(prefix + name for name in names)
-        return Order(bare, replace(needs, model=None, notes=()), level, hints)
+        needs = replace(needs, model=None, notes=())
+        return RemoteBuild(Path(), level, backend, job=bare, needs=needs, hints=hints)
 
     def _built(self, backend: str) -> set[str]:
         return set().union(*(worker.built for worker in self._workers.usable(backend).values()))
 
     def build(self, job: Job, needs: Needs, level: Level) -> Build:
-        order = self._order(job, needs, level)
-        build = RemoteBuild(Path(), level, str(order.job.backend), order=order)
-        is_new = order.hints[0] not in self._built(build.backend)
+        build = self._plan(job, needs, level)
+        is_new = build.hints[0] not in self._built(build.backend)
         with Progress(f"A worker is building {job.name}") if is_new else nullcontext():
             (key, sources), worker = self._workers.run(partial(_describe, build), build)
         capability = self._workers.usable(build.backend).get(worker)
-        if capability and not capability.built.issuperset(order.hints):
-            capability.built.update(order.hints)
+        if capability and not capability.built.issuperset(build.hints):
+            capability.built.update(build.hints)
             if isinstance(job.subject, str):
                 logger.info("%s is built on %s", short(job.subject), worker)
         return replace(build, prefix=Path(key), worker=worker, read=sources)

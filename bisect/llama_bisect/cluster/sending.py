@@ -16,23 +16,13 @@ from typing import Any
 from llama_bisect.inputs.model import ModelFile
 from llama_bisect.observations import Job, Needs
 from llama_bisect.providers.base import Outbox
-from llama_build import Build, Cache, Host, Level, Tree
+from llama_build import Build, Cache, Host, Tree
 from llama_build.cache import digest
-from llama_build.tree import File, Store
+from llama_build.tree import REGULAR, File
 
 _PARCEL = 8 << 20  # bytes; it passes through the scheduler, which does nothing else meanwhile
 Blob = tuple[str, bytes]  # its id and its contents
-
-
-@dataclass(frozen=True)
-class Order:
-    """All that a worker needs to get one build."""
-
-    job: Job
-    needs: Needs
-    level: Level
-    hints: tuple[str, ...]
-    """Names by which to find a worker that has this build, or one much like it."""
+Pieces = dict[str, list[str]]  # the name of each file of a model, and the ids of its blobs
 
 
 @dataclass(frozen=True)
@@ -52,7 +42,10 @@ class Lacking(Exception):
 class RemoteBuild(Build):
     """A build that lies on a worker, so that its files cannot be opened here."""
 
-    order: Order
+    job: Job
+    needs: Needs
+    hints: tuple[str, ...]
+    """Names by which to find a worker that has this build, or one much like it."""
     worker: str = ""
     read: set[str] | None = None
 
@@ -77,7 +70,7 @@ class Package(pickle.Pickler):
     """`data` is the pickled work. A worker's `Unpacker` has a method for each name given here."""
 
     def __init__(self, work: object) -> None:
-        self._stores: dict[str, Store] = {}
+        self._blobs: dict[str, File] = {}
         self._models: dict[str, ModelFile] = {}
         self._outbox: Outbox | None = None
         buffer = io.BytesIO()
@@ -89,41 +82,36 @@ class Package(pickle.Pickler):
         if isinstance(obj, Host):
             return ("host",)
         if isinstance(obj, RemoteBuild):
-            return "build", obj.order
+            return "build", obj.job, obj.needs, obj.level, obj.hints
         if isinstance(obj, Outbox):
             self._outbox = obj
             return ("outbox",)
         if isinstance(obj, Tree):
-            self._stores |= {file.id: file.store for file in obj.files.values()}
+            self._blobs |= {file.id: file for file in obj.files.values()}
             return "tree", {path: (file.id, file.mode) for path, file in obj.files.items()}
         if isinstance(obj, ModelFile):
             self._models[obj.key] = obj
             return "model", obj.key, obj.architecture, obj.is_gguf, self._pieces(obj)
         return None
 
-    def _pieces(self, model: ModelFile) -> dict[str, list[str]]:
-        """The ids of each file's pieces."""
-        pieces: dict[str, list[str]] = {}
+    def _pieces(self, model: ModelFile) -> Pieces:
+        pieces: Pieces = {}
         for path in (model.path, *model.files[1:]):
-            status, pieces[path.name] = path.stat(), []
-            for offset in range(0, status.st_size, _PARCEL):
+            pieces[path.name] = []
+            for offset in range(0, path.stat().st_size, _PARCEL):
                 blob = digest(model.key, len(pieces), offset)
-                self._stores[blob] = partial(_read_piece, model, path, offset)
+                self._blobs[blob] = File(blob, REGULAR, partial(_read_piece, model, path, offset))
                 pieces[path.name].append(blob)
         return pieces
 
     def parcels(self, ids: Collection[str]) -> Iterator[dict[str, bytes]]:
         """The contents of these blobs, a few megabytes at a time."""
-        wanted = defaultdict(list)
-        for blob in ids:
-            wanted[self._stores[blob]].append(blob)
         parcel, size = {}, 0
-        for store, its_ids in wanted.items():
-            for blob, data in store(its_ids):
-                parcel[blob], size = data, size + len(data)
-                if size >= _PARCEL:
-                    yield parcel
-                    parcel, size = {}, 0
+        for blob, data in Tree(self._blobs).read(ids):
+            parcel[blob], size = data, size + len(data)
+            if size >= _PARCEL:
+                yield parcel
+                parcel, size = {}, 0
         if parcel:
             yield parcel
 
@@ -192,7 +180,7 @@ class Unpacker(pickle.Unpickler):
     """Opens a `Package` on a worker. It may raise `Lacking`, or whatever getting a build does."""
 
     def __init__(
-        self, data: bytes, host: Host, blobs: Blobs, build: Callable[[Order], Build], outbox: Path
+        self, data: bytes, host: Host, blobs: Blobs, build: Callable[..., Build], outbox: Path
     ) -> None:
         super().__init__(io.BytesIO(data))
         self._host, self._blobs = host, blobs
@@ -212,9 +200,7 @@ class Unpacker(pickle.Unpickler):
         self._blobs.require([blob for blob, _ in files.values()])
         return Tree({path: File(*file, self._blobs.read) for path, file in files.items()})
 
-    def _model(
-        self, key: str, architecture: str, is_gguf: bool, pieces: Mapping[str, list[str]]
-    ) -> ModelFile:
+    def _model(self, key: str, architecture: str, is_gguf: bool, pieces: Pieces) -> ModelFile:
         def join(folder: Path) -> None:
             self._blobs.require([blob for blobs in pieces.values() for blob in blobs])
             for name, blobs in pieces.items():

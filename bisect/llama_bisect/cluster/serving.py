@@ -7,11 +7,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from llama_bisect.cluster.sending import Blobs, Order, Reply, Unpacker, pack_reply
+from llama_bisect.cluster.sending import Blobs, Reply, Unpacker, pack_reply
+from llama_bisect.observations import Job, Needs
 from llama_bisect.providers import Provider, open_provider
 from llama_bisect.settings import Settings
 from llama_bisect.version import version
-from llama_build import Build, Host, HostError, open_source
+from llama_build import Build, Host, HostError, Level, open_source
 from llama_build.cache import digest
 from llama_build.system.identity import identity
 
@@ -36,7 +37,7 @@ class Capability:
     """Workers of one kind have the same processor, GPU, system and compiler."""
     versions: dict[str, str]
     built: set[str]
-    """The `hints` of the orders that it has served."""
+    """The `hints` of the builds that it has made."""
 
 
 class Expired(Exception):
@@ -71,13 +72,12 @@ class _Service:
         with self.busy:
             self.host.close()
 
-    def build(self, order: Order) -> Build:
-        lender = order.job.configured_as and order.job.configured_as.key
-        key = digest(order.hints, lender, order.level, order.needs)
+    def build(self, job: Job, needs: Needs, level: Level, hints: tuple[str, ...]) -> Build:
+        key = digest(hints, job.configured_as and job.configured_as.key, level, needs)
         if key not in self._builds:
-            build = self.provider.build(order.job, order.needs, order.level)
+            build = self.provider.build(job, needs, level)
             self.provider.require_device(build)
-            for hint in order.hints:
+            for hint in hints:
                 self.host.cache.ensure("built", hint, lambda _: None)
             self._builds[key] = build
         return self._builds[key]
@@ -91,12 +91,9 @@ def _serving(session: Session) -> Iterator[_Service]:
     """Raises `Expired` if the service is closed meanwhile, whatever became of the work."""
     if session.version != version():
         raise HostError("the worker has been restarted with another version of llama-bisect")
-    if session.id not in _services:
-        _services[session.id] = _Service(session)
+    if not (service := _services.get(session.id)):
+        service = _services[session.id] = _Service(session)
     keep_alive(session.id)
-    service = _services.get(session.id)
-    if not service:
-        raise Expired
     with service.busy:
         try:
             if service.has_ended.is_set():

@@ -90,7 +90,7 @@ class Workers:
 
     def _candidates(self, build: RemoteBuild) -> list[str]:
         """The build's own worker, or the chosen one, or those with a like build, or any."""
-        usable, needs = self.wait_for(build.backend), build.order.needs
+        usable, needs = self.wait_for(build.backend), build.needs
         depends_on_machine = needs.is_timed or needs.inference or needs.for_a_command
         if depends_on_machine and build.backend not in self.chosen_kind:
             self.chosen_kind[build.backend] = mode(it.kind for it in usable.values())
@@ -98,7 +98,7 @@ class Workers:
         for worker in (build.worker, (self._chosen_worker or {}).get(build.backend, "")):
             if worker in usable:
                 return [worker]
-        hint = build.order.hints[0]
+        hint = build.hints[0]
         return [worker for worker in usable if hint in usable[worker].built] or list(usable)
 
     def _reserve(self, build: RemoteBuild) -> str:

@@ -30,6 +30,8 @@ class Provider(ABC):
 
     def __init__(self, host: Host, settings: Settings) -> None:
         self._host, self._settings, self._devices = host, settings, Devices(host)
+        self.local: Provider = self
+        """The provider whose builds are on this machine."""
 
     def _hint_prefix(self, full: bool, backend: str | None = None) -> str:
         """With a revision after it, the key under which a cache notes that it has been built."""
@@ -73,11 +75,6 @@ class Provider(ABC):
         return {}
 
     # Where the builds are. Unless a cluster has them, that is here.
-
-    @property
-    def local(self) -> "Provider":
-        """The provider whose builds are on this machine."""
-        return self
 
     @property
     def machines(self) -> int:
