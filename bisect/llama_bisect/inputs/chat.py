@@ -17,7 +17,6 @@ from llama_build.convert.folders import ModelFolder
 Messages = Sequence[Mapping[str, Any]]
 Request = Mapping[str, Any]
 """A request as it is sent to llama-server's chat endpoint."""
-_TEXTS_KEY = "tokenizer.ggml.tokens"
 _ID_KEYS = {
     "bos_token": "tokenizer.ggml.bos_token_id",
     "eos_token": "tokenizer.ggml.eos_token_id",
@@ -103,9 +102,10 @@ def _refuse(message: str) -> NoReturn:
     raise ValueError(message)
 
 
-def _require_usual_type(metadata: Metadata, key: str) -> None:
-    if key + WRONG_TYPE in metadata:
+def _value(metadata: Metadata, key: str, default: Any, is_needed: bool) -> Any:
+    if is_needed and key + WRONG_TYPE in metadata:
         raise InputError(f"the model's {key} has the wrong type, and a chat needs it")
+    return metadata.get(key, default)
 
 
 def _folder_template(folder: ModelFolder, config: Mapping[str, Any]) -> str:
@@ -129,15 +129,12 @@ class ChatTemplate:
 
     @classmethod
     def from_metadata(cls, metadata: Metadata) -> "ChatTemplate":
-        _require_usual_type(metadata, TEMPLATE_KEY)
-        source = metadata.get(TEMPLATE_KEY, b"").decode(errors="replace")
-        texts = metadata.get(_TEXTS_KEY, [])
+        source = _value(metadata, TEMPLATE_KEY, b"", is_needed=True).decode(errors="replace")
         tokens = {}
         for name, key in _ID_KEYS.items():
-            if name in source:
-                _require_usual_type(metadata, key)
-                _require_usual_type(metadata, _TEXTS_KEY)
-            if 0 <= (token := metadata.get(key, -1)) < len(texts):
+            token = _value(metadata, key, -1, is_needed=name in source)
+            texts = _value(metadata, "tokenizer.ggml.tokens", [], is_needed=name in source)
+            if 0 <= token < len(texts):
                 tokens[name] = texts[token].decode(errors="replace")
         return cls(source, tokens)
 

@@ -126,9 +126,8 @@ class _Reader:
 def _has_usual_type(key: str, value: Any) -> bool:
     if key in _ITEM_TYPES:  # an array's items are all of one type
         return isinstance(value, list) and (not value or type(value[0]) in _ITEM_TYPES[key])
-    return all(
-        type(value) is kind for keys, kind in _VALUE_TYPES.items() if re.fullmatch(keys, key)
-    )
+    kinds = [kind for keys, kind in _VALUE_TYPES.items() if re.fullmatch(keys, key)]
+    return not kinds or type(value) in kinds
 
 
 @contextlib.contextmanager

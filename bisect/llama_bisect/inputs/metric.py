@@ -11,9 +11,8 @@ from llama_bisect.aspects import Number
 from llama_bisect.inputs.files import split_at_objects
 from llama_build import HostError, InputError
 
-_NAMED = ("time", "memory", "bench")
 # Where the linker happens to put code and data moves speed and memory by about this much.
-LEAST_CHANGE = 0.01
+_LEAST_CHANGE = 0.01
 _NO_SETTING = re.compile(
     r"test.*|t/s|size|params|model(_(type|size|n_params|filename))?|n_(prompt|gen|depth)|.*_[nt]s"
 )
@@ -67,7 +66,7 @@ def read_bench(text: str) -> dict[Number, float]:
         turns[test] += 1
         name = test if turns[test] == 1 else f"{test} #{turns[test]}"
         about = ", ".join([row["model"], *(f"{key}={row[key]}" for key in varied if key in row)])
-        number = Number(name, unit="t/s", about=about, better=1, least_change=LEAST_CHANGE)
+        number = Number(name, unit="t/s", about=about, better=1, least_change=_LEAST_CHANGE)
         speeds[number] = float(speed[0])
     return speeds
 
@@ -78,13 +77,11 @@ class Metric:
     """`time`, `memory`, `bench`, or a regular expression."""
 
     def __post_init__(self) -> None:
-        if self.text in _NAMED:
-            return
         try:
             groups = re.compile(self.text).groups
         except re.error as error:
             raise InputError(f"--metric is not a regular expression: {error}") from error
-        if groups != 1:
+        if groups != 1 and self.text not in ("time", "memory", "bench"):
             raise InputError(
                 "--metric takes time, memory, bench, or a regular expression with one group around"
                 r" the number, such as 'PPL = ([\d.]+)'"
@@ -103,11 +100,11 @@ class Metric:
     def read(self, seconds: float, peak_bytes: int, printed: str = "") -> dict[Number, float]:
         """The result is empty if what was printed holds no number."""
         if self.text == "time":
-            return {Number("time", unit="s", better=-1, least_change=LEAST_CHANGE): seconds}
+            return {Number("time", unit="s", better=-1, least_change=_LEAST_CHANGE): seconds}
         if self.text == "memory":
             if not peak_bytes:
                 raise HostError("this system does not tell how much memory a process has used")
-            memory = Number("peak memory", unit="MiB", better=-1, least_change=LEAST_CHANGE)
+            memory = Number("peak memory", unit="MiB", better=-1, least_change=_LEAST_CHANGE)
             return {memory: peak_bytes / 2**20}
         if self.text == "bench":
             return read_bench(printed)

@@ -99,10 +99,8 @@ def _later_shards(path: Path, count: int) -> list[Path]:
         return []
     names = gguf_metadata.shard_names(path.name)
     if len(names) != count:
-        raise InputError(
-            f"{path} is the first of {count} shards, so its name must end in"
-            f" -00001-of-{count:05}.gguf"
-        )
+        end = f"-00001-of-{count:05}.gguf"
+        raise InputError(f"{path} is the first of {count} shards, so its name must end in {end}")
     shards = list(map(path.with_name, names[1:]))
     for shard in shards:
         if not shard.is_file() or not shard.stat().st_size:
@@ -120,7 +118,7 @@ def _locate(host: Host, name: str, with_weights: bool) -> Path:
         return Path(name).absolute()
     from llama_bisect.inputs.model_names import find_model  # it is slow to import
 
-    return find_model(host, name, with_weights)
+    return find_model(host, name, with_weights) or Path(name).absolute()
 
 
 def _metadata_alone(host: Host, cut: ModelFile) -> ModelFile:

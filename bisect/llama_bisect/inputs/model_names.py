@@ -5,12 +5,13 @@ import logging
 import os
 import re
 import uuid
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import platformdirs
+from huggingface_hub import constants, hf_hub_url, list_repo_files
+from huggingface_hub.utils._headers import build_hf_headers
 
 from llama_bisect.inputs.gguf_metadata import entries_of, shard_names, write_without_tensors
 from llama_build import Host, HostError, InputError
@@ -34,14 +35,7 @@ _NO_MODEL = re.compile(r"mmproj|imatrix|-(?!00001)\d{5}-of-\d{5}\.gguf", re.IGNO
 _USUAL_TAGS = ("Q4_K_M", "Q8_0")
 _FIRST_PART, _GROWTH = 1 << 20, 1.25
 _MOST_METADATA = 256 << 20
-
-
-@dataclass(frozen=True)
-class _Remote:
-    url: str
-    headers: Mapping[str, str] = field(default_factory=dict)
-    on_the_hub: tuple[str, str] | None = None
-    """The repository, and the file in it."""
+_HubFile = tuple[str, str]  # a repository, and a file in it
 
 
 def _models(names: Iterable[str], tag: str = "") -> list[str]:
@@ -62,11 +56,9 @@ def choose_file(repo: str, names: list[str], tag: str | None) -> str:
 
 def _hub_copy(repo: str, tag: str) -> Path | None:
     """Find a copy that has all its shards, in the hub's cache or in llama.cpp's."""
-    from huggingface_hub.constants import HF_HUB_CACHE
-
     llama = Path(os.environ.get("LLAMA_CACHE") or platformdirs.user_cache_dir("llama.cpp"))
     paths: dict[str, Path] = {}
-    for root in (Path(HF_HUB_CACHE), llama):
+    for root in (Path(constants.HF_HUB_CACHE), llama):
         folder = root / f"models--{repo.replace('/', '--')}"
         if (main := folder / "refs/main").is_file():
             snapshot = folder / "snapshots" / main.read_text().strip()
@@ -74,7 +66,10 @@ def _hub_copy(repo: str, tag: str) -> Path | None:
     prefix = f"{repo.replace('/', '_')}_"
     paths |= {path.name.removeprefix(prefix): path for path in llama.glob(f"{prefix}*.gguf")}
     names = _models(paths, tag)
-    return paths[names[0]] if names and paths.keys() >= set(shard_names(names[0])) else None
+    if not names or not paths.keys() >= set(shard_names(names[0])):
+        return None
+    logger.info("Using %s", paths[names[0]])
+    return paths[names[0]].absolute()
 
 
 def _download(host: Host, url: str, key: str) -> Path:
@@ -88,10 +83,11 @@ def _download(host: Host, url: str, key: str) -> Path:
     return host.cache.ensure("models", key, download, growing=True).path / own_names[0]
 
 
-def _fetch(host: Host, remote: _Remote, with_weights: bool) -> Path:
+def _fetch(host: Host, url: str, with_weights: bool, hub_file: _HubFile | None = None) -> Path:
     """Models are uploaded anew under their old names, so the server is asked at every run."""
-    downloader, name = Downloader(host), shown(remote.url)
-    first = downloader.part(remote.url, 0, 4, remote.headers)
+    downloader, name = Downloader(host), shown(url)
+    headers = build_hf_headers() if hub_file else {}
+    first = downloader.part(url, 0, 4, headers)
     if first.data != b"GGUF":
         raise InputError(f"{name} is not a GGUF file")
     key = digest(name, first.size, first.version or uuid.uuid4().hex, with_weights)
@@ -102,7 +98,7 @@ def _fetch(host: Host, remote: _Remote, with_weights: bool) -> Path:
             if len(data) > _MOST_METADATA:
                 raise InputError(f"{name} has over {_MOST_METADATA >> 20} MiB of metadata")
             end = max(_FIRST_PART, int(len(data) * _GROWTH))
-            more = downloader.part(remote.url, len(data), end, remote.headers)
+            more = downloader.part(url, len(data), end, headers)
             if not more.data:
                 raise InputError(f"{name} is a truncated GGUF")
             if more.version != first.version:
@@ -116,23 +112,20 @@ def _fetch(host: Host, remote: _Remote, with_weights: bool) -> Path:
         return host.cache.ensure("models", key, keep_metadata).path / "metadata.gguf"
     if not host.cache.get("models", key):
         logger.warning("Fetching %s (%s MB)", name, f"{first.size / 1e6:,.0f}")
-    if not remote.on_the_hub:
-        return _download(host, remote.url, key)
-    repo, file = remote.on_the_hub
+    if not hub_file:
+        return _download(host, url, key)
+    repo, file = hub_file
     shards = [fetch_from_the_hub(host, repo, shard) for shard in shard_names(file)]
     return shards[0]
 
 
-def _on_the_hub(repo: str, tag: str | None) -> Path | _Remote:
-    from huggingface_hub import hf_hub_url, list_repo_files
-    from huggingface_hub.utils._headers import build_hf_headers
-
+def _from_the_hub(host: Host, repo: str, tag: str | None, with_weights: bool) -> Path:
     if copy := _hub_copy(repo, tag or _USUAL_TAGS[0]):
         return copy
     with asking_the_hub(repo):
         name = choose_file(repo, list_repo_files(repo), tag)
     copy = _hub_copy(repo, name.removesuffix(".gguf"))
-    return copy or _Remote(hf_hub_url(repo, name), build_hf_headers(), (repo, name))
+    return copy or _fetch(host, hf_hub_url(repo, name), with_weights, (repo, name))
 
 
 def _ollama_blob(manifest: bytes, name: str) -> str:
@@ -146,37 +139,33 @@ def _ollama_blob(manifest: bytes, name: str) -> str:
     raise InputError(f"Ollama's manifest of {name} does not name one GGUF file")
 
 
-def _in_ollama(host: Host, name: re.Match[str], may_ask: bool) -> Path | _Remote | None:
-    """Look among the models that Ollama has here, and then, if `may_ask`, in its registry."""
+def _from_ollama(host: Host, name: re.Match[str], with_weights: bool) -> Path | None:
+    """Look among Ollama's models here, and if the name is clearly its, in its registry."""
     registry, tag = name["host"] or "registry.ollama.ai", name["tag"] or "latest"
     path = f"{name['user'] or 'library'}/{name['model']}"
     root = Path(os.environ.get("OLLAMA_MODELS") or Path.home() / ".ollama/models")
     if (file := root / "manifests" / registry / path / tag).is_file():
-        return root / "blobs" / _ollama_blob(file.read_bytes(), name[0]).replace(":", "-")
-    if not may_ask:
+        copy = root / "blobs" / _ollama_blob(file.read_bytes(), name[0]).replace(":", "-")
+        logger.info("Using %s", copy)
+        return copy.absolute()
+    if _HUB_NAME.fullmatch(name[0]) or not (name["asked"] or name["tag"]):
         return None
     address = f"{name['scheme'] or 'https://'}{registry}/v2/{path}"
     if (manifest := Downloader(host).read(f"{address}/manifests/{tag}")) is None:
         raise InputError(f"{name[0]} is no file, and Ollama has no such model")
-    return _Remote(f"{address}/blobs/{_ollama_blob(manifest, name[0])}")
+    return _fetch(host, f"{address}/blobs/{_ollama_blob(manifest, name[0])}", with_weights)
 
 
-def find_model(host: Host, name: str, with_weights: bool) -> Path:
-    """Find the model for a name that is no file. If a file was meant, return its path."""
-    found: Path | _Remote | None = None
-    if _URL.match(name):
-        found = _Remote(_HUB_PAGE.sub(r"\1/resolve/", name))
-    elif not name.endswith((".gguf", ".bin")):
-        hub = _HUB_NAME.fullmatch(name)
-        if ollama := _OLLAMA_NAME.fullmatch(name):
-            found = _in_ollama(host, ollama, not hub and bool(ollama["asked"] or ollama["tag"]))
-        if hub and not found:
-            found = _on_the_hub(hub["repo"], hub["tag"])
-    if isinstance(found, _Remote):
-        try:
-            return _fetch(host, found, with_weights)
-        except Missing as error:
-            raise InputError(str(error)) from error
-    if found:
-        logger.info("Using %s", found)
-    return (found or Path(name)).absolute()
+def find_model(host: Host, name: str, with_weights: bool) -> Path | None:
+    """Find the model for a name that is no file. Return None if a file was meant."""
+    try:
+        if _URL.match(name):
+            return _fetch(host, _HUB_PAGE.sub(r"\1/resolve/", name), with_weights)
+        if name.endswith((".gguf", ".bin")):
+            return None
+        ollama, hub = _OLLAMA_NAME.fullmatch(name), _HUB_NAME.fullmatch(name)
+        if ollama and (found := _from_ollama(host, ollama, with_weights)):
+            return found
+        return _from_the_hub(host, hub["repo"], hub["tag"], with_weights) if hub else None
+    except Missing as error:
+        raise InputError(str(error)) from error

@@ -41,12 +41,10 @@ def _observation(answer: Any) -> Observation:
     if isinstance(answer, str):
         return Observation(Outcome.UNSUPPORTED, detail=answer)
     ids, pieces, decoded, others = answer
-    doubts = [
-        f"{name} gives {counted(len(its), 'token')}: {str(its)[:200]}"
-        for name, its, _ in others
-        if its != ids
-    ]
-    values = {**_tokens(ids, pieces), Key(DECODED.name): decoded}
+    values, doubts = {**_tokens(ids, pieces), Key(DECODED.name): decoded}, []
+    for name, its, _ in others:
+        if its != ids:
+            doubts.append(f"{name} gives {counted(len(its), 'token')}: {str(its)[:200]}")
     if others and others[0][1] != ids:
         name, its, its_pieces = others[0]
         detail = f"by {name}; transformers gives {str(ids)[:200]}"
@@ -70,10 +68,10 @@ class Reference:
         self._log = self._scratch / "log"
         self._lock = threading.Lock()
         self._start()
+        self._in_step = True
+        """Every request so far has had its reply read, so the next reply is to the next request."""
 
     def _start(self) -> None:
-        self._in_step = False
-        """Every request so far has had its reply read, so the next reply is to the next request."""
         command = launch(self._environment, self.folder, Path(__file__).with_name("worker.py"))
         with self._log.open("wb") as log:
             self._worker = self._host.runner.start(
@@ -85,7 +83,6 @@ class Reference:
                 stderr=log,
             )
         self._size, self._sample = self._receive(InputError)
-        self._in_step = True
 
     def _ask(self, method: str, questions: Sequence[tuple[object, ...]]) -> Any:
         """The worker's answer to each question, or a string that says why there is none."""
