@@ -9,10 +9,9 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
 
-from llama_bisect.cluster.connection import Connection
 from llama_bisect.cluster.sending import RemoteBuild
 from llama_bisect.cluster.serving import Session
-from llama_bisect.cluster.workers import Workers
+from llama_bisect.cluster.workers import Connection, Workers
 from llama_bisect.observations import Job, Needs
 from llama_bisect.providers.base import Provider
 from llama_bisect.quoting import short
