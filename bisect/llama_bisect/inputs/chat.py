@@ -57,10 +57,9 @@ def read_request(path: StrPath) -> Request:
 
 
 def as_request(given: Any, name: object = "the chat") -> Request:
-    if isinstance(given, Mapping):
-        request = dict(given) if "messages" in given else {"messages": [given]}
-    else:
-        request = {"messages": given}
+    if not isinstance(given, Mapping):
+        given = {"messages": given}
+    request = dict(given) if "messages" in given else {"messages": [given]}
     if not isinstance(request["messages"], list | tuple) or not request["messages"]:
         raise InputError(f"{name} must hold a list of messages")
     for number, message in enumerate(request["messages"], 1):

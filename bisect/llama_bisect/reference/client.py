@@ -114,14 +114,11 @@ class Reference:
 
     def probe(self, cases: Sequence[Case]) -> Probe:
         texts = [case for case in cases if case.kind == Kind.TEXT]
-        seen = dict(zip(texts, self._tokenize(texts), strict=True))
+        questions = [(case.text, case.add_special, case.parse_special) for case in texts]
+        seen = dict(zip(texts, map(_observation, self._ask("observe", questions)), strict=True))
         seen |= {case: self._render(case) for case in cases if case.kind == Kind.CHAT}
         unsupported = _observation("the text is not UTF-8")
         return Probe(tuple(seen.get(case, unsupported) for case in cases))
-
-    def _tokenize(self, cases: Sequence[Case]) -> list[Observation]:
-        questions = [(case.text, case.add_special, case.parse_special) for case in cases]
-        return list(map(_observation, self._ask("observe", questions)))
 
     def _render(self, case: Case) -> Observation:
         """transformers adds no special token to what a template writes."""
@@ -129,7 +126,7 @@ class Reference:
         if isinstance(reply, str):
             return _observation(reply)
         prompt = without_dates(reply.decode(), case.text.decode()).encode()
-        [seen] = self._tokenize([Case(prompt, add_special=False, parse_special=True)])
+        [seen] = map(_observation, self._ask("observe", [(prompt, False, True)]))
         values = {key: value for key, value in seen.values.items() if key != DECODED}
         return replace(seen, values={**values, Key(PROMPT.name): prompt})
 
@@ -145,8 +142,7 @@ class Reference:
 
     def mismatch(self, metadata: Metadata) -> str | None:
         """A warning if the model plainly has another vocabulary. Padding and renames pass."""
-        tokens = metadata.get("tokenizer.ggml.tokens")
-        if not tokens:
+        if not (tokens := metadata.get("tokenizer.ggml.tokens")):
             return None
         same = sum(
             token < len(tokens) and _bare(tokens[token].decode(errors="replace")) == _bare(text)
