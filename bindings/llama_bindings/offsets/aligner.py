@@ -1,21 +1,33 @@
 """What one tokenizer adds to a text, and which kind of rewriting it does."""
 
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from llama_bindings.errors import UnsupportedError
 from llama_bindings.offsets.normalised import Normalised
 from llama_bindings.offsets.places import Span, Token
 from llama_bindings.offsets.verbatim import Verbatim
 
-if TYPE_CHECKING:
-    from llama_bindings.tokenizer import Tokenizer
-
 _SPECIAL = ("control", "user_defined", "unknown")
 
 
+class Tokenizing(Protocol):
+    """What an aligner asks of the tokenizer that owns it."""
+
+    @property
+    def vocab_type(self) -> str | None: ...
+    @property
+    def can_parse_special(self) -> bool: ...
+    def encode(
+        self, text: str, *, add_special: bool = ..., parse_special: bool | None = ...
+    ) -> list[int]: ...
+    def piece(self, token: int, /) -> bytes: ...
+    def token_text(self, token: int, /) -> bytes: ...
+    def token_attributes(self, token: int, /) -> frozenset[str]: ...
+
+
 class Aligner:
-    def __init__(self, tokenizer: "Tokenizer") -> None:
+    def __init__(self, tokenizer: Tokenizing) -> None:
         self._tokenizer = tokenizer
         self._token = cache(self._read_token)
         bare, framed = tokenizer.encode("0", add_special=False), tokenizer.encode("0")
