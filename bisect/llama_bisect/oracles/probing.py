@@ -1,7 +1,4 @@
-"""Run a probe in a child process, tell whose fault a failure is, and keep what it gave.
-
-A child gets two paths: a pickled request, and a file to which it appends pickled records.
-"""
+"""Run a probe in a child process, tell whose fault a failure is, and keep what it gave."""
 
 import contextlib
 import os
@@ -15,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from llama_bisect.inputs.metric import Metric
+from llama_bisect.inputs.model import ModelFile
 from llama_bisect.observations import Observation, Outcome
 from llama_bisect.resources import Resources
 from llama_bisect.version import version
@@ -121,20 +119,33 @@ def failure(record: Record) -> Observation:
     return Observation(Outcome.CRASH, signal=ending(status), detail=(telling or lines)[-1][:300])
 
 
-def require_library(build: Build) -> None:
+def run_child(
+    host: Host,
+    build: Build,
+    model: ModelFile,
+    script: str,
+    request: dict[str, Any],
+    folder: Path,
+    patience: float,
+) -> tuple[list[Record], Finished]:
+    """The child works in `folder`. There is a record even if it dies before writing one."""
     if not build.library.exists():
         raise Untestable("it has no shared libllama, so only --exec can watch it")
-
-
-def run_child(
-    host: Host, build: Build, script: str, request: bytes, folder: Path, patience: float
-) -> tuple[list[Record], Finished]:
-    """The child works in `folder`."""
     env = {**build.environment(), **import_path(), "LLAMA_BISECT_CACHE": str(host.cache.root)}
     command = [sys.executable, "-P", script, "request", "records"]
-    (folder / "request").write_bytes(request)
+    paths = {"library": str(build.library), "model": str(model.path)}
+    (folder / "request").write_bytes(pickle.dumps(request | paths))
     done = host.runner.run(command, cwd=folder, env=env, patience=patience)
     blame_signal("a probe", done.status)
     if done.status == OUR_FAULT or not (folder / "records").exists():
         raise HostError(f"the probe itself failed: {first_error(done.log)}")
-    return list(_read_records(folder / "records")), done
+    model.require_unchanged()
+    records = list(_read_records(folder / "records")) or [death(None, done)]
+    kind, _, detail, *_ = records[0]
+    if kind == "load-error" and str(model.path) in detail and done.log.strip():
+        return [(kind, None, first_error(done.log))], done  # the log callback did not hear why
+    return records, done
+
+
+def death(index: int | None, done: Finished) -> Record:
+    return "died", index, done.status, done.log[-4096:]

@@ -1,40 +1,24 @@
-"""The process that runs a model, so that llama.cpp's crashes and hangs stay out of ours.
-
-Usage: python child.py REQUEST RECORDS. It writes one record, and its numbers into `numbers/`.
-"""
+"""The child that runs a model. It writes one record, and its numbers into `numbers/`."""
 
 import hashlib
 import logging
 import os
-import pickle
-import signal
 import sys
 import time
-import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from llama_bindings import (
-    HeaderError,
-    LibraryError,
-    LlamaError,
-    LoadError,
-    Model,
-    ParameterError,
-    Tensor,
-    Tokenizer,
-    UnsupportedError,
-)
+from llama_bindings import LlamaError, Model, ParameterError, Tensor, Tokenizer
 from llama_bindings.model import Floats
 from llama_bisect.inputs.settings import Value
+from llama_bisect.oracles.child import emit, emit_error, serve
 from llama_bisect.oracles.output.divergence import log_probabilities
 from llama_bisect.oracles.output.tasks import BATCH, STEPS, Answer, Script, Task, context_size
 from llama_bisect.oracles.output.traces import Recorder, add_noise, is_product
 from llama_build.system.limits import confine, end_after, peak_bytes
-from llama_build.system.signals import OUR_FAULT
 
 _NUMBERS = Path("numbers")
 _PROMPT_ROWS = 32  # a row of logits can take a megabyte, so only a prompt's end is kept
@@ -42,10 +26,6 @@ _CANDIDATES = 5
 _SHOWN = 6  # of an embedding's numbers
 # Spread over the sequence, it turns the last id by about as much as half precision errs.
 _ROPE_NUDGE = 0.02
-
-
-class _WrongInput(Exception):
-    pass
 
 
 class _Run:
@@ -76,9 +56,9 @@ class _Run:
         task = self._task
         length = len(self._prompt) + task.to_generate
         if not self._prompt:
-            raise _WrongInput("the prompt has no tokens")
+            raise ParameterError("the prompt has no tokens")
         if task.longest and length > task.longest:
-            raise _WrongInput(
+            raise ParameterError(
                 f"the prompt has {len(self._prompt)} tokens, and with {task.to_generate} to"
                 f" generate that is more than the model's context of {task.longest}"
             )
@@ -181,34 +161,15 @@ class _Run:
         return total.hexdigest()[:32]
 
 
-def _record(request: dict[str, Any]) -> tuple[str, Any]:
-    kinds: list[tuple[type[Exception], str]] = [
-        (_WrongInput, "wrong-input"),
-        (ParameterError, "wrong-input"),
-        (HeaderError, "unusable"),
-        (LibraryError, "unusable"),
-        (LoadError, "load-error"),
-        (UnsupportedError, "unsupported"),
-        (LlamaError, "error"),
-    ]
+def _main(request: dict[str, Any]) -> None:
+    logging.basicConfig(level=logging.DEBUG, format="%(message)s")
+    confine(sys.maxsize)
+    end_after(request["timeout"])
     try:
-        return "answer", _Run(request["task"], request["model"], request["library"]).answer()
-    except (_WrongInput, LlamaError) as error:
-        return next(name for kind, name in kinds if isinstance(error, kind)), str(error)
+        emit("answer", None, _Run(request["task"], request["model"], request["library"]).answer())
+    except LlamaError as error:
+        emit_error(error)
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # so that it shows as the signal that it is
-    try:
-        logging.basicConfig(level=logging.DEBUG, format="%(message)s")
-        with open(sys.argv[1], "rb") as source, open(sys.argv[2], "ab") as sink:
-            given = pickle.load(source)
-            confine(sys.maxsize)
-            end_after(given["timeout"])
-            kind, value = _record(given)
-            end_after(0)
-            pickle.dump((kind, None, value), sink)
-    except BaseException:
-        traceback.print_exc()
-        os._exit(OUR_FAULT)
-    os._exit(0)
+    serve(_main)

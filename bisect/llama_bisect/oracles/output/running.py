@@ -1,6 +1,5 @@
 """Run one task on one build in a child process, and keep what it gives."""
 
-import pickle
 import re
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +15,6 @@ from llama_bisect.providers.base import Outbox
 from llama_bisect.resources import Resources
 from llama_build import Build, Host, HostError
 from llama_build.backends import BACKENDS, used_a_device
-from llama_build.errors import first_error
 from llama_build.system.limits import available_memory, whole_cores
 
 _CHILD = str(Path(__file__).with_name("child.py"))  # to import it would load numpy
@@ -104,22 +102,10 @@ def _run_here(
     seconds: float,
     patience: float,
 ) -> probing.Record:
-    probing.require_library(build)
     _require_memory(build, model)
     host.counts["probes"] += 1
-    request = {
-        "task": task,
-        "library": str(build.library),
-        "model": str(model.path),
-        "timeout": seconds,
-    }
-    records, done = probing.run_child(
-        host, build, _CHILD, pickle.dumps(request), outbox.path, patience
-    )
-    model.require_unchanged()
-    record = records[0] if records else ("died", None, done.status, done.log[-4096:])
-    if record[0] == "load-error" and str(model.path) in record[2] and done.log.strip():
-        record = "load-error", None, first_error(done.log)  # where the log callback hears none
+    request = {"task": task, "timeout": seconds}
+    [record], done = probing.run_child(host, build, model, _CHILD, request, outbox.path, patience)
     if record[0] == "answer":
         _require_device(build, task, done.log)
     elif trouble := _OUT_OF_MEMORY.search(done.log[-4096:]):

@@ -1,42 +1,24 @@
-"""The process that loads libllama, so that llama.cpp's crashes and hangs stay out of ours.
+"""The child that tokenizes. A case without a text asks for the vocabulary's facts.
 
-Usage: python child.py REQUEST RECORDS. The model is loaded once. The cases run in a forked
-worker; when that dies, the death is recorded and a new worker takes the next case. Where there
-is no fork they run here, and our parent does that.
-Records are pickled `(kind, case index, *values)`; the index is None for the load.
-A case without a text asks for the vocabulary's facts.
+The model is loaded once. The cases run in a forked worker; when that dies, the death is recorded
+and a new worker takes the next case. Without fork they run here, and our parent does that.
 """
 
 import mmap
 import os
-import pickle
-import signal
 import sys
 import timeit
-import traceback
 from collections.abc import Callable
 from functools import partial
-from typing import Any, BinaryIO
+from typing import Any
 
-from llama_bindings import (
-    HeaderError,
-    LibraryError,
-    LlamaError,
-    LoadError,
-    Tokenizer,
-    UnsupportedError,
-)
+from llama_bindings import LlamaError, Tokenizer
+from llama_bisect.oracles.child import emit, emit_error, serve
 from llama_bisect.oracles.tokens.facts import read_facts
 from llama_build.system.limits import confine, end_after, peak_bytes
 from llama_build.system.signals import OUR_FAULT
 
 _KEPT_OUTPUT = 4096
-
-
-def _emit(records: BinaryIO, *record: Any) -> None:
-    end_after(0)  # never die in the middle of a record
-    pickle.dump(record, records)
-    records.flush()
 
 
 def _measure(encode: Callable[[], object]) -> tuple[float, int]:
@@ -46,56 +28,44 @@ def _measure(encode: Callable[[], object]) -> tuple[float, int]:
     return seconds / calls, peak
 
 
-def _work(tokenizer: Tokenizer, request: Any, records: BinaryIO, position: memoryview) -> None:
+def _work(tokenizer: Tokenizer, request: Any, position: memoryview) -> None:
     for index in range(position[0], len(request["cases"])):
         position[0] = index
         text, add_special, parse_special, timeout = request["cases"][index]
         try:
             end_after(timeout)
             if text is None:
-                _emit(records, "facts", index, read_facts(tokenizer))
+                emit("facts", index, read_facts(tokenizer))
                 continue
             parse = None if parse_special else False
             encode = partial(tokenizer.encode, text, add_special=add_special, parse_special=parse)
             ids = encode()
             if request["measure"]:
                 end_after(timeout + 1)
-                _emit(records, "costs", index, *_measure(encode))
+                emit("costs", index, *_measure(encode))
                 continue
-            _emit(records, "ids", index, ids)
+            emit("ids", index, ids)
             end_after(timeout)
             pieces = tokenizer.pieces(ids)
-            _emit(
-                records,
-                "text",
-                index,
-                pieces,
-                tokenizer.detokenize(ids) if tokenizer.can_detokenize else None,
-            )
-        except HeaderError as error:
-            _emit(records, "unusable", None, str(error))
+            decoded = tokenizer.detokenize(ids) if tokenizer.can_detokenize else None
+            emit("text", index, pieces, decoded)
         except LlamaError as error:
-            _emit(
-                records,
-                "unsupported" if isinstance(error, UnsupportedError) else "error",
-                index,
-                str(error),
-            )
+            emit_error(error, index)
     position[0] = len(request["cases"])
 
 
-def _supervise(tokenizer: Tokenizer, request: Any, records: BinaryIO) -> None:
+def _supervise(tokenizer: Tokenizer, request: Any) -> None:
     position = memoryview(mmap.mmap(-1, 8)).cast("q")  # shared with the workers
     position[0] = request["first"]
     if sys.platform == "win32" or not request["fork"]:
-        _work(tokenizer, request, records, position)
+        _work(tokenizer, request, position)
         return
     while position[0] < len(request["cases"]):
         reader, writer = os.pipe()
         if not (worker := os.fork()):
             os.dup2(writer, 1)
             os.dup2(writer, 2)
-            _work(tokenizer, request, records, position)
+            _work(tokenizer, request, position)
             os._exit(0)
         os.close(writer)
         output = b""
@@ -107,36 +77,22 @@ def _supervise(tokenizer: Tokenizer, request: Any, records: BinaryIO) -> None:
             os.write(2, output)
             os._exit(OUR_FAULT)
         if position[0] < len(request["cases"]):
-            _emit(records, "died", position[0], status, output.decode(errors="backslashreplace"))
+            emit("died", position[0], status, output.decode(errors="backslashreplace"))
             position[0] += 1
 
 
-def _main(request: Any, records: BinaryIO) -> None:
+def _main(request: Any) -> None:
     confine(request["memory"])
     end_after(request["load_timeout"])
     try:
         tokenizer = Tokenizer(request["model"], request["library"], overrides=request["overrides"])
-    except (HeaderError, LibraryError) as error:
-        _emit(records, "unusable", None, str(error))
-    except (LoadError, UnsupportedError) as error:
-        _emit(
-            records,
-            "load-error" if isinstance(error, LoadError) else "unsupported",
-            None,
-            str(error),
-        )
+    except LlamaError as error:
+        emit_error(error)
     else:
-        _emit(records, "loaded", None, tokenizer.can_parse_special, tokenizer.can_render_special)
+        emit("loaded", None, tokenizer.can_parse_special, tokenizer.can_render_special)
         os.environ["PATH"] = "/nonexistent"  # or a failed assertion would start a debugger
-        _supervise(tokenizer, request, records)
+        _supervise(tokenizer, request)
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # so that it shows as the signal that it is
-    try:
-        with open(sys.argv[1], "rb") as source, open(sys.argv[2], "ab") as sink:
-            _main(pickle.load(source), sink)
-    except BaseException:
-        traceback.print_exc()
-        os._exit(OUR_FAULT)
-    os._exit(0)
+    serve(_main)

@@ -1,6 +1,5 @@
 """Run cases on one built library in a child process, and make observations of its records."""
 
-import pickle
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +17,6 @@ from llama_bisect.oracles.tokens import child
 from llama_bisect.oracles.tokens.facts import as_aspects
 from llama_bisect.quoting import counted
 from llama_build import Build, Host, LeftOut, Level
-from llama_build.errors import first_error
 from llama_build.system.limits import CAN_FORK
 
 # Unoptimised code takes about 5 s a megabyte, and a slow machine must not pass for a hang.
@@ -45,15 +43,13 @@ class Request:
     def memory(self) -> int:
         return _MEMORY + _MEMORY_PER_BYTE * max(len(case.text) for case in self.cases)
 
-    def for_the_child(self, build: Build, first: int) -> bytes:
+    def for_the_child(self, first: int) -> dict[str, Any]:
         def packed(case: Case) -> tuple[object, ...]:
             text = None if case.kind == Kind.VOCABULARY else case.text
             seconds = self.timeout or _SECONDS + _SECONDS_PER_MB * len(case.text) / 1e6
             return text, case.add_special, case.parse_special, seconds
 
-        request = {
-            "library": str(build.library),
-            "model": str(self.model.path),
+        return {
             "overrides": self.overrides,
             "cases": list(map(packed, self.cases)),
             "measure": self.is_timed,
@@ -62,39 +58,25 @@ class Request:
             "load_timeout": max(self.timeout or 0, _SECONDS),
             "memory": self.memory,
         }
-        return pickle.dumps(request)
 
 
 def run(host: Host, build: Build, request: Request) -> list[Record]:
-    probing.require_library(build)
-    host.counts["probes"] += 1
-    records = _run_children(host, build, request)
-    request.model.require_unchanged()
-    probing.blame_machine(records, request.memory)
-    return records
-
-
-def _run_children(host: Host, build: Build, request: Request) -> list[Record]:
     """Start a child, and another for the remaining cases whenever one dies."""
+    host.counts["probes"] += 1
     records: list[Record] = []
-    first = 0
+    first, patience = 0, request.timeout or _SECONDS
     while first < len(request.cases):
         with host.cache.temporary() as scratch:
-            packed, patience = request.for_the_child(build, first), request.timeout or _SECONDS
-            new, done = probing.run_child(host, build, child.__file__, packed, scratch, patience)
-        last_words = done.log[-4096:]
-        if not new:  # it died while loading
-            return [("died", None, done.status, last_words)]
-        kind, _, detail, *_ = new[0]
-        if kind == "load-error" and str(request.model.path) in detail and done.log.strip():
-            return [(kind, None, first_error(done.log))]  # eras without a log callback
-        if kind != "loaded":
-            return new
+            job = request.model, child.__file__, request.for_the_child(first)
+            new, done = probing.run_child(host, build, *job, scratch, patience)
         records += new
+        if new[0][0] != "loaded":
+            break
         first += sum(kind not in ("loaded", "ids") for kind, *_ in new)
         if first < len(request.cases):
-            records.append(("died", first, done.status, last_words))
+            records.append(probing.death(first, done))
             first += 1
+    probing.blame_machine(records, request.memory)
     return records
 
 
