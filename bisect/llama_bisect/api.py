@@ -1,11 +1,9 @@
 """The public names of `llama_bisect`."""
 
 from llama_bisect.commands.audit import audit
-from llama_bisect.commands.build import build
+from llama_bisect.commands.build import build, tokenizer
 from llama_bisect.commands.compare import check, compare, tokenize
 from llama_bisect.commands.run import run, timeline
-from llama_bisect.commands.tokenizer import tokenizer
-from llama_bisect.effects import Effect
 from llama_bisect.inputs.cases import Case, process_escapes, read_cases, read_prompt, write_cases
 from llama_bisect.inputs.command import Command
 from llama_bisect.inputs.ids import parse_ids
@@ -20,6 +18,7 @@ from llama_bisect.results import (
     Check,
     Column,
     Comparison,
+    Effect,
     Finding,
     Interrupted,
     Status,

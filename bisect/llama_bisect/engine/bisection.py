@@ -22,8 +22,7 @@ from llama_bisect.inputs.cases import Case
 from llama_bisect.observations import NOT_RUN, Observation, Probe
 from llama_bisect.quoting import short
 from llama_bisect.results import Bisection, Column, Status, Step
-from llama_bisect.search.boundaries import Verdicts, descendants
-from llama_bisect.search.culprit import find_culprit
+from llama_bisect.search.boundaries import Verdicts, descendants, find_culprit
 
 logger = logging.getLogger(__name__)
 

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from llama_bisect.effects import Effect, as_confidence, figure
 from llama_bisect.engine.judging import Judgement
 from llama_bisect.engine.measuring import PairedRuns
 from llama_bisect.engine.noisy import Found, measure_part
@@ -12,7 +11,7 @@ from llama_bisect.engine.sampler import Sampler
 from llama_bisect.inputs.metadata_diff import summarise
 from llama_bisect.observations import NOT_RUN, Job, Observation
 from llama_bisect.quoting import counted, short
-from llama_bisect.results import Change, Column, Step
+from llama_bisect.results import Change, Column, Effect, Step, as_confidence, figure
 from llama_bisect.search.boundaries import Boundary
 from llama_build import Source
 

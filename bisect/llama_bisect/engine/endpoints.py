@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from llama_bisect.aspects import EXIT_STATUS, FAILURE, OUTPUT, Number, Weight
-from llama_bisect.effects import Scale
 from llama_bisect.engine.judging import Judgement, Verdict
 from llama_bisect.engine.measuring import PairedRuns
 from llama_bisect.engine.observer import Observer
 from llama_bisect.engine.sampler import Sampler, Symptom
 from llama_bisect.observations import NOT_RUN, Observation, Outcome
 from llama_bisect.quoting import counted, short
-from llama_bisect.results import Status
+from llama_bisect.results import Scale, Status
 
 _CHANCE_TO_MISS = 0.05
 

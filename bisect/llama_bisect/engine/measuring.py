@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from llama_bisect.aspects import FAILURE, Number, Weight
-from llama_bisect.effects import Effect, Scale
 from llama_bisect.engine.sampler import Pair, Run, Sampler, Symptom
 from llama_bisect.observations import Observation
+from llama_bisect.results import Effect, Scale
 from llama_bisect.search import paired
 
 _INTERVAL_DOUBT = 0.05

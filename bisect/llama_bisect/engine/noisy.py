@@ -13,8 +13,7 @@ from llama_bisect.engine.sampler import Sampler, Symptom
 from llama_bisect.engine.search import SoFar
 from llama_bisect.observations import NOT_RUN
 from llama_bisect.quoting import short
-from llama_bisect.search.boundaries import Boundary, analyse, main_line
-from llama_bisect.search.culprit import find_culprit
+from llama_bisect.search.boundaries import Boundary, analyse, find_culprit, main_line
 from llama_bisect.search.posterior import Posterior, Tally
 
 logger = logging.getLogger(__name__)

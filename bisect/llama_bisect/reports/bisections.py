@@ -6,7 +6,6 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from llama_bisect.effects import Effect, Scale, as_confidence, figure
 from llama_bisect.observations import Departure, Observation
 from llama_bisect.oracles.output.logits import LOGITS
 from llama_bisect.quoting import counted, quoted, short
@@ -23,7 +22,16 @@ from llama_bisect.reports.document import (
     Strip,
     Table,
 )
-from llama_bisect.results import Bisection, Change, Step, standing
+from llama_bisect.results import (
+    Bisection,
+    Change,
+    Effect,
+    Scale,
+    Step,
+    as_confidence,
+    figure,
+    standing,
+)
 from llama_build.system import files
 from llama_build.system.shells import users_shell
 

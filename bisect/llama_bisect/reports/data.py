@@ -7,13 +7,13 @@ from typing import Any
 # `from llama_bisect import` would load the whole API, which imports this module.
 import llama_bisect.aspects as aspects
 import llama_bisect.results as results
-from llama_bisect.effects import Effect
 from llama_bisect.inputs.cases import Case, Kind, text_fields
 from llama_bisect.observations import Departure, Observation, TensorError
 from llama_bisect.oracles.output.logits import LOGITS, Inference
 from llama_bisect.oracles.tokens.facts import PER_TOKEN, VOCABULARY_FACTS, differences
 from llama_bisect.quoting import code_points
 from llama_bisect.reference.client import OWN_ANSWER
+from llama_bisect.results import Effect
 from llama_build import Build
 
 FORMAT = 1
