@@ -8,8 +8,7 @@ import sys
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from llama_bisect import Case, InputError, parse_ids, read_cases, read_prompt, write_cases
 from llama_bisect.inputs.chat import ChatTemplate, messages_of, read_request

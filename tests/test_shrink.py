@@ -1,8 +1,7 @@
 """Shrinking a set of hunks, and a text."""
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from llama_bisect.search.shrink import shrink_set, shrink_texts
 

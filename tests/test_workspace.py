@@ -1,8 +1,7 @@
 """A checkout holds its tree and nothing else, and nothing is written outside it."""
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from llama_build import Host, Tree, Untestable
 from llama_build.system.files import HAS_LINKS

@@ -9,10 +9,12 @@ if TYPE_CHECKING:
 
 def __getattr__(name: str) -> Any:
     """Import the API on first use, so that `--help` answers at once."""
-    if name.startswith("_") and name != "__all__":
+    if name == "__all__":
+        return __dir__()
+    if name.startswith("_"):
         raise AttributeError(name)
     return getattr(import_module("llama_bisect.api"), name)
 
 
 def __dir__() -> list[str]:
-    return sorted(__getattr__("__all__"))
+    return [name for name in dir(import_module("llama_bisect.api")) if not name.startswith("_")]

@@ -1,66 +1,38 @@
 """The public names of `llama_bisect`."""
 
-from llama_bisect.commands.audit import audit
-from llama_bisect.commands.build import build, tokenizer
-from llama_bisect.commands.compare import check, compare, tokenize
-from llama_bisect.commands.run import run, timeline
-from llama_bisect.inputs.cases import Case, process_escapes, read_cases, read_prompt, write_cases
-from llama_bisect.inputs.command import Command
-from llama_bisect.inputs.ids import parse_ids
-from llama_bisect.lab import Lab
-from llama_bisect.observations import Observation, Outcome, Probe
-from llama_bisect.reports.data import to_json
-from llama_bisect.reports.pages import render
-from llama_bisect.results import (
-    Audit,
-    Bisection,
-    Change,
-    Check,
-    Column,
-    Comparison,
-    Effect,
-    Finding,
-    Interrupted,
-    Status,
-    Tokenization,
+from llama_bisect.commands.audit import audit as audit
+from llama_bisect.commands.build import build as build, tokenizer as tokenizer
+from llama_bisect.commands.compare import check as check, compare as compare, tokenize as tokenize
+from llama_bisect.commands.run import run as run, timeline as timeline
+from llama_bisect.inputs.cases import (
+    Case as Case,
+    process_escapes as process_escapes,
+    read_cases as read_cases,
+    read_prompt as read_prompt,
+    write_cases as write_cases,
 )
-from llama_build import BuildError, HostError, InputError, Untestable
-
-__all__ = [
-    "Audit",
-    "Bisection",
-    "BuildError",
-    "Case",
-    "Change",
-    "Check",
-    "Column",
-    "Command",
-    "Comparison",
-    "Effect",
-    "Finding",
-    "HostError",
-    "InputError",
-    "Interrupted",
-    "Lab",
-    "Observation",
-    "Outcome",
-    "Probe",
-    "Status",
-    "Tokenization",
-    "Untestable",
-    "audit",
-    "build",
-    "check",
-    "compare",
-    "parse_ids",
-    "process_escapes",
-    "read_cases",
-    "read_prompt",
-    "render",
-    "run",
-    "timeline",
-    "to_json",
-    "tokenize",
-    "tokenizer",
-    "write_cases",
-]
+from llama_bisect.inputs.command import Command as Command
+from llama_bisect.inputs.ids import parse_ids as parse_ids
+from llama_bisect.lab import Lab as Lab
+from llama_bisect.observations import Observation as Observation, Outcome as Outcome, Probe as Probe
+from llama_bisect.reports.data import to_json as to_json
+from llama_bisect.reports.pages import render as render
+from llama_bisect.results import (
+    Audit as Audit,
+    Bisection as Bisection,
+    Change as Change,
+    Check as Check,
+    Column as Column,
+    Comparison as Comparison,
+    Effect as Effect,
+    Finding as Finding,
+    Interrupted as Interrupted,
+    Status as Status,
+    Tokenization as Tokenization,
+)
+from llama_build import (
+    BuildError as BuildError,
+    HostError as HostError,
+    InputError as InputError,
+    Untestable as Untestable,
+)

@@ -48,12 +48,9 @@ class Settings:
             raise InputError("--pre-tokenizer, --architecture and --keep go with --convert")
         if self.full and self.lean:
             raise InputError("give --full or --lean, not both")
-        seconds = self.timeout or 0
-        if not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:
-            raise InputError(f"--timeout takes a number of seconds, not {seconds!r}")
-        tolerance = self.tolerance or 0
-        if not isinstance(tolerance, int | float) or not 0 <= tolerance < math.inf:
-            raise InputError(f"--tolerance takes a number from 0 up, not {tolerance!r}")
+        for name, number in (("timeout", self.timeout or 0), ("tolerance", self.tolerance or 0)):
+            if not isinstance(number, int | float) or not 0 <= number < math.inf:
+                raise InputError(f"--{name} takes a number from 0 up, not {number!r}")
         copy = Settings(**{item.name: getattr(self, item.name) for item in fields(Settings)})
         copy.overrides, copy.defines = dict(self.overrides), dict(self.defines)
         copy.params = dict(self.params)

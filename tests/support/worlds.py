@@ -92,9 +92,6 @@ class World(Source, Provider):
     def require_device(self, build):
         pass
 
-    def cli_is_a_chat(self, revision):
-        return False
-
     def already_built(self, full):
         return self.built | (self.real_builds if full else self.compiled)
 

@@ -75,9 +75,6 @@ class Remote(Provider):
     def tree(self, job: Job) -> Tree:
         return self.local.tree(job)
 
-    def cli_is_a_chat(self, revision: str) -> bool:
-        return self.local.cli_is_a_chat(revision)
-
     def levels(self, backend: str | None) -> Sequence[Level]:
         if not self.has_sources:
             return self.local.levels(backend)

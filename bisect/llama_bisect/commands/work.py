@@ -1,7 +1,8 @@
 """What every command does first and last: open the oracles, and add up what the result cost."""
 
+import contextlib
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -9,7 +10,7 @@ from typing import Any, TypeVar
 from llama_bisect.engine.observer import Observer
 from llama_bisect.inputs.cases import Case, Kind
 from llama_bisect.inputs.metric import Metric
-from llama_bisect.inputs.settings import keys_in_library, refuse_unknown, unknown_keys
+from llama_bisect.inputs.settings import keys_in_library, refuse_unknown
 from llama_bisect.observations import Job, Probe
 from llama_bisect.oracles.base import watched
 from llama_bisect.resources import Cases, Resources
@@ -83,16 +84,14 @@ class Work:
 
     def _check_overrides(self, observer: Observer, jobs: Sequence[Job]) -> None:
         """llama.cpp ignores a key that it does not know, so a typing error would pass."""
-        try:
+
+        def in_libraries() -> Iterator[str]:
+            for build in filter(None, map(observer.build, jobs)):
+                yield from observer.provider.run_beside(build, partial(keys_in_library, build))
+
+        with contextlib.suppress(Untestable):  # observing the job will say why it has no model
             model, _ = self.resources.model_for(jobs[0])
-        except Untestable:  # observing it will say why
-            return
-        overrides = self.resources.settings.overrides
-        if not unknown_keys(overrides, model, ()):
-            return
-        builds = list(filter(None, map(observer.build, jobs)))
-        keys = [observer.provider.run_beside(it, partial(keys_in_library, it)) for it in builds]
-        refuse_unknown(overrides, model, set().union(*keys))
+            refuse_unknown(self.resources.settings.overrides, model, in_libraries)
 
     def finish(self, result: R, probes: Iterable[Probe]) -> R:
         done = self.resources.host.counts - self._counts

@@ -199,7 +199,8 @@ class RangeSearch:
         if not (whole := self._from_the_base(runs)):
             self._unplaced.append(symptom)
             return []
-        search = NoisySearch(sampler, whole, self.cheaper, self.so_far, self.question.most_runs)
+        last_run = sampler.repeats + self.question.most_runs
+        search = NoisySearch(sampler, whole, self.cheaper, self.so_far, last_run)
         # If the bad endpoint is the better one, the change that the user calls a fix is a loss.
         is_fix = (whole.new == self.ends[0]) != runs.is_a_gain
         found = [replace(step, is_fix=is_fix) for step in search.find(known)]
@@ -266,11 +267,7 @@ class RangeSearch:
         return [self.base, *(name for tip in tips for name in self.history(tip).parents)]
 
     def result(
-        self,
-        status: Status,
-        message: str,
-        case: int,
-        runs: PairedRuns | None = None,
+        self, status: Status, message: str, case: int, runs: PairedRuns | None = None
     ) -> Bisection:
         sampler, describe = self.sampler, self.observer.source.describe
         columns = [

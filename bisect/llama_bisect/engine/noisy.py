@@ -4,7 +4,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from llama_bisect.engine.guides import CheaperSearch, Priors
 from llama_bisect.engine.judging import ALLOWED_DOUBT, Effort, judge
@@ -69,34 +69,31 @@ def _cause_among(steps: Sequence[Found]) -> Found | None:
     return max(lasting, key=lambda step: step.share, default=None)
 
 
+@dataclass
 class NoisySearch:
     """`whole` is an established difference between a revision and a descendant of it."""
 
-    def __init__(
-        self,
-        sampler: Sampler,
-        whole: PairedRuns,
-        cheaper: CheaperSearch,
-        so_far: SoFar,
-        most_runs: int,
-    ) -> None:
-        self.sampler, self.cheaper, self.so_far = sampler, cheaper, so_far
+    sampler: Sampler
+    whole: PairedRuns
+    cheaper: CheaperSearch
+    so_far: SoFar
+    last_run: int
+    """The sampler's count of repeats at which narrowing stops."""
+    skipped: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        whole, samples = self.whole, self.sampler.samples
         case = whole.quantity.symptom.case
-        failures = {
-            seen.failure for end in (whole.old, whole.new) for seen in sampler.samples[end][case]
-        }
-        self._whole = replace(
-            whole, quantity=replace(whole.quantity, failures=frozenset({"", *failures}))
-        )
-        self.last_run = sampler.repeats + most_runs
-        self.skipped: set[str] = set()
+        failures = {seen.failure for end in (whole.old, whole.new) for seen in samples[end][case]}
+        quantity = replace(whole.quantity, failures=frozenset({"", *failures}))
+        self.whole = replace(whole, quantity=quantity)
 
     def find(self, known: Sequence[Found]) -> list[Found]:
         """All steps, oldest first.
 
         The pairs that confirmed another symptom's `known` steps may already account for it.
         """
-        whole = self._whole
+        whole = self.whole
         for other in known:
             if other.across and not other.shortfall:
                 across = replace(other.across, quantity=whole.quantity)
@@ -121,7 +118,7 @@ class NoisySearch:
         return Boundary((old,), new, tuple(between), proven=False)
 
     def _step(self, boundary: Boundary, confidence: float, across: PairedRuns) -> Found:
-        symptom, share = across.quantity.symptom, across.size / self._whole.size
+        symptom, share = across.quantity.symptom, across.size / self.whole.size
         confidence = min(confidence, _HIGHEST_CONFIDENCE)
         return Found(symptom, boundary, False, False, confidence, across, share)
 
@@ -144,7 +141,7 @@ class NoisySearch:
         if step.quantity.is_rate:
             slack = _SLACK_OF_A_RATE
         noise = _ERRORS_OF_A_REST * math.hypot(step.width, total.width)
-        return rest > max(slack * abs(self._whole.size), noise)
+        return rest > max(slack * abs(self.whole.size), noise)
 
     def _confirm(self, boundary: Boundary, total: PairedRuns) -> PairedRuns | None:
         if (*boundary.before, boundary.after) == (total.old, total.new):
@@ -152,7 +149,7 @@ class NoisySearch:
         logger.info("Confirming %s", short(boundary.after))
         sides = []
         for before in boundary.before:
-            sides.append(measure_part(self.sampler, before, boundary.after, self._whole))
+            sides.append(measure_part(self.sampler, before, boundary.after, self.whole))
             if not self._counts(sides[-1], total):
                 return None
         return sides[0]
@@ -160,10 +157,10 @@ class NoisySearch:
     def _remainder(self, old: str, new: str) -> list[Found]:
         if old == new or self.sampler.observer.source.merge_base(old, new) != old:
             return []
-        rest = measure_part(self.sampler, old, new, self._whole, ALLOWED_DOUBT)
+        rest = measure_part(self.sampler, old, new, self.whole, ALLOWED_DOUBT)
         if not self._counts(rest, rest):
             return []
-        steps, share = self._within(rest), rest.size / self._whole.size
+        steps, share = self._within(rest), rest.size / self.whole.size
         if share < 0 and sum(step.share for step in steps) > share / 2:
             # It may undo an earlier step, which must not be blamed for want of this one's place.
             somewhere = self._step(self.all_between(old, new), 1 - rest.doubt, rest)
@@ -171,7 +168,7 @@ class NoisySearch:
         return steps
 
     def _counts(self, part: PairedRuns, total: PairedRuns) -> bool:
-        is_large = abs(part.size) >= _LEAST_SHARE * abs(self._whole.size)
+        is_large = abs(part.size) >= _LEAST_SHARE * abs(self.whole.size)
         return part.is_established and is_large and part.size / total.size > 0
 
 

@@ -1,7 +1,7 @@
 """`KEY=VALUE` arguments, and a check for mistyped keys, which llama.cpp would silently ignore."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from difflib import get_close_matches
 
 from llama_bisect.inputs.model import ModelFile
@@ -46,23 +46,21 @@ def keys_in_library(build: Build) -> set[str]:
     return {key.decode() for key in re.findall(rb"((?:%s|\b\w{1,40})(?:\.\w+)+)\0", data)}
 
 
-def unknown_keys(
-    overrides: Mapping[str, object], model: ModelFile, in_libraries: Collection[str]
-) -> dict[str, list[str]]:
-    """Each key that neither the model, GGUF's own list nor a library has, with the nearest."""
+def refuse_unknown(
+    overrides: Mapping[str, object], model: ModelFile, in_libraries: Callable[[], Iterable[str]]
+) -> None:
+    """The libraries, which take a build, are asked only if the model and GGUF lack a key."""
     from gguf import Keys
 
-    groups = [group for group in vars(Keys).values() if isinstance(group, type)]
-    usual = {key for group in groups for key in vars(group).values() if isinstance(key, str)}
     architecture = str(overrides.get("general.architecture", model.architecture))
-    keys = (*usual, *model.metadata(), *in_libraries)
-    known = {key.replace("{arch}", "%s").replace("%s", architecture) for key in keys}
-    return {key: get_close_matches(key, known, 1) for key in overrides if key not in known}
 
+    def spelled(keys: Iterable[str]) -> set[str]:
+        return {key.replace("{arch}", "%s").replace("%s", architecture) for key in keys}
 
-def refuse_unknown(
-    overrides: Mapping[str, object], model: ModelFile, in_libraries: Collection[str]
-) -> None:
-    for key, nearest in unknown_keys(overrides, model, in_libraries).items():
-        hint = f": did you mean {nearest[0]}?" if nearest else ""
+    groups = [group for group in vars(Keys).values() if isinstance(group, type)]
+    usual = [key for group in groups for key in vars(group).values() if isinstance(key, str)]
+    if not (known := spelled([*usual, *model.metadata()])).issuperset(overrides):
+        known |= spelled(in_libraries())
+    for key in sorted(overrides.keys() - known):
+        hint = "".join(f": did you mean {near}?" for near in get_close_matches(key, known, 1))
         raise InputError(f"neither the model nor llama.cpp knows the key {key} of --override{hint}")

@@ -66,9 +66,6 @@ class Provider(ABC):
     def anticipate(self, revisions: Sequence[str]) -> None:  # noqa: B027
         """Hear which revisions may be asked for after the next one."""
 
-    @abstractmethod
-    def cli_is_a_chat(self, revision: str) -> bool: ...
-
     @property
     def versions(self) -> dict[str, str]:
         """The versions of the tools that made the builds."""

@@ -6,7 +6,7 @@ from functools import lru_cache
 from llama_bisect.observations import Job, Needs
 from llama_bisect.providers.base import Provider
 from llama_bisect.settings import Settings
-from llama_build import Build, Builder, BuildOptions, Host, Level, Patch, Source, Tree, upstream
+from llama_build import Build, Builder, BuildOptions, Host, Level, Patch, Source, Tree
 from llama_build.native.cuda import require_driver
 
 _TREES_KEPT = 8  # a step asks for the same few revisions several times
@@ -70,9 +70,6 @@ class Compiled(Provider):
             hint = self._hint_prefix(level == Level.FULL, job.backend) + job.subject
             self._host.cache.ensure("built", hint, lambda _: None)
         return built
-
-    def cli_is_a_chat(self, revision: str) -> bool:
-        return upstream.cli_is_a_chat(self._source().tree(revision))
 
     def already_built(self, full: bool) -> set[str]:
         prefix = self._hint_prefix(full)

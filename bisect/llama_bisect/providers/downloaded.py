@@ -7,10 +7,10 @@ from threading import Event
 from llama_bisect.observations import Job, Needs
 from llama_bisect.providers.base import Provider
 from llama_bisect.settings import Settings
-from llama_build import Build, Host, InputError, Level, Tree, Untestable, upstream
+from llama_build import Build, Host, InputError, Level, Tree, Untestable
 from llama_build.backends import require_known
 from llama_build.native.cuda import require_driver
-from llama_build.prebuilt.base import Published, number_of
+from llama_build.prebuilt.base import Published
 
 
 class Downloaded(Provider):
@@ -86,6 +86,3 @@ class Downloaded(Provider):
 
     def already_built(self, full: bool) -> set[str]:
         return self._source.fetched(self._backend)
-
-    def cli_is_a_chat(self, revision: str) -> bool:
-        return number_of(revision) >= upstream.FIRST_CHAT_BUILD

@@ -40,10 +40,14 @@ class CommandOracle(Oracle):
     def _aliases(self) -> dict[str, str]:
         """For each program that the command names, today's name of the one that is to run."""
         aliases = {name: name for name in self._command.programs}
-        is_a_chat = self.resources.provider.cli_is_a_chat
-        if "llama-cli" in aliases and len(set(map(is_a_chat, self.ends))) > 1:
+        if "llama-cli" in aliases and len(set(map(self._has_a_chat, self.ends))) > 1:
             aliases["llama-cli"] = "llama-completion"  # or the rename would be the culprit
         return aliases
+
+    def _has_a_chat(self, revision: str) -> bool:
+        if self.resources.provider.has_sources:
+            return upstream.cli_is_a_chat(self.resources.source.tree(revision))
+        return int(revision.removeprefix("b")) >= upstream.FIRST_CHAT_BUILD
 
     def cases(self, given: Sequence[Case]) -> list[Case]:
         if self.metric and (self._command.match or self._command.ignores_output):

@@ -3,17 +3,21 @@
 import contextlib
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from llama_bisect.inputs.command import Command
 from llama_bisect.inputs.metric import Metric
 from llama_bisect.observations import Observation
-from llama_bisect.oracles.command.running import run_command
+from llama_bisect.oracles.command.endings import judge, server_failure
 from llama_build import Build, Host, HostError, LeftOut
 from llama_build.native.lean.link import LEFT_OUT_FILE, require_nothing_left_out
 from llama_build.native.options import SHORTCUTS
+from llama_build.process import Finished
+from llama_build.strays import refuse_stray_plug_ins
+from llama_build.system.children import leaving_nothing
 from llama_build.system.files import write_alias
+from llama_build.system.shells import users_shell
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,31 @@ class Trial:
                 write_alias(folder, name, program)
 
     def _run(self, env: dict[str, str]) -> Observation:
-        return run_command(self.host, self.command, self.build, self.timeout, env, self.metric)
+        refuse_stray_plug_ins()
+        self.host.counts["probes"] += 1
+        if not self.command.serve:
+            return judge(self.command, self.build, self._in_a_shell(env), self.metric)
+
+        from llama_bisect.oracles.command.server import serving
+
+        with serving(self.host, self.command.serve, env) as server:
+            if not server.becomes_healthy(self.timeout):
+                return server_failure(server)
+            done = self._in_a_shell(env | server.variables)
+            if server.has_died():
+                return server_failure(server)
+            if self.metric:
+                done = replace(done, peak_bytes=server.peak_bytes())
+            return judge(self.command, self.build, done, self.metric, server.log)
+
+    def _in_a_shell(self, env: dict[str, str]) -> Finished:
+        with self.host.cache.temporary() as scratch:
+            costs = scratch / "costs"
+            shell = leaving_nothing(users_shell().running(self.command.line), costs)
+            done = self.host.runner.run(shell, env=env, timeout=self.timeout)
+            if costs.exists() and (words := costs.read_text().split()):
+                return replace(done, seconds=float(words[0]), peak_bytes=int(words[1]))
+            return done
 
     def _run_on_a_shortcut(self, env: dict[str, str], report: Path) -> Observation:
         """Raise `LeftOut` if the command met a trap, or any trouble that would stop a bisect."""

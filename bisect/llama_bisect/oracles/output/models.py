@@ -1,27 +1,18 @@
-"""What running a model needs to know of it, from its metadata and the user's settings."""
+"""Work out how to run a model, from its metadata and the user's settings."""
 
-from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
+from llama_bisect.inputs.cases import Case
 from llama_bisect.inputs.gguf_metadata import Metadata, count_tensors
 from llama_bisect.inputs.model import ModelFile
 from llama_bisect.inputs.settings import Value
+from llama_bisect.oracles.output.tasks import Task
 from llama_bisect.settings import Settings
 from llama_build import InputError
 
 _TO_GENERATE, _MOST_TO_GENERATE = 32, 1024  # every step keeps its logits
 _USUAL_ROPE_BASE = 10_000.0
 _ON = (True, "on", "enabled")
-
-
-@dataclass(frozen=True)
-class Traits:
-    to_generate: int
-    """0 for an embedding model."""
-    longest: int | None
-    rope_base: float
-    params: dict[str, Value]
-    """Those that belong to `llama.h`."""
 
 
 def to_generate(settings: Settings) -> int:
@@ -43,26 +34,31 @@ def _numbers_of(model: ModelFile) -> Metadata:
     return {key: value for key, value in model.metadata().items() if isinstance(value, int | float)}
 
 
-def traits_of(model: ModelFile, settings: Settings) -> Traits:
-    metadata = {**_numbers_of(model), **settings.overrides}
-    params = {name: value for name, value in settings.params.items() if name != "n_predict"}
+def _number(model: ModelFile, settings: Settings, key: str) -> float | None:
+    value = {**_numbers_of(model), **settings.overrides}.get(f"{model.architecture}.{key}")
+    return value if isinstance(value, int | float) else None
 
-    def number(key: str) -> float | None:
-        value = metadata.get(f"{model.architecture}.{key}")
-        return value if isinstance(value, int | float) else None
 
+def rope_base(model: ModelFile, settings: Settings) -> float:
+    base = settings.params.get("rope_freq_base") or _number(model, settings, "rope.freq_base")
+    return base if base and isinstance(base, int | float) else _USUAL_ROPE_BASE
+
+
+def task_for(case: Case, model: ModelFile, settings: Settings, defaults: dict[str, int]) -> Task:
+    params: dict[str, Value] = {**defaults, **settings.params}
+    number = partial(_number, model, settings)
+    params.pop("n_predict", None)
     embeds = number("attention.causal") is False or bool(number("pooling_type"))
     embeds |= model.architecture == "t5encoder"
-    for name in ("embeddings", "embedding"):
-        if name in params:
-            embeds = params[name] in _ON
-    if embeds:
-        params = {"embeddings": True, **params}
+    for name in params.keys() & {"embeddings", "embedding"}:
+        embeds = params[name] in _ON
     longest = None if "n_ctx" in params else number("context_length")
-    rope_base = params.get("rope_freq_base") or number("rope.freq_base") or _USUAL_ROPE_BASE
-    return Traits(
+    return Task(
+        text=case.text,
+        add_special=bool(case.add_special),
+        parse_special=bool(case.parse_special),
+        params={"embeddings": True, **params} if embeds else params,
+        overrides=dict(settings.overrides),
         to_generate=0 if embeds else to_generate(settings),
         longest=int(longest) if longest else None,
-        rope_base=rope_base if isinstance(rope_base, int | float) else _USUAL_ROPE_BASE,
-        params=params,
     )

@@ -78,19 +78,10 @@ class OutputOracle(Oracle):
         return Probe(tuple(results), build.level, is_recalled=is_recalled)
 
     def _task(self, build: Build, model: ModelFile, case: Case) -> Task:
-        traits, resources = models.traits_of(model, self.settings), self.resources
-        cores = resources.provider.run_beside(build, partial(threads_on, resources.host))
+        cores = self.resources.provider.run_beside(build, partial(threads_on, self.resources.host))
         layers = 0 if build.backend == "cpu" else _ALL_LAYERS
-        return Task(
-            text=case.text,
-            add_special=bool(case.add_special),
-            parse_special=bool(case.parse_special),
-            params={"n_gpu_layers": layers, "n_threads": cores, "n_threads_batch": cores}
-            | traits.params,
-            overrides=dict(self.settings.overrides),
-            to_generate=traits.to_generate,
-            longest=traits.longest,
-        )
+        defaults = {"n_gpu_layers": layers, "n_threads": cores, "n_threads_batch": cores}
+        return models.task_for(case, model, self.settings, defaults)
 
     def _against(self, baseline: Run, run: Run) -> Observation:
         answer = run.answer
@@ -98,7 +89,7 @@ class OutputOracle(Oracle):
             return Observation(Outcome.NAN, {_RUN: run}, detail=" and ".join(answer.not_finite))
         rounding, allowance = None, self.settings.tolerance
         if allowance is None:
-            rope_base = models.traits_of(baseline.model, self.settings).rope_base
+            rope_base = models.rope_base(baseline.model, self.settings)
             rounding = measure_rounding(self.runs, baseline, run.build.backend, rope_base)
             allowance = MARGIN * rounding
         apart = divergences(baseline.numbers, run.numbers)

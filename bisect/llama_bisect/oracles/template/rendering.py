@@ -10,7 +10,7 @@ from llama_bisect.inputs.cases import Case
 from llama_bisect.inputs.chat import without_dates
 from llama_bisect.inputs.model import ModelFile
 from llama_bisect.observations import Observation, Outcome
-from llama_bisect.oracles.command.running import server_failure
+from llama_bisect.oracles.command.endings import server_failure
 from llama_bisect.oracles.command.server import Server, serving
 from llama_bisect.oracles.probing import Record
 from llama_build import Build, Host

@@ -1,8 +1,7 @@
-"""Run a command on one build, and say how it ended."""
+"""Say how a command ended, and whose fault a failure is."""
 
 import os
 import re
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -12,13 +11,11 @@ from llama_bisect.inputs.metric import Metric
 from llama_bisect.observations import Observation, Outcome
 from llama_bisect.oracles.command.replies import without_passing_fields
 from llama_bisect.oracles.probing import measured
-from llama_build import Build, Host, HostError, Level
+from llama_build import Build, HostError, Level
 from llama_build.backends import BACKENDS, used_a_device
 from llama_build.errors import DISK_TROUBLE, blame_limits, blame_loader, blame_signal
 from llama_build.process import Finished
-from llama_build.strays import refuse_stray_plug_ins
 from llama_build.system import signals
-from llama_build.system.children import leaving_nothing
 from llama_build.system.shells import users_shell
 
 if TYPE_CHECKING:  # it loads an HTTP client, for which other commands must not wait
@@ -31,42 +28,6 @@ _PORT_TAKEN = re.compile(r"couldn't bind|Address already in use")
 _NO_LAYERS = re.compile(r"(-ngl|gpu-layers)[ =]+0\b")  # a device then still takes large batches
 _ENOUGH_MEMORY = 4 << 30  # under a lower limit, no failure is believed
 _OUT_OF_MEMORY = re.compile(r"bad_alloc|(cannot|failed to) (allocate|map)|out of memory", re.I)
-
-
-def run_command(
-    host: Host,
-    command: Command,
-    build: Build,
-    timeout: float,
-    env: dict[str, str],
-    metric: Metric | None = None,
-) -> Observation:
-    refuse_stray_plug_ins()
-    host.counts["probes"] += 1
-    if not command.serve:
-        return _judge(command, build, _run(host, command.line, env, timeout), metric)
-
-    from llama_bisect.oracles.command.server import serving
-
-    with serving(host, command.serve, env) as server:
-        if not server.becomes_healthy(timeout):
-            return server_failure(server)
-        done = _run(host, command.line, env | server.variables, timeout)
-        if server.has_died():
-            return server_failure(server)
-        if metric:
-            done = replace(done, peak_bytes=server.peak_bytes())
-        return _judge(command, build, done, metric, server.log)
-
-
-def _run(host: Host, line: str, env: Mapping[str, str], timeout: float) -> Finished:
-    with host.cache.temporary() as scratch:
-        costs = scratch / "costs"
-        shell = leaving_nothing(users_shell().running(line), costs)
-        done = host.runner.run(shell, env=env, timeout=timeout)
-        if costs.exists() and (words := costs.read_text().split()):
-            return replace(done, seconds=float(words[0]), peak_bytes=int(words[1]))
-        return done
 
 
 def _last_lines(log: str) -> list[str]:
@@ -87,7 +48,7 @@ def server_failure(server: "Server") -> Observation:
     return Observation(Outcome.CRASH, {SERVER_LOG: log}, signals.ending(status), detail)
 
 
-def _judge(
+def judge(
     command: Command, build: Build, done: Finished, metric: Metric | None, server_log: str = ""
 ) -> Observation:
     if done.timed_out:
