@@ -215,7 +215,7 @@ def built_by_hand(repo, folder):
 @pytest.mark.parametrize(
     ("seed", "commits"),
     [
-        (1, 8),
+        (1, 10),
         *(pytest.param(n, 60, marks=pytest.mark.slow) for n in (2, 3, 4)),
     ],
 )

@@ -13,7 +13,7 @@ import pytest
 
 import llama_bisect
 from llama_bisect.cluster import sending
-from llama_bisect.cluster.sending import Blobs, Lacking, Reply, Unpacker, pack_reply
+from llama_bisect.cluster.sending import Blobs, Lacking, Unpacker
 from llama_bisect.inputs.model import ModelFile
 from llama_build import Tree
 from llama_build.tree import EXECUTABLE, File
@@ -66,19 +66,18 @@ def test_a_worker_is_sent_what_it_lacks_and_only_once(host, tmp_path, monkeypatc
         package, blobs, sent = sending.Package(work), Blobs(host.cache), []
         while True:
             try:
-                return package, Unpacker(package.data, host, blobs, None, tmp_path).load(), sent
+                return Unpacker(package.data, host, blobs, None, tmp_path).load(), sent
             except Lacking as lacking:
                 for parcel in package.parcels(*lacking.args):
                     blobs.add(parcel)
                     sent += parcel.values()
 
-    package, (their_tree, their_model), _ = deliver((tree, model))
+    (their_tree, their_model), _ = deliver((tree, model))
     assert dict(their_tree.read(tree.files)) == dict(tree.read(tree.files))
     assert their_tree.key == tree.key
     assert [path.read_bytes() for path in their_model.files] == list(shards.values())
     assert their_model.path.is_relative_to(host.cache.root)
-    assert package.open_reply(pack_reply(Reply(their_model))).value is model
-    assert deliver((tree.changed({"0.c": File.of(b"new")}), model))[2] == [b"new"]
+    assert deliver((tree.changed({"0.c": File.of(b"new")}), model))[1] == [b"new"]
 
 
 def test_workers_share_a_bisect_and_need_no_compiler_here(standin, fault, cluster, tmp_path):

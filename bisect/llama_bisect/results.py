@@ -242,7 +242,7 @@ class Interrupted(KeyboardInterrupt):
         self.ranges = list(ranges)
         """The pairs of revisions that a change lies between."""
         self.likely = likely
-        """The answer of cheaper builds, if there is one and the proof has not contradicted it."""
+        """The best answer so far, unless the proof has contradicted it. See its `proven`."""
 
 
 @dataclass(frozen=True)

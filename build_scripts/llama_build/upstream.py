@@ -175,6 +175,10 @@ def runtime_archives(archive: str) -> list[str]:
     return [f"cudart-{archive}", f"cudart-llama-bin-{variant}", f"cudart-llama-bin-{older}"]
 
 
+def number_of(build: str) -> int:
+    return int(build.removeprefix("b"))
+
+
 def cli_is_a_chat(tree: Tree) -> bool:
     """Since b7348 `llama-cli` is an interactive chat, and `llama-completion` is what it was."""
     return "tools/completion/CMakeLists.txt" in tree.files

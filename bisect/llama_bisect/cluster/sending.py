@@ -71,7 +71,6 @@ class Package(pickle.Pickler):
 
     def __init__(self, work: object) -> None:
         self._blobs: dict[str, File] = {}
-        self._models: dict[str, ModelFile] = {}
         self._outbox: Outbox | None = None
         buffer = io.BytesIO()
         super().__init__(buffer)
@@ -90,7 +89,6 @@ class Package(pickle.Pickler):
             self._blobs |= {file.id: file for file in obj.files.values()}
             return "tree", {path: (file.id, file.mode) for path, file in obj.files.items()}
         if isinstance(obj, ModelFile):
-            self._models[obj.key] = obj
             return "model", obj.key, obj.architecture, obj.is_gguf, self._pieces(obj)
         return None
 
@@ -116,14 +114,8 @@ class Package(pickle.Pickler):
             yield parcel
 
     def open_reply(self, data: bytes) -> Reply:
-        """Models in the reply become our own copies again, and its files go into our outbox."""
-        models = self._models
-
-        class Reader(pickle.Unpickler):
-            def persistent_load(self, key: str) -> ModelFile:
-                return models[key]
-
-        reply: Reply = Reader(io.BytesIO(data)).load()
+        """The files of the reply go into our outbox."""
+        reply: Reply = pickle.loads(data)
         for name, contents in reply.files.items():
             assert self._outbox
             path = self._outbox.path / name
@@ -210,13 +202,3 @@ class Unpacker(pickle.Unpickler):
         folder = self._host.cache.ensure("models", digest(pieces), join).path
         paths = [folder / name for name in pieces]
         return ModelFile(paths[0], key, architecture, is_gguf).watching(paths)
-
-
-def pack_reply(reply: Reply) -> bytes:
-    class Packer(pickle.Pickler):
-        def persistent_id(self, obj: Any) -> str | None:
-            return obj.key if isinstance(obj, ModelFile) else None
-
-    buffer = io.BytesIO()
-    Packer(buffer).dump(reply)
-    return buffer.getvalue()

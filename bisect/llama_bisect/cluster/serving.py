@@ -1,13 +1,14 @@
 """What a worker does for a run. Dask calls the public functions here, in the worker's process."""
 
 import contextlib
+import pickle
 import threading
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from llama_bisect.cluster.sending import Blobs, Reply, Unpacker, pack_reply
+from llama_bisect.cluster.sending import Blobs, Reply, Unpacker
 from llama_bisect.observations import Job, Needs
 from llama_bisect.providers import Provider, open_provider
 from llama_bisect.settings import Settings
@@ -130,7 +131,7 @@ def perform(session: Session, package: bytes) -> bytes:
             reply = Reply(error=error)
         reply.counts.update(service.host.counts)
         service.host.counts.clear()
-        return pack_reply(reply)
+        return pickle.dumps(reply)
 
 
 def keep_alive(session_id: str) -> None:

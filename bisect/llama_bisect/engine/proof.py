@@ -17,7 +17,7 @@ from llama_bisect.engine.observer import Observer
 from llama_bisect.engine.sampler import Sampler
 from llama_bisect.engine.search import SoFar
 from llama_bisect.quoting import short
-from llama_bisect.results import Bisection, Interrupted, Status
+from llama_bisect.results import Bisection, Status
 
 logger = logging.getLogger(__name__)
 
@@ -31,21 +31,8 @@ class Binaries:
     commits: Mapping[str, str]
 
 
-def answer(
-    question: Question,
-    observer: Observer,
-    kind: type[RangeSearch] = RangeSearch,
-    binaries: Binaries | None = None,
-) -> Bisection:
-    """The settings `full` and `lean` leave out the first search or the last."""
-    so_far = SoFar([question.ends])
-    try:
-        return _guided(question, observer, kind, binaries, so_far)
-    except KeyboardInterrupt:
-        raise Interrupted(so_far.ranges, so_far.likely) from None
-
-
 def _stages(question: Question, observer: Observer, binaries: Binaries | None) -> list[Observer]:
+    """The settings `full` and `lean` leave out the first search or the last."""
     settings, source = observer.oracle_of(question.cases[0]).settings, observer.source
     stages = [binaries.observer] if binaries else []
     lean = None if settings.full else observer.lean()
@@ -60,14 +47,14 @@ def _stages(question: Question, observer: Observer, binaries: Binaries | None) -
     return [*stages, observer]
 
 
-def _guided(
+def answer(
     question: Question,
     observer: Observer,
-    kind: type[RangeSearch],
-    binaries: Binaries | None,
-    so_far: SoFar,
+    kind: type[RangeSearch] = RangeSearch,
+    binaries: Binaries | None = None,
 ) -> Bisection:
     stages, cheaper = _stages(question, observer, binaries), CheaperSearch()
+    so_far = SoFar([question.ends])
     searches: list[RangeSearch] = []
     results: list[Bisection] = []
     for stage in stages:
@@ -79,7 +66,8 @@ def _guided(
                 {it: set() for it in earlier.sampler.varying if it.aspect == FAILURE}
             )
         search = kind(asked, sampler, cheaper, so_far, stage.is_lean and stage is not stages[-1])
-        result = search.run()
+        with so_far.told_if_interrupted():
+            result = search.run()
         result.shown_at, result.proven = observer.clock(), stage is observer
         searches.append(search)
         results.append(result)
@@ -97,7 +85,9 @@ def _guided(
         named = result.culprit.revision.id
         causes = [(it.sampler, it.cause) for it in searches if it.cause]
         causes = [(its, cause) for its, cause in causes if cause.boundary.candidates == (named,)]
-        result.culprit.explanation = explain(causes, result.culprit, question.budget)
+        so_far.likely = result
+        with so_far.told_if_interrupted():
+            result.culprit.explanation = explain(causes, result.culprit, question.budget)
     result.path = [step for each in results for step in each.path]
     result.order = list(dict.fromkeys(name for each in results for name in each.order))
     if guesses and _places(guesses[-1]) == _places(result):
@@ -120,10 +110,8 @@ def _only_in_binaries(
 ) -> Bisection:
     if not theirs.culprit:
         return ours
-    pair, describe = (
-        (theirs.culprit.previous.id, theirs.culprit.candidates[-1].id),
-        observer.source.describe,
-    )
+    describe = observer.source.describe
+    pair = theirs.culprit.previous.id, theirs.culprit.candidates[-1].id
     old, new = (binaries.commits[build] for build in pair)
     between = list(map(describe, observer.source.history(old, new).parents))
     change = replace(theirs.culprit, revision=None, previous=describe(old), candidates=between)
@@ -132,11 +120,5 @@ def _only_in_binaries(
         f" The cause is in {short(old)}..{short(new)}, or in how upstream builds; -D can bring our"
         " builds closer to those."
     )
-    return replace(
-        theirs,
-        status=Status.RANGE,
-        message=message,
-        changes=[change],
-        culprit=change,
-        path=ours.path,
-    )
+    theirs.changes, theirs.culprit = [change], change
+    return replace(theirs, status=Status.RANGE, message=message, path=ours.path)

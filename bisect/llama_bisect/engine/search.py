@@ -1,7 +1,8 @@
 """Narrow down steady symptoms, all on the same observations."""
 
+import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from llama_bisect.aspects import FAILURE
@@ -9,7 +10,7 @@ from llama_bisect.engine.behaviours import Behaviours
 from llama_bisect.engine.guides import CheaperSearch, Grafts, Guide, Priors
 from llama_bisect.engine.sampler import Sampler, Symptom
 from llama_bisect.quoting import short
-from llama_bisect.results import Bisection, Step, standing
+from llama_bisect.results import Bisection, Interrupted, Step, standing
 from llama_bisect.search.boundaries import Boundary, analyse, main_line
 from llama_build.sources import History
 
@@ -25,6 +26,13 @@ class SoFar:
 
     ranges: list[tuple[str, str]] = field(default_factory=list)
     likely: Bisection | None = None
+
+    @contextlib.contextmanager
+    def told_if_interrupted(self) -> Iterator[None]:
+        try:
+            yield
+        except KeyboardInterrupt:
+            raise Interrupted(self.ranges, self.likely) from None
 
 
 class Search:

@@ -63,7 +63,7 @@ class Reference:
         auto_map = folder.read_json("tokenizer_config.json").get("auto_map") or ()
         if not folder.trusted and (isinstance(auto_map, list) or "AutoTokenizer" in auto_map):
             raise folder.refusal()
-        self._environment, self.versions = environment, environment.versions
+        self._environment = environment
         self._scratch = host.cache.scratch()
         self._log = self._scratch / "log"
         self._lock = threading.Lock()

@@ -256,9 +256,13 @@ def bisection_page(result: Bisection, whole: bool) -> Iterator[Block]:
     if whole and result.path:
         yield from (Heading("The search's path"), *_divergence_by_revision(result), _path(result))
     if whole and result.command:
-        yield from (Heading("To reproduce"), Code(result.command, users_shell().language))
-    if whole and result.upstream_command:
-        yield Paragraph("With llama.cpp's own programs:")
+        yield from (Heading("To reproduce"), *_commands(result))
+
+
+def _commands(result: Bisection) -> Iterator[Block]:
+    yield Code(result.command, users_shell().language)
+    if result.upstream_command:
+        yield Paragraph("To see it with llama.cpp alone, run this before and after:")
         yield Code(result.upstream_command, users_shell().language)
 
 
@@ -280,11 +284,7 @@ def bug_form(result: Bisection, change: Change) -> Iterator[Block]:
     yield from (Heading("Models"), Paragraph(result.model or "As in the command below."))
 
     yield Heading("Problem description & steps to reproduce")
-    yield from (Paragraph(result.message), Code(result.command, users_shell().language))
-    if result.upstream_command:
-        yield Paragraph("To see it with llama.cpp alone, run this before and after:")
-        yield Code(result.upstream_command, users_shell().language)
-    yield from _endpoints(result)
+    yield from (Paragraph(result.message), *_commands(result), *_endpoints(result))
     yield from _effect_of(result, change, with_table=True)
     if not _is_measured(change):
         yield from views.show_in_issue(change, place)

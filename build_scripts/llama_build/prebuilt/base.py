@@ -18,13 +18,10 @@ from llama_build.sources import UPSTREAM
 from llama_build.sources.base import History, Revision, Source
 from llama_build.sources.spellings import stated_version, tell
 from llama_build.tree import Tree
+from llama_build.upstream import number_of
 
 Listing = dict[str, Any]
 """Facts about each build, by its name."""
-
-
-def number_of(revision: str) -> int:
-    return int(revision.removeprefix("b"))
 
 
 class Published(Source):

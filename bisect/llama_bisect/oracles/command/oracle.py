@@ -47,7 +47,7 @@ class CommandOracle(Oracle):
     def _has_a_chat(self, revision: str) -> bool:
         if self.resources.provider.has_sources:
             return upstream.cli_is_a_chat(self.resources.source.tree(revision))
-        return int(revision.removeprefix("b")) >= upstream.FIRST_CHAT_BUILD
+        return upstream.number_of(revision) >= upstream.FIRST_CHAT_BUILD
 
     def cases(self, given: Sequence[Case]) -> list[Case]:
         if self.metric and (self._command.match or self._command.ignores_output):

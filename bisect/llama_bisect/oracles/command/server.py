@@ -84,7 +84,7 @@ async def _exchange(method: str, url: str, timeout: float, **body: Any) -> httpx
                     raise TimeoutError
     except TimeoutError:
         raise httpx2.ReadTimeout(f"the reply from {url} did not end") from None
-    return httpx2.Response(reply.status_code, content=bytes(data))
+    return httpx2.Response(reply.status_code, content=bytes(data), request=reply.request)
 
 
 @dataclass(frozen=True)

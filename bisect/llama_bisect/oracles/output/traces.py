@@ -116,10 +116,6 @@ def errors(before: Path, after: Path, noisy_before: Path, least: float) -> list[
         if key in old and key in noisy and old[key][0].shapes == node.shapes:
             error = of_vectors(old[key][1], values)
             rounding = max(least, of_vectors(old[key][1], noisy[key][1]))
-            types = tuple(node.source_types)
-            found.append(
-                TensorError(
-                    node.name, node.layer, node.operation, node.type, types, error, rounding
-                )
-            )
+            facts = node.name, node.layer, node.operation, node.type, tuple(node.source_types)
+            found.append(TensorError(*facts, error, rounding))
     return found

@@ -17,27 +17,21 @@ from llama_build import Build, Host
 from llama_build.system.shells import users_shell
 
 _SETTINGS = ("--jinja", "--ctx-size", "256", "--parallel", "1", "--threads", "1", "-ngl", "0")
-_NO_SUCH_PAGE = Observation(
-    Outcome.UNSUPPORTED, detail="its server has no /apply-template, which came in January 2025"
-)
-
-
-class _Refused(Exception):
-    def __init__(self, seen: Observation) -> None:
-        self.seen = seen
 
 
 def _post(server: Server, page: str, timeout: float, **body: Any) -> Any:
-    answer = server.request("POST", page, timeout, **body)
+    return server.request("POST", page, timeout, **body).raise_for_status().json()
+
+
+def _refusal(answer: httpx2.Response) -> Observation:
     if answer.status_code == 404:
-        raise _Refused(_NO_SUCH_PAGE)
-    if not answer.is_success:
-        try:
-            detail = str(answer.json()["error"]["message"])
-        except (ValueError, LookupError, TypeError):
-            detail = answer.text
-        raise _Refused(Observation(Outcome.ERROR, detail=" ".join(detail.split())[:300]))
-    return answer.json()
+        detail = "its server has no /apply-template, which came in January 2025"
+        return Observation(Outcome.UNSUPPORTED, detail=detail)
+    try:
+        detail = str(answer.json()["error"]["message"])
+    except (ValueError, LookupError, TypeError):
+        detail = answer.text
+    return Observation(Outcome.ERROR, detail=" ".join(detail.split())[:300])
 
 
 def _render(server: Server, case: Case, timeout: float) -> Observation:
@@ -57,8 +51,8 @@ def _until_it_fails(server: Server, cases: Sequence[Case], timeout: float) -> li
     for case in cases:
         try:
             results.append(_render(server, case, timeout))
-        except _Refused as refusal:
-            results.append(refusal.seen)
+        except httpx2.HTTPStatusError as error:
+            results.append(_refusal(error.response))
         except httpx2.TimeoutException:
             return [*results, Observation(Outcome.TIMEOUT)]
         except httpx2.TransportError:
