@@ -126,11 +126,18 @@ def test_check_sees_a_crash_in_decoding(standin):
         assert cli("check", "--repo", standin, *standin.input, *right).status == 1
 
 
-def test_a_mistyped_override_is_refused_with_the_nearest_key():
+@pytest.mark.parametrize(
+    ("override", "cause"),
+    [
+        ("tokenizer.ggml.pr=qwen35", "did you mean tokenizer.ggml.pre?"),
+        ("tokenizer.ggml.eos_token_id=999999", "an id below 151936"),
+        ("tokenizer.ggml.eos_token_id=2.0", "a value of type int"),
+    ],
+)
+def test_an_override_that_llama_cpp_would_ignore_is_refused(override, cause):
     given = ("--repo", "conda-forge", "--model", "vocab:qwen2", "--text", "a")
     ends = ("--good", "b8224", "--bad", "b9222")
-    done = cli("run", *ends, *given, "--override", "tokenizer.ggml.pr=qwen35")
-    assert done.refused(2, "did you mean tokenizer.ggml.pre?")
+    assert cli("run", *ends, *given, "--override", override).refused(2, cause)
 
 
 def test_all_that_is_watched_is_searched(tmp_path):

@@ -61,9 +61,7 @@ def test_output_that_varies_is_refused_until_it_is_narrowed(standin, fault):
     assert standin.bisect_command(noisy).json["status"] == "unstable"
     assert standin.bisect_command(noisy, "--match", r"^\d+ \d+").named == [fault]
     assert standin.bisect_command(f"{noisy}; {IS_RIGHT}", "--exit-code").named == [fault]
-    assert "finds nothing" in standin.bisect_command(LINE, "--match", "zzz").json["message"]
     assert standin.bisect_command("./no-such-script").json["status"] == "good-fails"
-    assert "fails alike" in standin.bisect_command("exit 2").json["message"]
     assert standin.bisect_command("exit 200", "--exit-code").refused(3, "stops a bisect")
 
 
@@ -84,13 +82,20 @@ def test_upstreams_one_program_is_built_and_not_taken_from_the_user(standin, tmp
     (tmp_path / "bin/true").rename(tmp_path / "bin/llama")
     done = standin.bisect_command("llama cli ab", good=good, **env)
     assert done.named == [fault]
-    assert "uses nothing of the build" not in done.err
 
 
-def test_a_command_that_uses_nothing_of_the_build_is_warned_about(standin, fault):
-    done = standin.bisect_command("echo llama-tokenize")
-    assert "uses nothing of the build" in done.err
-    assert "uses nothing of the build" in " ".join(done.json["notes"])
+@pytest.mark.parametrize(
+    ("line", "more", "cause"),
+    [
+        ("echo llama-tokenize", (), "uses nothing of the build"),
+        ("echo 5", ("--metric", r"(\d)"), "uses nothing of the build"),
+        (LINE, ("--match", "zzz"), "finds nothing"),
+        (f"{LINE} >/dev/null; exit 2", (), "fails alike"),
+    ],
+)
+def test_a_command_that_could_show_no_fault_gives_no_all_clear(standin, fault, line, more, cause):
+    result = standin.bisect_command(line, *more).json
+    assert result["status"] == "untestable" and cause in result["message"]
 
 
 def test_a_model_that_a_program_cannot_load_is_named(standin, fault):

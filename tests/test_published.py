@@ -46,7 +46,6 @@ def test_a_command_runs_on_conda_forges_builds(vocabularies, tmp_path):
     ends = ("--repo", "conda-forge", "--good", "b7880", "--bad", "b8224")
     done = cli("run", *ends, "--exec", line, "--json", **NO_TOOLS)
     assert done.named == ["b8224"]
-    assert "uses nothing" not in done.err
     cli("build", "b8224", "--repo", "conda-forge", "--prefix", tmp_path)
     env = {"PATH": str(tmp_path / "bin")}
     assert subprocess.check_output(line, shell=True, env=env, text=True) == "[64, 128247]\n"

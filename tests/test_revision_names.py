@@ -94,15 +94,14 @@ def test_build_numbers_are_gits_counts_among_merges(host, tmp_path, seed):
                 source.resolve(f"b{number}")
 
 
-def test_a_tag_wins_and_counts_that_it_contradicts_get_a_warning(host, tmp_path, caplog):
+def test_a_tag_wins_and_counts_that_it_contradicts_are_refused(host, tmp_path):
     ids = fast_import(tmp_path / "bare", straight(9))
     for tag, number in {"b2": 2, "b5": 5, "b7": 8}.items():
         in_bare(tmp_path / "bare", "tag", tag, ids[number])
     source = open_source(host, clone_of(tmp_path / "bare", tmp_path / "clone"))
     assert [source.resolve(name) for name in ("b7", "7", "b3")] == [ids[8], ids[8], ids[3]]
-    assert not caplog.text
-    assert source.resolve("b6") == ids[6]
-    assert "the tag b7 is not where counting puts it" in caplog.text
+    with pytest.raises(InputError, match=f"the tag b7 is not where counting .*{ids[6][:10]}"):
+        source.resolve("b6")
 
 
 def test_a_shallow_clone_is_not_counted(host, tmp_path):

@@ -128,3 +128,5 @@ EXIT_STATUS: Key[int] = Key("exit status")
 DECODE_FAILURE: Key[str] = Key("decode failure")
 """The ids came back, but turning them into text ended like this."""
 SERVER_LOG: Key[str] = Key("log")
+BLIND: Key[str] = Key("blind")
+"""Why two runs like this one would agree whatever their builds do."""

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from llama_bisect.engine.observer import Observer
 from llama_bisect.inputs.cases import Case, Kind
 from llama_bisect.inputs.metric import Metric
-from llama_bisect.inputs.settings import keys_in_library, refuse_unknown
+from llama_bisect.inputs.settings import keys_in_library, refuse_ignored
 from llama_bisect.observations import Job, Probe
 from llama_bisect.oracles.base import watched
 from llama_bisect.resources import Cases, Resources
@@ -91,7 +91,7 @@ class Work:
 
         with contextlib.suppress(Untestable):  # observing the job will say why it has no model
             model, _ = self.resources.model_for(jobs[0])
-            refuse_unknown(self.resources.settings.overrides, model, in_libraries)
+            refuse_ignored(self.resources.settings.overrides, model, in_libraries)
 
     def finish(self, result: R, probes: Iterable[Probe]) -> R:
         done = self.resources.host.counts - self._counts

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from llama_bisect.aspects import EXIT_STATUS, FAILURE, OUTPUT, Number, Weight
+from llama_bisect.aspects import BLIND, FAILURE, Number, Weight
 from llama_bisect.engine.judging import Judgement, Verdict
 from llama_bisect.engine.measuring import PairedRuns
 from llama_bisect.engine.observer import Observer
@@ -144,6 +144,8 @@ class Endpoints:
             return objection
         measured, unknown = self.judgement.measured, self.judgement.that_are(Verdict.UNKNOWN)
         numbers = [runs for runs in measured.values() if not runs.quantity.is_rate and runs.values]
+        if not unknown and (why := self.sampler.typical(self.bad, 0).get(BLIND)):
+            return Reason(Status.UNTESTABLE, f"The endpoints agree, but that shows nothing: {why}.")
         if numbers and not self._unsettled_failure():
             return self._same_number(max(numbers, key=lambda runs: abs(runs.size)))
         if unknown and (runs := measured.get(unknown[0])) and runs.values:
@@ -188,12 +190,7 @@ class Endpoints:
             if apart := aspect.rounding(*(seen.get(aspect) for seen in self._sides(case))):
                 message = f"The endpoints differ only by rounding: {apart}."
                 return Reason(Status.ROUNDING, message, case, notes)
-        good, level = self.sampler.typical(self.good, 0), self.sampler.first[self.good].level
-        message = f"Both endpoints behave the same on {level} builds."
-        if status := good.get(EXIT_STATUS):
-            message = f"The command fails alike at both endpoints, with exit status {status}."
-        elif good.get(OUTPUT) == b"":
-            message = "The command prints nothing, or --match finds nothing, at either endpoint."
+        message = f"Both endpoints behave the same on {self.sampler.first[self.good].level} builds."
         return Reason(Status.NO_CHANGE, message, notes=notes)
 
 

@@ -1,4 +1,4 @@
-"""`KEY=VALUE` arguments, and a check for mistyped keys, which llama.cpp would silently ignore."""
+"""`KEY=VALUE` arguments, and a check for overrides that llama.cpp would silently ignore."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -46,7 +46,7 @@ def keys_in_library(build: Build) -> set[str]:
     return {key.decode() for key in re.findall(rb"((?:%s|\b\w{1,40})(?:\.\w+)+)\0", data)}
 
 
-def refuse_unknown(
+def refuse_ignored(
     overrides: Mapping[str, object], model: ModelFile, in_libraries: Callable[[], Iterable[str]]
 ) -> None:
     """The libraries, which take a build, are asked only if the model and GGUF lack a key."""
@@ -59,8 +59,16 @@ def refuse_unknown(
 
     groups = [group for group in vars(Keys).values() if isinstance(group, type)]
     usual = [key for group in groups for key in vars(group).values() if isinstance(key, str)]
-    if not (known := spelled([*usual, *model.metadata()])).issuperset(overrides):
+    metadata = model.metadata()
+    if not (known := spelled([*usual, *metadata])).issuperset(overrides):
         known |= spelled(in_libraries())
-    for key in sorted(overrides.keys() - known):
-        hint = "".join(f": did you mean {near}?" for near in get_close_matches(key, known, 1))
-        raise InputError(f"neither the model nor llama.cpp knows the key {key} of --override{hint}")
+    for key, value in overrides.items():
+        if key not in known:
+            hint = "".join(f": did you mean {near}?" for near in get_close_matches(key, known, 1))
+            raise InputError(f"neither the model nor llama.cpp knows the --override {key}{hint}")
+        kind = str if isinstance(own := metadata.get(key, value), bytes) else type(own)
+        if kind is not type(value) and kind is not list:
+            raise InputError(f"--override {key} takes a value of type {kind.__name__}")
+        tokens = range(len(metadata.get("tokenizer.ggml.tokens", ())))
+        if key.endswith("_token_id") and tokens and value not in tokens:
+            raise InputError(f"--override {key} takes an id below {len(tokens)}")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
+from llama_bisect.aspects import BLIND, EXIT_STATUS, OUTPUT
 from llama_bisect.inputs.cases import NO_INPUT, Case
 from llama_bisect.inputs.command import Command
 from llama_bisect.observations import Job, Needs, Observation, Probe
@@ -19,10 +20,17 @@ _UNUSED = (
     "the command uses nothing of the build's programs and libraries: name a program such as"
     " llama-cli without a path, or add --target PROGRAM, or look under $LLAMA_BISECT_PREFIX"
 )
+_SILENT = "the command prints nothing, or --match finds nothing; for its status, add --exit-code"
 _CHAT = (
     "llama-cli became an interactive chat within this range, so llama-completion, which is what it"
     " was before, ran in its place"
 )
+
+
+def _why_blind(seen: Observation) -> str:
+    if status := seen.get(EXIT_STATUS):
+        return f"the command fails alike at both, with exit status {status}"
+    return _SILENT if seen.get(OUTPUT) == b"" else ""
 
 
 class CommandOracle(Oracle):
@@ -67,11 +75,10 @@ class CommandOracle(Oracle):
         seen, uses_the_build = self.resources.provider.run_beside(build, trial.run)
         if uses_the_build is None:
             uses_the_build = bool(command.programs) or "LLAMA_BISECT_PREFIX" in command.lines
-        notes = {
-            _CHAT: self._aliases.get("llama-cli") == "llama-completion",
-            _UNUSED: not uses_the_build,
-        }
-        return Probe((seen,), build.level, tuple(note for note, holds in notes.items() if holds))
+        if why := _why_blind(seen) if uses_the_build else _UNUSED:
+            seen = replace(seen, values={**seen.values, BLIND: why})
+        is_replaced = self._aliases.get("llama-cli") == "llama-completion"
+        return Probe((seen,), build.level, (_CHAT,) if is_replaced else ())
 
     def describe(self, reached: frozenset[str] | None) -> Description:
         command = self._command

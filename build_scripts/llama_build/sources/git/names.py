@@ -98,7 +98,7 @@ class Names:
         line = self._remotes.main_line()
         if not line or number not in self._numbered(line):
             return ""
-        self._warn_if_tags_disagree(line, number)
+        self._require_tags_to_agree(line, number)
         return self._numbered(line)[number]
 
     def _why_not_counted(self, number: int) -> str:
@@ -111,7 +111,7 @@ class Names:
         after = min(other for other in builds if other > number)
         return f"a merge takes {line.name} from b{before} to b{after}"
 
-    def _warn_if_tags_disagree(self, line: Branch, number: int) -> None:
+    def _require_tags_to_agree(self, line: Branch, number: int) -> None:
         """A fork's own commits shift the count, which the next tag on either side may show."""
         listing = self._repository.text("for-each-ref", "--format=%(refname)", "refs/tags/b*")
         tags = [int(n) for n in re.findall(r"^refs/tags/b([1-9][0-9]*)$", listing, re.MULTILINE)]
@@ -120,12 +120,11 @@ class Names:
         above = sorted(tag for tag in tags if number < tag <= max(builds))
         for tag in below[-1:] + above[:1]:
             if builds.get(tag) != self._first_ref(f"tags/b{tag}"):
-                logger.warning(
-                    "b%d was counted along %s and may not be upstream's: "
-                    "the tag b%d is not where counting puts it",
-                    *(number, line.name, tag),
+                raise InputError(
+                    f"there is no tag b{number}, and the tag b{tag} is not where counting along"
+                    f" {line.name} puts it: fetch upstream's tags, or name the commit (the count"
+                    f" gives {builds[number][:10]})"
                 )
-                return
 
     def _merged(self, number: str) -> str:
         # Only a subject's end counts: reverts and follow-ups quote the number too.
