@@ -58,7 +58,7 @@ def test_the_map_has_one_line_for_each_folder_and_it_says_what_that_may_import()
     rows = dict(re.findall(r"(?m)^\| `(llama_\w+/[\w/]*)` \|.*\| (.*) \|$", text))
     assert sorted(rows) == sorted({"/".join(name[:-1]) + "/" for name in FILES})
     used = {
-        (f"{name[0]}/{name[1]}/", other[1])
+        ("/".join(name[:-1]) + "/", other[1])
         for name, other in IMPORTS
         if name[0] == other[0] and name[1] != other[1] and len(name) > 2 < len(other)
     }
