@@ -60,7 +60,7 @@ def test_the_command_shows_limits_and_clears_only_what_is_ours(tmp_path):
     assert command("limit", "2GB").refused(2, "not ours")
 
 
-def test_a_file_managers_droppings_do_no_harm(standin):
+def test_a_file_managers_droppings_do_no_harm(standin, empty_cache):
     standin.tokenize()
     cache = Path(os.environ["LLAMA_BISECT_CACHE"])
     for folder in (cache, *filter(Path.is_dir, cache.rglob("*"))):

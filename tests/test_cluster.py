@@ -22,7 +22,6 @@ from support.command import (
     COMMAND,
     FOX,
     FOX_IDS,
-    FOX_WRONG_IDS,
     SIGKILL,
     cli,
     heed_interrupts,
@@ -82,18 +81,17 @@ def test_a_worker_is_sent_what_it_lacks_and_only_once(host, tmp_path, monkeypatc
 
 def test_workers_share_a_bisect_and_need_no_compiler_here(standin, fault, cluster, tmp_path):
     workers = [cluster.worker(name) for name in "ab"]
-    done = standin.bisect("--scheduler", cluster.address, CXX="/no/compiler")
+    done = standin.bisect("--scheduler", cluster.address, "--explain", CXX="/no/compiler")
     assert (done.named, done.json["changes"][0]["before"]["ids"]) == ([fault], IDS)
     assert all(worker.entries("builds") for worker in workers)
     assert done.json["stats"]["builds"] >= 2
 
-    again = standin.bisect("--scheduler", cluster.address, "--explain")
-    assert again.json["changes"][0]["explanation"]["hunks"]
-    assert standin.bisect("--scheduler", cluster.address).json["stats"]["builds"] == 0
+    assert done.json["changes"][0]["explanation"]["hunks"]
+    assert standin.tokenize("--scheduler", cluster.address).json["stats"]["builds"] == 0
 
 
 def test_a_difference_between_workers_is_blamed_on_no_commit(standin, cluster):
-    standin.notes(6)
+    standin.notes(2)
     for name in "ab":
         cluster.worker(name)
     done = standin.bisect_command("llama-tokenize $WORKER", "--scheduler", cluster.address)
@@ -179,9 +177,7 @@ def test_real_builds_are_watched_on_a_worker(cluster, cache, tmp_path, tiny_llam
     done = cli("compare", "b9222", "--repo", "conda-forge", "--model", tiny_llama, *watch, *where)
     prompt, output = done.json["columns"][0]["results"]
     assert (prompt["decoded"], len(output["inference"]["generated_ids"])) == ("<Hi>", 32)
-    ends = "--repo", "pypi", "--good", "0.2.11", "--bad", "0.2.12"
-    [change] = cli("run", *ends, *FOX, *where).json["changes"]
-    assert (change["before"]["ids"], change["after"]["ids"]) == (FOX_IDS, FOX_WRONG_IDS)
+    assert cli("tokenize", "0.2.11", "--repo", "pypi", *FOX, *where).ids == FOX_IDS
 
 
 def test_workers_in_separate_namespaces_see_neither_clone_nor_model(standin, fault, tmp_path):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from llama_bisect import Case, Lab, compare, read_cases, tokenize
+from llama_bisect import Case, Lab, compare, read_cases, render, run, tokenize
 from llama_bisect.inputs.gguf_metadata import read_metadata
 from support import labs
 from support.command import cli
@@ -28,37 +28,23 @@ AFTER = (
 )
 
 
-@pytest.fixture
-def regression(converter_history, llama3):
-    ends = ("--repo", converter_history, "--good", "good", "--bad", "master", "--lean")
-    return "run", *ends, "--convert", llama3, "--text", PROMPT
-
-
-def test_the_converter_regression(regression, converter_history, tmp_path):
-    done = cli(*regression, "--report", tmp_path / "report.md")
-    assert f"24 tokens: {BEFORE}\n" in done.out
-    assert f"65 tokens: {AFTER}\n" in done.out
-    assert '"<|begin_of_text|><|begin_of_text|>"' in done.out
-    assert '256 added tokens gained the prefix "<|begin_of_text|>"' in done.out
-    assert (
-        r"| 0 | 128000 | `<\|begin_of_text\|><\|begin_of_text\|>` |"
-        in (tmp_path / "report.md").read_text()
-    )
-    again = cli(*regression, "--json").json
-    [change] = again["changes"]
-    assert (change["revision"], change["side"], change["reconvert"]) == (
-        converter_history.fault,
-        "converter",
-        True,
-    )
-    assert again["stats"]["conversions"] == 0
+def test_the_converter_regression(converter_history, llama3):
+    with Lab(repo=converter_history.path, convert=llama3, lean=True) as lab:
+        result = run(lab, "good", "master", PROMPT)
+    text, change = render(result), result.culprit
+    assert f"24 tokens: {BEFORE}\n" in text
+    assert f"65 tokens: {AFTER}\n" in text
+    assert '256 added tokens gained the prefix "<|begin_of_text|>"' in text
+    assert r"| 0 | 128000 | `<\|begin_of_text\|><\|begin_of_text\|>` |" in render(result, "md")
+    assert (change.revision.id, change.side) == (converter_history.fault, "converter")
 
 
 @pytest.fixture
 def converted_by(standin, tmp_path):
     """Bisects the stand-in from its first converter on, with `--convert`."""
     good = standin.commit("Convert", converter("base += 0"))
-    given = ("--convert", write_json(tmp_path / "model", config={}), "--text", TEXT, "--json")
+    model = write_json(tmp_path / "model", config={"architectures": ["Any"]})
+    given = ("--convert", model, "--text", TEXT, "--json")
     return lambda *more: cli("run", *standin.ends(good), *given, *more)
 
 
@@ -74,6 +60,7 @@ def test_the_side_that_changed_is_told(standin, converted_by, side):
     fault = standin.commit("Fault", *SIDES[side])
     [change] = converted_by().json["changes"]
     assert (change["revision"], change["side"], change["build"]) == (fault, side, "full")
+    assert change["reconvert"] == (side != "library")
 
 
 def test_explain_finds_the_converters_one_line(standin, converted_by):
@@ -82,6 +69,7 @@ def test_explain_finds_the_converters_one_line(standin, converted_by):
     found = converted_by("--explain", "--lean").json["changes"][0]["explanation"]
     assert [hunk["diff"] for hunk in found["hunks"]] == ["-base += 0\n+base += 1\n"]
     assert found["total_hunks"] == 3
+    assert converted_by("--lean").json["stats"]["conversions"] == 0
 
 
 def test_a_chat_and_its_special_tokens_are_treated_as_the_reference_does(converter_history, llama3):
@@ -189,5 +177,5 @@ def test_where_a_reference_departs_from_its_own_file_the_file_is_right(llama3, t
     assert disputed
     assert all(it["ids"] == it["reference"]["own_file_ids"] for it in disputed)
     assert "tokenizer.json gives" in disputed[0]["reference"]["detail"]
-    stored = {case.text.decode(): case.ids for case in read_cases(saved)}
+    stored = {case.text.decode(errors="backslashreplace"): case.ids for case in read_cases(saved)}
     assert {stored[finding["text"]] for finding in disputed} == {None}

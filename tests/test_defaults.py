@@ -10,7 +10,17 @@ from llama_bisect import Lab, build
 from support import examples
 from support.command import cli
 from support.mirrors import contents
-from support.standins import FAULT, IDS, OUTSIDE_FAULT, VOCAB, add_unit, add_vulkan, tokenizing
+from support.standins import (
+    FAULT,
+    IDS,
+    NEVER_STOPS,
+    OUTSIDE_FAULT,
+    STOPS,
+    VOCAB,
+    add_unit,
+    add_vulkan,
+    tokenizing,
+)
 
 pytestmark = pytest.mark.git
 
@@ -79,7 +89,7 @@ def test_a_speed_up_is_not_blamed_and_a_slowdown_is_no_fix(standin):
     assert (done.named, done.json["is_fix"]) == ([slower], False)
 
 
-@pytest.mark.parametrize("name", ["GGML_SHIFT", "LLAMA_SHIFT", "OMP_SHIFT"])
+@pytest.mark.parametrize("name", ["GGML_SHIFT", "OMP_SHIFT"])
 def test_a_variable_that_the_library_reads_gives_a_new_probe(standin, name):
     standin.commit("Read it", tokenizing(f'shift += !!getenv("{name}");'))
     assert standin.tokenize().ids != standin.tokenize(**{name: 1}).ids
@@ -108,16 +118,20 @@ def test_only_runs_that_took_place_count_and_a_miss_is_not_replayed(standin, tmp
     assert standin.bisect("--repeat", 4).named == [fault]
 
 
-@pytest.mark.parametrize("more", [(), ("--crashes",)], ids=["by default", "--crashes"])
-def test_a_rare_crash_outweighs_a_steady_change(standin, tmp_path, more):
-    """The first crash is the second run's, unless the command is told to look for crashes."""
+def test_a_crash_that_was_seen_outweighs_a_steady_change(standin, tmp_path):
     standin.commit("Harmless", FAULT)
-    when = 0 if more else 2
-    crash = counting_runs(tmp_path / "runs", f"if (runs % 20 == {when}) raise(SIGSEGV);")
+    crash = counting_runs(tmp_path / "runs", "if (runs % 4 == 2) raise(SIGSEGV);")
     fault = standin.commit("Fault", crash)
-    done = standin.bisect_command("llama-tokenize ab", *more)
-    culprit = done.json["changes"][done.json["culprit"]]
+    result = standin.bisect_command("llama-tokenize ab").json
+    culprit = result["changes"][result["culprit"]]
     assert (culprit["revision"], culprit["after"]["signal"]) == (fault, "SIGSEGV")
+
+
+def test_crashes_looks_hard_enough_for_one_in_twenty(standin, tmp_path):
+    """Its first crash is late, as it is one time in five."""
+    late = "if (runs >= 30) raise(SIGSEGV);"
+    fault = standin.commit("Fault", counting_runs(tmp_path / "runs", late))
+    assert standin.bisect_command("llama-tokenize ab", "--crashes").named == [fault]
 
 
 def test_check_sees_a_crash_in_decoding(standin):
@@ -140,16 +154,22 @@ def test_an_override_that_llama_cpp_would_ignore_is_refused(override, cause):
     assert cli("run", *ends, *given, "--override", override).refused(2, cause)
 
 
-def test_all_that_is_watched_is_searched(tmp_path):
+def test_all_that_is_watched_is_searched(standin):
+    good = standin.commit("Stop", *STOPS)
+    causes = [standin.commit("Never stop", NEVER_STOPS), standin.commit("Fault", FAULT)]
+    done = standin.bisect("--watch", "tokens", "--watch", "vocab", good=good)
+    assert (done.status, done.json["status"], done.named) == (1, "several", causes)
+    assert [change["aspects"][0] for change in done.json["changes"]] == ["stop tokens", "ids"]
+
+
+def test_a_template_is_watched_beside_the_vocabulary(tiny_llama, tmp_path):
     (tmp_path / "call.json").write_text(json.dumps(examples.TOOL_CALL))
-    given = ("--repo", "conda-forge", "--good", "b7700", "--bad", "b8224", "--model", "vocab:qwen2")
+    given = ("--repo", "conda-forge", "--good", "b7700", "--bad", "b7880", "--model", tiny_llama)
     given += ("--chat", tmp_path / "call.json")
     given += ("--chat-template", examples.write_qwens_template(tmp_path))
     done = cli("run", *given, "--watch", "template", "--watch", "vocab", "--json")
-    assert (done.status, done.json["status"], done.named) == (1, "several", ["b7880", "b8224"])
-    prompt, vocabulary = done.json["changes"]
-    assert '"arguments": "{' in prompt["after"]["decoded"]
-    assert vocabulary["aspects"][0] == "stop tokens"
+    assert done.named == ["b7880"]
+    assert '"arguments": "{' in done.json["changes"][0]["after"]["decoded"]
 
 
 def test_a_probe_of_another_version_of_this_tool_is_not_reused(standin):

@@ -4,6 +4,7 @@ import doctest
 import os
 import re
 import shlex
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -33,8 +34,10 @@ def folder(tmp_path_factory):
     return examples.write_all(tmp_path_factory.mktemp("recipes"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", list(transcripts()))
 def test_commands_print_what_the_manual_shows(steps, folder, request):
+    """A sweep over some twenty real trees. Each feature in it has a cheaper test of its own."""
     if "smollm2-Q8_0.gguf" in steps[0][0]:
         examples.write_with_weights(folder, request.getfixturevalue("torch_python"))
     if "@vulkan" in steps[0][0]:
@@ -48,8 +51,10 @@ def test_commands_print_what_the_manual_shows(steps, folder, request):
             assert re.search(pattern, output), f"{line}\n{done.stdout}{done.stderr}"
 
 
-def test_the_python_examples(folder, monkeypatch):
-    monkeypatch.chdir(folder)
+def test_the_python_examples(tmp_path, monkeypatch, vocabularies, tiny_llama):
+    shutil.copy(vocabularies() / "ggml-vocab-llama-bpe.gguf", tmp_path / "llama-bpe.gguf")
+    shutil.copy(tiny_llama, tmp_path / "tiny.gguf")
+    monkeypatch.chdir(tmp_path)
     text = (ROOT / "docs/python.md").read_text(encoding="utf-8").replace("```", "")
     test = doctest.DocTestParser().get_doctest(text, {}, "python.md", None, 0)
     failed, attempted = doctest.DocTestRunner().run(test)

@@ -143,7 +143,7 @@ def test_interrupted_during_a_conversion(standin, cache, tmp_path, how, monkeypa
     standin.commit(
         "Convert", converter(f'os.path.exists("{tmp_path}/go") or os.system("sleep 605")')
     )
-    folder = write_json(tmp_path / "model", config={})
+    folder = write_json(tmp_path / "model", config={"architectures": ["Any"]})
     arguments = ("tokenize", "master", "--repo", standin, "--convert", folder, "--text", TEXT)
     interrupt(arguments, how, "sleep 605")
     (tmp_path / "go").touch()

@@ -3,6 +3,7 @@
 import pytest
 
 from llama_bisect import BuildError, Command, InputError, Lab, compare, run, tokenize
+from llama_bisect.aspects import OUTPUT
 from support.standins import FAULT, IDS, SHIFTED, TEXT, StandIn, tokenizing, write_model
 
 
@@ -42,7 +43,7 @@ def test_another_cache_and_another_oracle_count(lab, standin, tmp_path):
     fault = standin.commit("Fault", FAULT)
     lab.cache, lab.model, lab.command = tmp_path / "moved", None, Command("llama-tokenize ab")
     result = run(lab, standin.base, fault)
-    assert (result.culprit.revision.id, result.culprit.after.output) == (fault, b"98 99\n")
+    assert (result.culprit.revision.id, result.culprit.after.get(OUTPUT)) == (fault, b"98 99\n")
     assert list((tmp_path / "moved").glob("entries/builds/*"))
 
 

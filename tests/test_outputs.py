@@ -117,8 +117,9 @@ def test_a_lack_of_memory_is_this_machines_failure(tiny_llama, monkeypatch):
         ("--watch output --exec true", "not both"),
     ],
 )
-def test_senseless_options_are_refused(words, cause):
-    done = cli("run", "--good", "a", "--bad", "b", "--text", "a", *words.split())
+def test_senseless_options_are_refused(tiny_llama, words, cause):
+    given = ("--model", tiny_llama, "--text", "-a")
+    done = cli("run", "--good", "a", "--bad", "b", *given, *words.split())
     assert done.refused(2, cause)
 
 

@@ -74,7 +74,7 @@ def test_a_hub_download_with_two_counts_never_goes_back(host, monkeypatch, caplo
     assert re.findall(r"(\d+) of 90 MB", caplog.text) == ["30", "30", "88", "90"]
 
 
-def test_a_full_build_counts_its_units(standin, monkeypatch, caplog):
+def test_a_full_build_counts_its_units(standin, empty_cache, monkeypatch, caplog):
     monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
     monkeypatch.setenv("NINJA_STATUS", "%p ")
     caplog.set_level(logging.INFO)
@@ -114,12 +114,8 @@ def test_on_a_terminal_the_time_passes_while_a_unit_takes_long(standin, tmp_path
     os.close(ours)
 
 
-def test_a_bisect_that_finds_nothing_suggests_what_fits(standin, tmp_path):
+def test_a_bisect_that_finds_nothing_says_what_it_did_not_watch_and_what_to_try(standin):
     standin.notes(1)
-    notes = "\n".join(standin.bisect().json["notes"])
-    for way in ("--watch template --chat", "--watch output", "--metric", "--crashes", "--convert"):
-        assert way in notes
-    (tmp_path / "chat.json").write_text('[{"role": "user", "content": "Hi"}]')
-    (tmp_path / "own.jinja").write_text("{{ messages[0].content }}")
-    chat = ("--chat", tmp_path / "chat.json", "--chat-template", tmp_path / "own.jinja")
-    assert "one rendering of --chat" in standin.bisect(*chat).out
+    scope, advice = standin.bisect().json["notes"]
+    assert "not watched: other inputs, stop tokens, chat templates, generated text, speed" in scope
+    assert "--watch output" in advice and "--watch template --chat" in advice

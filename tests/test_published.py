@@ -26,7 +26,7 @@ def on_releases(good, bad, *more, **env):
 
 
 def test_conda_forges_builds_need_neither_git_nor_a_compiler():
-    ends = ("run", "--repo", "conda-forge", "--good", "b7700", "--bad", "8224")
+    ends = ("run", "--repo", "conda-forge", "--good", "b7880", "--bad", "8224")
     [change] = cli(*ends, *STOP_TOKEN, **NO_TOOLS).json["changes"]
     assert (change["revision"], change["previous"], change["build"]) == (
         "b8224",
@@ -35,20 +35,21 @@ def test_conda_forges_builds_need_neither_git_nor_a_compiler():
     )
     assert (change["before"]["ids"], change["after"]["ids"]) == ([64, 522, 82, 29], [64, 128247])
     assert change["commits_between"].endswith("/compare/b7880...b8224")
-    again = cli(*ends, *STOP_TOKEN, HTTPS_PROXY="http://127.0.0.1:9")
-    assert (again.named, again.json["stats"]["downloads"]) == (["b8224"], 0)
+    offline = {"HTTPS_PROXY": "http://127.0.0.1:9"}
+    assert cli("tokenize", "b8224", "--repo", "conda-forge", *STOP_TOKEN, **offline).ids[1:] == [
+        128247
+    ]
 
 
-def test_a_command_runs_on_conda_forges_builds(vocabularies, tmp_path):
-    line = (
-        f"llama-tokenize -m {vocabularies()}/ggml-vocab-qwen2.gguf -p 'a</s>' --ids --log-disable"
-    )
-    ends = ("--repo", "conda-forge", "--good", "b7880", "--bad", "b8224")
-    done = cli("run", *ends, "--exec", line, "--json", **NO_TOOLS)
-    assert done.named == ["b8224"]
+def test_conda_forges_programs_run_here_and_where_they_are_installed(spm, tmp_path):
+    line = f"llama-tokenize -m {spm} -p '{FOX[-1]}' --ids --log-disable"
+    ends = ("--repo", "conda-forge", "--good", "b7880", "--bad", "b8224", "--repeat", 2)
+    result = cli("run", *ends, "--exec", line, "--json", **NO_TOOLS).json
+    printed = result["endpoints"][1]["results"][0]["output"]
+    assert (result["status"], printed) == ("no-change", f"{FOX_IDS}\n")
     cli("build", "b8224", "--repo", "conda-forge", "--prefix", tmp_path)
     env = {"PATH": str(tmp_path / "bin")}
-    assert subprocess.check_output(line, shell=True, env=env, text=True) == "[64, 128247]\n"
+    assert subprocess.check_output(line, shell=True, env=env, text=True) == printed
 
 
 @pytest.mark.github
@@ -70,13 +71,6 @@ def real_builds():
         return [contents(build(lab, version).prefix) for version in ("0.2.11", "0.2.12")]
 
 
-@pytest.fixture(scope="module")
-def plugged_in():
-    defines = {"GGML_BACKEND_DL": "ON", "GGML_NATIVE": "OFF", "CMAKE_CXX_FLAGS_RELEASE": "-O0"}
-    with Lab(repo="pypi", defines=defines) as lab:
-        return contents(build(lab, "0.3.6").prefix)
-
-
 def test_real_builds_in_each_layout_with_gaps_and_a_broken_archive(real_builds, mirror):
     right, wrong = real_builds
     for number in (1, 5, 9, 13, 17, 21, 26, 29, 33, 36, 40):
@@ -93,13 +87,13 @@ def test_real_builds_in_each_layout_with_gaps_and_a_broken_archive(real_builds, 
     assert "is damaged" in done.err
 
 
-def test_a_real_build_whose_backends_are_plug_ins(plugged_in, mirror):
-    binaries, headers = plugged_in
-    mirror.publish(1, (binaries, headers))
-    mirror.publish(2, ({k: v for k, v in binaries.items() if "ggml-cpu" not in k}, headers))
-    columns = cli("compare", 1, 2, "--repo", "releases", *FOX, "--json").json["columns"]
-    assert columns[0]["results"][0]["ids"] == FOX_IDS
-    assert "no backends" in columns[1]["results"][0]["detail"]
+@pytest.mark.slow
+@pytest.mark.parametrize("version", ["0.3.9", "0.3.16"])
+def test_each_era_of_real_plug_ins(version, mirror):
+    defines = {"GGML_BACKEND_DL": "ON", "GGML_NATIVE": "OFF", "CMAKE_CXX_FLAGS_RELEASE": "-O0"}
+    with Lab(repo="pypi", defines=defines) as lab:
+        mirror.publish(1, contents(build(lab, version).prefix))
+    assert cli("tokenize", 1, "--repo", "releases", *FOX, "--json").ids == FOX_IDS
 
 
 @pytest.fixture

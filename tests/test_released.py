@@ -56,8 +56,12 @@ def test_flags(release):
             assert before[name]["required"], name
 
 
-def test_exit_statuses_and_json_keys(release, tmp_path):
-    now = interface.invocations(tmp_path)
+@pytest.fixture(scope="module")
+def now(tmp_path_factory):
+    return interface.invocations(tmp_path_factory.mktemp("invocations"))
+
+
+def test_exit_statuses_and_json_keys(release, now):
     for name, old in pinned(release, "commands").items():
         assert now[name]["status"] == old["status"], name
         assert set(old["keys"]) - set(now[name]["keys"]) == set(), name

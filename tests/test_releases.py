@@ -18,6 +18,8 @@ def test_the_readme_regression_and_its_repeat():
     assert (change["before"]["ids"], change["after"]["ids"]) == (FOX_IDS, FOX_WRONG_IDS)
     assert len(change["commit"]["upstream"]) == 40
 
+    assert 0 < done.json["stats"]["seconds_to_likely"] < done.json["stats"]["seconds"]
+
     # A proxy that is not there stands in for having no network.
     again = cli(*HEADLINE, "--json", HTTPS_PROXY="http://127.0.0.1:9")
     assert again.named == ["0.2.12"]

@@ -93,7 +93,8 @@ def test_any_text_survives_a_markdown_paragraph(text):
 
 @pytest.fixture
 def nasty_run(history):
-    return "run", "--repo", history, "--good", "b100", "--bad", "master", *FOX[:2], "--text", NASTY
+    given = (*FOX[:2], "--text", NASTY, "--lean")
+    return "run", "--repo", history, "--good", "b100", "--bad", "master", *given
 
 
 def test_the_markdown_report_fits_the_bug_form_and_its_command_works(nasty_run, history, tmp_path):
@@ -113,14 +114,10 @@ def test_the_markdown_report_fits_the_bug_form_and_its_command_works(nasty_run, 
     )
 
 
-def test_the_html_report_is_self_contained_and_inert(nasty_run, tmp_path):
-    cli(*nasty_run, "--report", tmp_path / "report.html")
+def test_the_html_report_is_inert_and_a_terminal_without_unicode_gets_escapes(nasty_run, tmp_path):
+    done = cli(*nasty_run, "--report", tmp_path / "report.html", PYTHONIOENCODING="ascii")
+    assert (done.status, "\\u05e9" in done.out) == (0, True)
     page = (tmp_path / "report.html").read_text()
     assert "Tidy &lt;script&gt;" in page
     assert "row differs" in page
     assert not re.search(r"<script|<link|src=|\x1b", page)
-
-
-def test_a_terminal_without_unicode_gets_escapes(nasty_run):
-    done = cli(*nasty_run, PYTHONIOENCODING="ascii")
-    assert (done.status, "\\u05e9" in done.out) == (0, True)

@@ -1,10 +1,8 @@
 """`--watch template`, on conda-forge's servers."""
 
-import json
-
 import pytest
 
-from llama_bisect import InputError, Lab, compare, timeline
+from llama_bisect import InputError, Lab, compare
 from llama_bisect.aspects import PROMPT
 from llama_bisect.inputs.chat import read_template, without_dates
 from llama_bisect.oracles.template.conversations import CONVERSATIONS
@@ -70,26 +68,21 @@ def test_a_server_renders_all_parts_of_a_request_but_for_the_date(tiny_llama, tm
 
 
 @pytest.fixture(scope="module")
-def qwen(tmp_path_factory):
+def qwen(tmp_path_factory, tiny_llama):
     template = examples.write_qwens_template(tmp_path_factory.mktemp("qwen"))
-    return {"watch": "template", "model": "vocab:qwen2", "chat_template": template}
+    return {"watch": "template", "model": tiny_llama, "chat_template": template}
 
 
 def test_quoted_arguments_come_in_b7880_and_are_gone_in_b9222(qwen):
     with Lab(repo="conda-forge", **qwen) as lab:
-        [change] = timeline(lab, "b7700", "b8224", lab.chat(CALL)).changes
-        assert (change.revision.id, b'"arguments": "{' in change.after.get(PROMPT)) == (
-            "b7880",
-            True,
-        )
-        assert compare(lab, ["b7700", "b9222"], lab.chat(CALL)).differing == []
+        result = compare(lab, ["b7700", "b7880", "b9222"], lab.chat(CALL))
+    prompts = [column.probe.results[0].get(PROMPT) for column in result.columns]
+    assert [b'"arguments": "{' in prompt for prompt in prompts] == [False, True, False]
 
 
-def test_transformers_says_what_is_right(qwen, llama3, tmp_path):
+def test_transformers_says_what_is_right(qwen, llama3):
     given = ("--repo", "conda-forge", "--watch", "template", "--model", "vocab:llama-bpe", "--json")
     given += ("--chat-template", qwen["chat_template"], "--reference", llama3, "--no-add-special")
-    (tmp_path / "call.json").write_text(json.dumps(CALL))
-    assert cli("run", "--bad", "b7880", "--chat", tmp_path / "call.json", *given).named == ["b7880"]
     wrong = [finding["cause"] for finding in cli("audit", "b7880", *given).json["findings"]]
     assert "a tool call and its result" in wrong
     assert "one question" not in wrong

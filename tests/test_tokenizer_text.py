@@ -16,7 +16,6 @@ import llama_bisect
 from llama_bindings import ClosedError, LibraryError, LoadError, Tokenizer, UnsupportedError
 from llama_bisect.inputs.cases import read_cases
 from llama_bisect.oracles.tokens import samples
-from support import labs
 from support.command import FOX_IDS
 from support.standins import IDS, TEXT, loading
 
@@ -43,13 +42,11 @@ def opened(library, vocabularies):
         if name not in tokenizers:
             model = folder / f"ggml-vocab-{name}.gguf"
             # Each architecture needs a lean build, and only nomic's changes how it tokenizes.
-            architecture = name if name == "nomic-bert-moe" else "llama"
-            with llama_bisect.Lab(repo="pypi") as lab:
-                built = lab.resources.provider.builder().build(
-                    labs.tree_of(lab, RELEASE), "lean", architecture=architecture
-                )
-            overrides = {"general.architecture": architecture}
-            tokenizers[name] = Tokenizer(model, built.prefix, overrides=overrides)
+            tokenizers[name] = (
+                llama_bisect.tokenizer(model, "b9222", repo="conda-forge")
+                if name == "nomic-bert-moe"
+                else Tokenizer(model, library(RELEASE), overrides={"general.architecture": "llama"})
+            )
         return tokenizers[name]
 
     return of

@@ -9,15 +9,8 @@ from llama_bisect.inputs.cases import VOCABULARY
 from llama_bisect.oracles.tokens.facts import as_aspects, differences
 from support.command import cli
 from support.models import write_json
-from support.standins import VOCAB
+from support.standins import NEVER_STOPS, STOPS
 from support.worlds import Tokens, line, told
-
-IS_EOG = "bool llama_vocab_is_eog(const struct llama_vocab * vocab, llama_token token)"
-STOPS = [
-    ("include/llama.h", "int32_t llama_tokenize(", f"{IS_EOG};\nint32_t llama_tokenize("),
-    (VOCAB, None, f"{IS_EOG} {{ return token == 2; }}\n"),
-]
-NEVER_STOPS = (VOCAB, "return token == 2;", "return false;")
 
 
 def stating(*facts):
@@ -80,9 +73,9 @@ def test_a_lost_stop_token_shows_in_every_command(standin):
 
 
 def test_the_stop_token_that_b8224_gained():
-    given = ("--repo", "conda-forge", "--model", "vocab:qwen2", "--watch", "vocab", "--json")
-    [change] = cli("run", "--good", "b7880", "--bad", "b8224", *given).json["changes"]
-    assert 'the stop tokens gained 128247 "</s>"' in change["fact_changes"]
+    given = ("--repo", "conda-forge", "--model", "vocab:qwen2", "--watch", "vocab")
+    done = cli("compare", "b7880", "b8224", *given)
+    assert 'the stop tokens gained 128247 "</s>"' in done.out
 
 
 def test_a_stop_token_that_the_generation_config_lists_is_missed(standin, plamo3, tmp_path):

@@ -1,18 +1,31 @@
 """Run the real command."""
 
 import json
+import multiprocessing
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 
 COMMAND = [sys.executable, "-m", "llama_bisect"]
 SIGKILL = 9  # which Windows' `signal` lacks, even where a test is only collected
 FOX = ("--model", "vocab:llama-spm", "--text", "The quick brown fox")
 FOX_IDS = [1, 450, 4996, 17354, 1701, 29916]
 FOX_WRONG_IDS = [1, 1576, 4996, 17354, 1701, 29916]
+# None of these reads the environment when it is imported.
+_PRELOADED = [
+    *("support.command", "llama_bisect.cli.main", "llama_bisect.cli.invocation"),
+    *(
+        "llama_bisect.api",
+        "llama_bisect.oracles.tokens.oracle",
+        "llama_bisect.oracles.command.oracle",
+    ),
+    *("llama_build.native.full", "llama_build.native.lean.build", "llama_build.sources.git.clones"),
+]
 
 
 @dataclass
@@ -49,18 +62,49 @@ def heed_interrupts():
         signal.signal(number, signal.SIG_DFL)
 
 
-def cli(*arguments, cwd=None, shell=None, **env):
-    """`shell` is a line for bash in which `"$@"` stands for the command."""
+def _main(arguments, cwd, env, folder):
+    from llama_bisect.cli.main import main
+
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(env)
+    for stream in (1, 2):
+        os.dup2(os.open(Path(folder, str(stream)), os.O_WRONLY | os.O_CREAT), stream)
+    heed_interrupts()
+    sys.argv = ["llama-bisect", *arguments]
+    main()
+
+
+def _forked(arguments, cwd):
+    """Run it in a fork of a process that has made the imports, which take half a second."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOADED)
+    with tempfile.TemporaryDirectory() as folder:
+        given = arguments, cwd or os.getcwd(), dict(os.environ), folder
+        process = context.Process(target=_main, args=given)
+        process.start()
+        process.join()
+        return Done(process.exitcode, *(Path(folder, name).read_text() for name in "12"))
+
+
+def _started(arguments, cwd, shell, env):
     done = subprocess.run(
-        [*(["bash", "-c", shell, "-"] if shell else []), *COMMAND, *map(str, arguments)],
+        [*(["bash", "-c", shell, "-"] if shell else []), *COMMAND, *arguments],
         cwd=cwd,
         env={**os.environ, **{name: str(value) for name, value in env.items()}},
         capture_output=True,
         text=True,
         preexec_fn=heed_interrupts if os.name == "posix" else None,
     )
-    print(done.stderr, done.stdout[:3000], file=sys.stderr)
     return Done(done.returncode, done.stdout, done.stderr)
+
+
+def cli(*arguments, cwd=None, shell=None, **env):
+    """`shell` is a line for bash in which `"$@"` stands for the command."""
+    words, can_fork = list(map(str, arguments)), sys.platform == "linux" and not (shell or env)
+    done = _forked(words, cwd) if can_fork else _started(words, cwd, shell, env)
+    print(done.err, done.out[:3000], file=sys.stderr)
+    return done
 
 
 def wrapper(folder, program, script):

@@ -27,6 +27,12 @@ def undo(edit):
     return path, new, old
 
 
+def before_tokenizing(code):
+    """An edit that runs `code` whenever `raw_text` is about to be tokenized."""
+    line = "    if (raw_text.empty()) {\n"
+    return "llama.cpp", line, f"    {code}\n{line}"
+
+
 def patch_of(version, edit, folder):
     """A file that makes one edit to a release's tree."""
     path, old, new = edit

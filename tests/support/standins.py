@@ -70,6 +70,12 @@ def converter(code="pass"):
 FAULT = tokenizing("shift += 1;")
 CRASH = tokenizing("abort();")
 OUTSIDE_FAULT = loading("base += 2;")
+_IS_EOG = "bool llama_vocab_is_eog(const struct llama_vocab * vocab, llama_token token)"
+STOPS = [
+    ("include/llama.h", "int32_t llama_tokenize(", f"{_IS_EOG};\nint32_t llama_tokenize("),
+    (VOCAB, None, f"{_IS_EOG} {{ return token == 2; }}\n"),
+]
+NEVER_STOPS = (VOCAB, "return token == 2;", "return false;")
 
 
 def files():

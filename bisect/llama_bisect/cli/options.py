@@ -176,7 +176,9 @@ def _option(usage: str, text: str) -> click.Option:
     names = [name, settings.pop("also")] if "also" in settings else [name]
     if metavar:
         settings = {"metavar": metavar, "type": _TYPES.get(metavar), **settings}
-    return click.Option(names, help=text, is_flag="type" not in settings, **settings)
+    if "type" not in settings:  # `is_flag=False` would make click take "-x" for no value
+        settings["is_flag"] = True
+    return click.Option(names, help=text, **settings)
 
 
 def takes(*names: str) -> Callable[[click.Command], click.Command]:

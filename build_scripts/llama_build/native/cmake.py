@@ -132,7 +132,8 @@ class CMake:
             self.toolchain.check()
             if lacking := _LACKS_A_PACKAGE.search(done.log):
                 raise MissingPackage(" ".join(lacking[0].split()))
-            raise Untestable(f"it does not build: {first_error(done.log)}", done.log)
+            cause = first_error(done.log.replace(f"{workspace.source}{os.sep}", ""))
+            raise Untestable(f"it does not build: {cause}", done.log)
         return done.log
 
 

@@ -12,8 +12,8 @@ import os
 import signal
 import sys
 import time
-from typing import TYPE_CHECKING
 
+TYPE_CHECKING = False  # to import `typing` would slow every run of a command
 if TYPE_CHECKING:
     import psutil
 
