@@ -1,5 +1,6 @@
 """`--scheduler`, on real Dask workers that each have a cache of their own."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -25,9 +26,10 @@ from support.command import (
     SIGKILL,
     cli,
     heed_interrupts,
+    is_alive,
     wrapper,
 )
-from support.standins import FAULT, IDS, TEXT
+from support.standins import FAULT, IDS, TEXT, tokenizing
 
 pytestmark = pytest.mark.git
 
@@ -40,9 +42,9 @@ def cluster(tmp_path):
 
 @pytest.fixture
 def fault(standin):
-    standin.notes(3)
+    standin.notes(1)
     fault = standin.commit("The fault", FAULT)
-    standin.notes(4)
+    standin.notes(1)
     return fault
 
 
@@ -91,11 +93,14 @@ def test_workers_share_a_bisect_and_need_no_compiler_here(standin, fault, cluste
 
 
 def test_a_difference_between_workers_is_blamed_on_no_commit(standin, cluster):
+    good = standin.commit("Ask the worker", tokenizing('shift += *getenv("WORKER");'))
     standin.notes(2)
     for name in "ab":
         cluster.worker(name)
-    done = standin.bisect_command("llama-tokenize $WORKER", "--scheduler", cluster.address)
-    assert (done.status, done.named) == (1, [])
+    standin.commit("Harmless", tokenizing("shift += 0;"))
+    given = ("--repo", standin, *standin.input, "--full", "--scheduler", cluster.address, "--json")
+    result = cli("timeline", good, "master", *given).json
+    assert (result["status"], result["changes"]) == ("unstable", [])
 
 
 def test_a_lost_worker_costs_only_its_job(standin, fault, cluster):
@@ -137,15 +142,14 @@ def test_the_remote_work_ends_with_the_run(standin, fault, cluster, ending):
     run = start("run", *standin.ends(), "--exec", "sleep 600", "--scheduler", cluster.address)
 
     def sleeping():
-        return [child for child in psutil.process_iter(["cmdline", "cwd"]) if is_it(child.info)]
+        children = psutil.Process(worker.process.pid).children(recursive=True)
+        with contextlib.suppress(psutil.Error):
+            return [child for child in children if child.cmdline() == ["sleep", "600"]]
 
-    def is_it(info):
-        return info["cmdline"] == ["sleep", "600"] and info["cwd"] == str(worker.folder)
-
-    eventually(sleeping)
+    [sleep] = eventually(sleeping)
     run.send_signal(ending)
     run.communicate()
-    eventually(lambda: not sleeping())
+    eventually(lambda: not is_alive(sleep))
     assert standin.tokenize("--scheduler", cluster.address).status == 0
 
 

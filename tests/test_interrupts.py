@@ -13,7 +13,7 @@ import pytest
 
 from llama_bisect import Case, Lab
 from support import labs
-from support.command import COMMAND, SIGKILL, cli, heed_interrupts, wrapper
+from support.command import COMMAND, SIGKILL, cli, heed_interrupts, is_alive, wrapper
 from support.models import write_json
 from support.servers import Index, serve
 from support.standins import FAULT, IDS, TEXT, VOCAB, converter, files, tokenizing
@@ -51,12 +51,6 @@ def stop(process, how):
     return errors
 
 
-def is_alive(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
 def interrupt(arguments, how, when, stdout=subprocess.DEVNULL, **env):
     """Stop the command once `when` is true or, for a string, is in a child's command line."""
     process = start(arguments, stdout, **env)
@@ -69,7 +63,7 @@ def interrupt(arguments, how, when, stdout=subprocess.DEVNULL, **env):
 
     while not reached():
         assert process.poll() is None, process.stderr.read()
-        time.sleep(0.005)
+        time.sleep(0.05)
     errors = stop(process, how)
     if how == signal.SIGINT:
         assert (process.returncode, "Traceback" in errors) == (130, False), errors

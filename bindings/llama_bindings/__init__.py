@@ -1,4 +1,8 @@
-"""llama.cpp's tokenizer and models, called through cffi in any libllama since 2023."""
+"""llama.cpp's tokenizer and models, called through cffi in any libllama since 2023.
+
+Every probe is a new process that imports this package, so what is slow to import and seldom needed
+is imported where it is used.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -3,18 +3,18 @@
 import mmap
 import os
 import struct
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 _START = b"\x7fELF\x02\x01"  # of a little-endian file for 64 bits
 _DYNAMIC_SECTION = 6
 _NEEDED, _RPATH, _RUNPATH = 1, 15, 29
 
 
-@dataclass(frozen=True)
-class Dependencies:
-    names: list[str] = field(default_factory=list)
-    folders: list[Path] = field(default_factory=list)
+class Dependencies(NamedTuple):
+    names: Sequence[str] = ()
+    folders: Sequence[Path] = ()
 
 
 def _dynamic_strings(data: mmap.mmap) -> list[tuple[int, str]]:

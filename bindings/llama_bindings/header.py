@@ -5,13 +5,9 @@ import hashlib
 import json
 import os
 import re
-import tempfile
 from collections.abc import Collection
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import platformdirs
+from typing import Any, NamedTuple
 
 from llama_bindings.errors import HeaderError
 
@@ -19,8 +15,7 @@ _INCLUDE = re.compile(rb'^\s*#\s*include\s*[<"]([^>"]+)', re.MULTILINE)
 _LAYOUT = 1  # of the cached file; part of its key
 
 
-@dataclass(frozen=True)
-class Declarations:
+class Declarations(NamedTuple):
     ffi: Any
     parameters: dict[str, list[str]]
     """The parameter names of each wanted function that the header declares."""
@@ -73,11 +68,16 @@ def load_declarations(header: Path, wanted: Collection[str]) -> Declarations:
         texts = _read_headers(header)
     except OSError as error:
         raise HeaderError(f"cannot read {header}: {error.strerror}") from error
-    root = os.environ.get("LLAMA_BISECT_CACHE") or platformdirs.user_cache_dir("llama-bisect")
+    if not (root := os.environ.get("LLAMA_BISECT_CACHE")):
+        import platformdirs
+
+        root = platformdirs.user_cache_dir("llama-bisect")
     key = _checksum(repr((_LAYOUT, sorted(wanted), texts)).encode())
     cached = Path(root, "declarations", key.decode())
     checksum, _, data = (cached.read_bytes() if cached.is_file() else b"").partition(b"\n")
     if checksum != _checksum(data):
+        import tempfile
+
         from llama_bindings.declarations import translate
 
         data = json.dumps(translate(texts, wanted)).encode()

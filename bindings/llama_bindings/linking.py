@@ -10,7 +10,6 @@ import itertools
 import os
 import re
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -106,6 +105,8 @@ def _copy(library: Path, folder: str, alias: bytes) -> Path:
 
 
 def _load_apart(files: list[Path]) -> ctypes.CDLL:
+    import tempfile
+
     if sys.platform != "linux":
         raise OSError(
             "this process holds the libraries of another build, even after a close:"
@@ -153,6 +154,8 @@ def load_plug_ins(library: Path) -> None:
     if not (count and load_all) or count():
         return
     if alias := _aliases.get(load(library)):
+        import tempfile
+
         with tempfile.TemporaryDirectory() as folder:
             for plug_in in plug_ins_in(library.parent):
                 with contextlib.suppress(OSError):  # ggml too passes over one that lacks a driver

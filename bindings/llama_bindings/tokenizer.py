@@ -2,11 +2,10 @@
 
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from llama_bindings.concurrency import Gate
 from llama_bindings.decoding import Decoder
@@ -33,8 +32,7 @@ _BATCH_CHUNKS = 8  # per thread, so that uneven texts still keep every thread bu
 _KEPT_FOR_PICKLES = 4
 
 
-@dataclass(frozen=True)
-class _Origin:
+class _Origin(NamedTuple):
     """What a pickle holds."""
 
     model: Path

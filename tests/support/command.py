@@ -1,5 +1,6 @@
 """Run the real command."""
 
+import contextlib
 import json
 import multiprocessing
 import os
@@ -10,6 +11,8 @@ import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 COMMAND = [sys.executable, "-m", "llama_bisect"]
 SIGKILL = 9  # which Windows' `signal` lacks, even where a test is only collected
@@ -60,6 +63,12 @@ def heed_interrupts():
     """For a child: a shell has its background jobs ignore Ctrl-C, and `nohup` a hang-up."""
     for number in (signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_DFL)
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def _main(arguments, cwd, env, folder):

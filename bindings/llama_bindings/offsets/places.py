@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from llama_bindings.errors import UnsupportedError
 
@@ -11,8 +11,7 @@ Part = tuple[bytes, int, int]
 """What a stretch of the original has become, and that stretch's start and end."""
 
 
-@dataclass(frozen=True)
-class Token:
+class Token(NamedTuple):
     spelling: bytes
     special: frozenset[str] = frozenset()
     """Its attributes, if it is cut out of a text as it stands before the rest is tokenized."""

@@ -14,7 +14,6 @@ from typing import Any
 
 from llama_bindings import LlamaError, Tokenizer
 from llama_bisect.oracles.child import emit, emit_error, serve
-from llama_bisect.oracles.tokens.facts import read_facts
 from llama_build.system.limits import confine, end_after, peak_bytes
 from llama_build.system.signals import OUR_FAULT
 
@@ -35,6 +34,8 @@ def _work(tokenizer: Tokenizer, request: Any, position: memoryview) -> None:
         try:
             end_after(timeout)
             if text is None:
+                from llama_bisect.oracles.tokens.facts import read_facts
+
                 emit("facts", index, read_facts(tokenizer))
                 continue
             parse = None if parse_special else False
