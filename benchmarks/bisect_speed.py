@@ -51,7 +51,8 @@ def timed_run(cache: Path, culprit: str, *options: object) -> Figures:
     assert done.named == [culprit]
     return {
         "seconds": seconds,
-        "revisions tested": len(done.json["path"]),
+        "seconds to likely": done.json["stats"]["seconds_to_likely"],
+        "revisions tested": len({step["revision"] for step in done.json["path"]}),
         "builds": done.json["stats"]["builds"],
         "units compiled": done.json["stats"]["objects"],
         "cache, MB": cli("cache", "--json", LLAMA_BISECT_CACHE=cache).json["bytes"] / 1e6,
@@ -206,18 +207,16 @@ def command(work: Path, seed: int) -> Figures:
 
 
 def command_floor(work: Path) -> Figures:
-    """The endpoints on lean builds, as for tokens, and the culprit and its parent on full ones."""
-    repo, cache = repository(work), empty_cache(work)
-    ends = floor(cache, repo, ["good", "bad"], *spm())["seconds"]
-    sides = []
-    for side in ("fault-spm~", "fault-spm"):
+    """Four full builds. The second is the first's neighbour."""
+    repo, cache, seconds = repository(work), empty_cache(work), []
+    for revision in ("fault-spm~", "fault-spm", "good", "bad"):
         start = time.perf_counter()
-        assert not cli("build", side, "--repo", repo, LLAMA_BISECT_CACHE=cache).status
-        sides.append(time.perf_counter() - start)
+        assert not cli("build", revision, "--repo", repo, LLAMA_BISECT_CACHE=cache).status
+        seconds.append(time.perf_counter() - start)
     return {
-        "seconds": ends + sum(sides),
-        "a full build, seconds": sides[0],
-        "its neighbour's, seconds": sides[1],
+        "seconds": sum(seconds),
+        "a full build, seconds": seconds[0],
+        "its neighbour's, seconds": seconds[1],
     }
 
 

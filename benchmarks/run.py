@@ -64,16 +64,16 @@ BASELINES = {
 }
 
 
-def ratios(job: str, results: dict[str, Figures]) -> list[float]:
+def ratios(job: str, results: dict[str, Figures], until: str) -> list[float]:
     """The baseline's time over ours, for each run of a job that has been measured."""
     found = []
     for suffix in ("", *(f"-{seed}" for seed in SEEDS)):
         if ours := results.get(job + suffix):
             if step := results.get(BASELINES[job]):
                 steps = ours.get("git's steps", GITS_STEPS)
-                found.append(step["seconds"] * steps / ours["seconds"])
+                found.append(step["seconds"] * steps / ours[until])
             elif whole := results.get(BASELINES[job] + suffix):
-                found.append(whole["seconds"] / ours["seconds"])
+                found.append(whole["seconds"] / ours[until])
     return found
 
 
@@ -93,9 +93,10 @@ def main(work: Path, chosen: list[str]) -> None:
             for key, value in results[name].items():
                 print(f"  {key:<58}{value:>10.3f}".rstrip("0").rstrip("."))
     for job in BASELINES:
-        if each := ratios(job, results):
-            listed = ", ".join(f"{ratio:.1f}" for ratio in each)
-            print(f"{job}: {statistics.median(each):.1f} times faster (the median of {listed})")
+        for answer, until in (("likely", "seconds to likely"), ("proven", "seconds")):
+            if each := ratios(job, results, until):
+                listed, median = ", ".join(f"{it:.1f}" for it in each), statistics.median(each)
+                print(f"{job}, {answer}: {median:.1f} times faster (the median of {listed})")
 
 
 if __name__ == "__main__":

@@ -32,6 +32,7 @@ def compare(work: Path, *inputs: object) -> tuple[float, float]:
     (work / "spaces.diff").write_text(PATCH)
     columns = ("0.2.11", f"0.2.11+{work / 'spaces.diff'}")
     arguments = ("compare", *columns, "--repo", "pypi", "--model", "vocab:llama-spm", *inputs)
+    arguments += ("--lean",)
     start = time.perf_counter()
     peak = subprocess.check_output([sys.executable, "-c", PEAK, *COMMAND, *map(str, arguments)])
     return time.perf_counter() - start, int(peak) / 1000

@@ -41,7 +41,8 @@ def measure(work: Path) -> dict[str, float]:
     results = {}
     f16 = models.converted(models.SMOLLM2, os.environ.get("LLAMA_TEST_TORCH_PYTHON"))
     for kind in ("f16", "Q8_0", "Q4_K_M"):
-        with Lab(repo="pypi", watch="output", model=models.quantised(f16, kind, work)) as lab:
+        model = models.quantised(f16, kind, work)
+        with Lab(repo="pypi", watch="output", model=model, lean=True) as lab:
             [own] = compare(lab, faults.NEW, PROMPT).columns[0].probe.results
             results[f"{kind}: rounding"] = own.get(LOGITS).rounding
             for name, fault in FAULTS.items():
