@@ -27,6 +27,17 @@ def test_the_least_recently_used_goes_first_and_what_is_held_stays(tmp_path):
         assert pruner.keys("things") == ["held"]
 
 
+def test_the_limit_holds_although_few_runs_measure_the_cache(tmp_path, monkeypatch):
+    prune, measured = Cache.prune, []
+    monkeypatch.setattr(Cache, "prune", lambda *given: measured.append(prune(*given)))
+    for key in range(12):
+        with closing(Cache(tmp_path)) as cache:
+            cache.limit = 10_000
+            fill(cache, str(key))
+        assert sum(path.stat().st_size for path in tmp_path.glob("entries/*/*/*")) <= 10_000
+    assert len(measured) == 4  # the first run, and each that went over the limit
+
+
 def test_an_unfinished_entry_does_not_count(tmp_path):
     def fail(folder):
         (folder / "half").touch()

@@ -30,6 +30,7 @@ from llama_build.errors import InputError
 
 DEFAULT_LIMIT = 10 * 10**9
 _MANIFEST = ".entry.json"
+_MOST_USED = ".llama-bisect.size"  # an upper bound, so that few runs need to measure the cache
 _RUN = "llama-bisect-"
 _DECLARATIONS = re.compile(rb"[0-9a-f]{64}\n\[")  # how a file of the bindings' own cache starts
 _shared_checksums: dict[tuple[int, ...], int] = {}
@@ -92,6 +93,7 @@ class Cache:
         self._making: dict[Path, threading.Lock] = defaultdict(threading.Lock)
         self._held: dict[Path, Entry] = {}
         self._grew = False
+        self._may_be_larger: set[Path] = set()
         with self._lock:
             self._run = Path(tempfile.mkdtemp(prefix=_RUN, dir=self.root / "runs"))
             self._alive = filelock.FileLock(self._run / "alive", thread_local=False)
@@ -140,6 +142,8 @@ class Cache:
             ):
                 self._remove(path)
                 return None
+            if not manifest["files"]:  # it may be a growing one
+                self._may_be_larger.add(path)
         return self._held.setdefault(path, Entry(path, manifest["facts"]))
 
     def put(self, kind: str, key: str, folder: Path, facts: Any, *, growing: bool = False) -> Entry:
@@ -156,6 +160,7 @@ class Cache:
             path.parent.mkdir(parents=True, exist_ok=True)
             folder.rename(path)
             self._hold(path)
+            self._may_be_larger.add(path)
         self._grew = True
         return self._held.setdefault(path, Entry(path, json.loads(body)["facts"]))
 
@@ -218,6 +223,7 @@ class Cache:
                         total -= sizes[path]
             if not limit:
                 self._remove_declarations()
+            (self.root / _MOST_USED).write_text(str(total))
         return start - total
 
     def close(self) -> None:
@@ -225,10 +231,23 @@ class Cache:
         try:
             if self._grew:
                 self._grew = False
-                self.prune(self.limit)
+                self._keep_to_the_limit()
         finally:
             self._alive.release()
             shutil.rmtree(self._run, ignore_errors=True)
+
+    def _keep_to_the_limit(self) -> None:
+        """A run that was killed has added nothing to the bound, so then all is measured."""
+        added, bound = sum(map(_size, self._may_be_larger)), self.root / _MOST_USED
+        with self._lock:
+            runs = os.listdir(self.root / "runs")
+            self._sweep_runs()
+            if len(runs) == len(os.listdir(self.root / "runs")):
+                with contextlib.suppress(FileNotFoundError, ValueError):
+                    if (most := int(bound.read_text()) + added) <= self.limit:
+                        bound.write_text(str(most))
+                        return
+            self.prune(self.limit)
 
     def _hold(self, path: Path) -> None:
         with (self._run / "held").open("a") as file:
