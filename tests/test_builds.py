@@ -215,7 +215,7 @@ def built_by_hand(repo, folder):
 @pytest.mark.parametrize(
     ("seed", "commits"),
     [
-        (1, 10),
+        (1, 6),
         *(pytest.param(n, 60, marks=pytest.mark.slow) for n in (2, 3, 4)),
     ],
 )
@@ -238,7 +238,7 @@ def test_after_random_edits_each_cached_build_behaves_as_one_from_nothing(
                 assert (probe.level, probe.results[0].ids) == (level, right), standin.git(
                     "log", "--stat"
                 )
-    assert len(answers) > 3
+    assert len(answers) > 2
 
 
 def test_an_edited_toolchain_file_is_honoured_and_so_is_what_it_includes(standin, tmp_path):

@@ -6,29 +6,17 @@ from support.command import COMMAND, FOX, FOX_IDS, cli
 from support.repos import BOS_FAULT, SPACE_FAULT, fingerprint
 
 
-def bisect(repo, *more, good=None, bad="master"):
-    return cli(
-        "run",
-        "--repo",
-        repo,
-        "--good",
-        good or repo.base,
-        "--bad",
-        bad,
-        *FOX,
-        "--lean",
-        "--json",
-        *more,
-    )
+def bisect(repo, good=None):
+    ends = ("--repo", repo, "--good", good or repo.base, "--bad", "master")
+    return cli("run", *ends, *FOX, "--lean", "--json")
 
 
-def test_run_names_a_fault_behind_a_merge_and_leaves_the_clone_alone(history):
+def test_run_proves_a_fault_behind_a_merge_and_leaves_the_clone_alone(history):
     before = fingerprint(history.path)
-    done = cli(
-        "run", "--good", "b100", "--bad", "master", *FOX, "--lean", "--json", cwd=history.path
-    )
-    assert (done.status, done.named) == (0, [history.fault])
-    assert done.json["changes"][0]["previous"] == history.git("rev-parse", f"{history.fault}^")
+    done = cli("run", "--good", "b100", "--bad", "master", *FOX, "--json", cwd=history.path)
+    [change] = done.json["changes"]
+    assert (done.status, change["revision"], change["build"]) == (0, history.fault, "full")
+    assert change["previous"] == history.git("rev-parse", f"{history.fault}^")
     assert None in [step["behaviour"] for step in done.json["path"]]
     assert fingerprint(history.path) == before
 

@@ -4,11 +4,12 @@ import os
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
-from llama_bisect import Lab
+from llama_build import Cache
 from support.command import cli, wrapper
 from support.standins import FAULT, IDS, TEXT, cmake, loading, tokenizing, write_model
 
@@ -123,18 +124,18 @@ def test_a_disk_that_fills_as_cmake_writes_its_files(standin, disk, tmp_path, sp
 
 def test_runs_share_a_cache_that_is_cleared_meanwhile_and_then_damaged(standin, fault):
     with ThreadPoolExecutor() as pool:
-        runs = [pool.submit(standin.bisect) for _ in range(2)]
+        runs = [pool.submit(standin.bisect, kind) for kind in ("--lean", "--full")]
         while not all(run.done() for run in runs):
-            with Lab() as lab:
-                lab.resources.host.cache.prune(0)
-            time.sleep(0.05)
+            with closing(Cache()) as cache:
+                cache.prune(0)
+            time.sleep(0.1)
     assert [run.result().named for run in runs] == [[fault]] * 2
 
-    standin.bisect()
+    standin.bisect("--lean")
     entries = Path(os.environ["LLAMA_BISECT_CACHE"], "entries")
     for path in (*entries.glob("builds/*/lib/libllama.so"), *entries.glob("plans/*/.entry.json")):
         path.write_bytes(path.read_bytes()[:-100])
     for path in (*entries.glob("probes/*/records"), *entries.parent.glob("declarations/*")):
         path.write_bytes(path.read_bytes()[::-1])
-    done = standin.bisect()
+    done = standin.bisect("--lean")
     assert (done.named, done.json["stats"]["objects"]) == ([fault], 0)

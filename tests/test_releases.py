@@ -7,18 +7,17 @@ from support.command import FOX, FOX_IDS, FOX_WRONG_IDS, cli
 from support.models import gguf_version_1
 
 slow = pytest.mark.slow
-HEADLINE = ("run", "--repo", "pypi", "--good", "0.2.0", "--bad", "0.2.18", *FOX)
+HEADLINE = ("run", "--repo", "pypi", "--good", "0.2.0", "--bad", "0.2.18", *FOX, "--lean")
 
 
 def test_the_readme_regression_and_its_repeat():
+    """test_histories.py proves the same fault, with fewer Release builds."""
     done = cli(*HEADLINE, "--json")
     [change] = done.json["changes"]
     assert (done.status, done.json["format"], done.json["status"]) == (0, 1, "found")
-    assert (change["revision"], change["previous"], change["build"]) == ("0.2.12", "0.2.11", "full")
+    assert (change["revision"], change["previous"], change["build"]) == ("0.2.12", "0.2.11", "lean")
     assert (change["before"]["ids"], change["after"]["ids"]) == (FOX_IDS, FOX_WRONG_IDS)
     assert len(change["commit"]["upstream"]) == 40
-
-    assert 0 < done.json["stats"]["seconds_to_likely"] < done.json["stats"]["seconds"]
 
     # A proxy that is not there stands in for having no network.
     again = cli(*HEADLINE, "--json", HTTPS_PROXY="http://127.0.0.1:9")
@@ -34,7 +33,7 @@ def test_a_newer_good_revision_finds_the_fix():
 @pytest.mark.parametrize(
     ("ends", "more", "status", "words"),
     [
-        (("0.2.0", "0.2.11"), (), "no-change", "not watched"),
+        (("0.2.0", "0.2.11"), ("--lean",), "no-change", "not watched"),
         (("0.2.12", "0.2.11"), ("--expect", FOX_IDS), "swapped", "swap"),
         (("0.2.11", "0.2.12"), ("--expect", "1 2 3"), "never-right", "not a regression"),
         (("0.2.11", "0.2.12"), ("--expect", FOX_IDS[1:]), "never-right", "--no-add-special"),

@@ -12,7 +12,7 @@ from llama_bisect.inputs.cases import Case, Kind
 from llama_bisect.inputs.metric import Metric
 from llama_bisect.inputs.settings import keys_in_library, refuse_ignored
 from llama_bisect.observations import Job, Probe
-from llama_bisect.oracles.base import watched
+from llama_bisect.oracles.base import Oracle, watched
 from llama_bisect.resources import Cases, Resources
 from llama_bisect.results import Bisection, Result
 from llama_build import InputError, Untestable
@@ -29,11 +29,13 @@ class Work:
         self.resources, self._metric = resources, metric
         self._start, self._counts = time.monotonic(), resources.host.counts.copy()
 
+    def _oracles(self, resources: Resources, ends: Sequence[str] = ()) -> dict[str, Oracle]:
+        kinds = watched(resources.settings).items()
+        return {name: kind(resources, ends, self._metric) for name, kind in kinds}
+
     def observer(self, ends: Sequence[str] = (), resources: Resources | None = None) -> Observer:
         resources = resources or self.resources
-        host, provider = resources.host, resources.provider
-        kinds = watched(resources.settings).items()
-        oracles = {name: kind(resources, ends, self._metric) for name, kind in kinds}
+        host, provider, oracles = resources.host, resources.provider, self._oracles(resources, ends)
 
         def at_once(work: Callable[[Job], Any], jobs: Sequence[Job]) -> list[Any]:
             return host.each(work, jobs, at_least=provider.machines)
@@ -47,7 +49,7 @@ class Work:
             raise InputError("this --metric reads what a command prints, so it goes with --exec")
         if not settings.command:
             self.resources.reopen_model()
-        oracles = self.observer().oracles
+        oracles = self._oracles(self.resources)
         takes_texts = any(oracle.takes_texts for oracle in oracles.values())
         takes_requests = any(oracle.takes_requests for oracle in oracles.values())
         if any(not takes_texts and not (takes_requests and c.kind == Kind.CHAT) for c in inputs):
@@ -63,7 +65,7 @@ class Work:
         return cases
 
     def corpus(self, jobs: Sequence[Job], seed: int) -> list[tuple[Case, float]]:
-        oracles = self.observer().oracles.items()
+        oracles = self._oracles(self.resources).items()
         corpora = [(name, oracle.corpus(jobs, seed)) for name, oracle in oracles]
         return [(replace(case, watch=name), w) for name, corpus in corpora for case, w in corpus]
 

@@ -8,7 +8,6 @@ import mmap
 import os
 import sys
 import timeit
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -18,13 +17,6 @@ from llama_build.system.limits import confine, end_after, peak_bytes
 from llama_build.system.signals import OUR_FAULT
 
 _KEPT_OUTPUT = 4096
-
-
-def _measure(encode: Callable[[], object]) -> tuple[float, int]:
-    """The seconds of one call, from as many as fill a fifth of a second, and the peak bytes."""
-    peak = peak_bytes(os.getpid())  # now, or a leak would count once for each of those calls
-    calls, seconds = timeit.Timer(encode).autorange()
-    return seconds / calls, peak
 
 
 def _work(tokenizer: Tokenizer, request: Any, position: memoryview) -> None:
@@ -43,7 +35,10 @@ def _work(tokenizer: Tokenizer, request: Any, position: memoryview) -> None:
             ids = encode()
             if request["measure"]:
                 end_after(timeout + 1)
-                emit("costs", index, *_measure(encode))
+                calls, seconds, peak = 1, 0.0, peak_bytes(os.getpid())
+                if request["measure"] == "time":  # as many calls as fill a fifth of a second
+                    calls, seconds = timeit.Timer(encode).autorange()
+                emit("costs", index, seconds / calls, peak)
                 continue
             emit("ids", index, ids)
             end_after(timeout)

@@ -39,7 +39,7 @@ class TokenOracle(Oracle):
         assert needs.model
         resources, settings = self.resources, self.settings
         request = running.Request(
-            needs.model, job.cases, dict(settings.overrides), settings.timeout, bool(self.metric)
+            needs.model, job.cases, dict(settings.overrides), settings.timeout, self.metric
         )
         work = partial(running.run, resources.host, build, request)
         run = partial(resources.provider.run_beside, build, work)

@@ -33,7 +33,7 @@ class Request:
     cases: Sequence[Case]
     overrides: dict[str, Value]
     timeout: float | None
-    is_timed: bool
+    metric: Metric | None
 
     @property
     def key(self) -> object:
@@ -52,7 +52,7 @@ class Request:
         return {
             "overrides": self.overrides,
             "cases": list(map(packed, self.cases)),
-            "measure": self.is_timed,
+            "measure": self.metric and self.metric.text,
             "first": first,
             "fork": CAN_FORK,
             "load_timeout": max(self.timeout or 0, _SECONDS),
