@@ -97,7 +97,7 @@ class Resources:
 
     @property
     def model_name(self) -> str:
-        """For reports."""
+        """The model as a report names it."""
         return without_secrets(str(self.settings.model or self.settings.convert or ""))
 
     def reopen_model(self) -> ModelFile | Converter:
@@ -205,7 +205,7 @@ class Resources:
 
     @property
     def versions(self) -> dict[str, str]:
-        """Of the tools that results depend on."""
+        """The versions of the tools that results depend on."""
         versions = self.provider.versions
         if self.settings.convert or self.settings.reference:
             versions["python packages"] = self.environment.versions

@@ -163,7 +163,7 @@ class Change:
     effects: list[Effect] = field(default_factory=list)
     """Where observations vary: what was followed, then any other rows of `llama-bench`."""
     share: float | None = None
-    """Of the endpoints' whole difference."""
+    """Its part of the endpoints' whole difference."""
 
     @property
     def commits_between(self) -> str | None:
@@ -185,7 +185,7 @@ class Step:
     summary: str
     level: Level | None
     seen: Observation | None = None
-    """Of the first case."""
+    """What it did with the first case."""
     samples: tuple[float, ...] = ()
     """Where observations vary, each run's number less the drift, or 1 and 0 for events."""
 

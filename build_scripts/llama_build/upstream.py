@@ -65,7 +65,7 @@ NOT_CALLED_FOR_TOKENS = re.compile(
     r"|llama_chat_apply_template\w*|llama_kv_cache_\w+|ggml_compute_forward\w*"
     r"|ggml_backend_sched_\w+|gguf_(set|add)_\w+"
 )
-"""And those that a `vocab_only` load does not."""
+"""Functions that a `vocab_only` load does not call."""
 RUNS_A_MODEL = re.compile(r"load_tensors$|^ggml_compute_forward")
 MODELS_HEADER = "src/models/models.h"
 KERNELS = re.compile(r"(ggml-|k_)quants|ggml-aarch64|sgemm")

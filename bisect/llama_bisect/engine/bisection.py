@@ -67,7 +67,7 @@ class RangeSearch:
         self.base = self.observer.source.merge_base(*self.ends)
         self.history = cache(lambda tip: self.observer.source.history(self.base, tip))
         self.judgement = Judgement()
-        """Of the endpoints."""
+        """How the endpoints compare."""
         self.path: list[Step] = []
         self.notes: list[str] = []
         self._unplaced: list[Symptom] = []
@@ -171,9 +171,8 @@ class RangeSearch:
         return found
 
     def keep(self, search: Search) -> None:
-        self.findings += {
-            tuple(it.verdicts.items()): it.verdicts for it in search.behaviours
-        }.values()
+        distinct = {tuple(it.verdicts.items()): it.verdicts for it in search.behaviours}
+        self.findings += distinct.values()
         self.path = search.path
         self.notes += changes.skipped_for_failing(self.path)
 
@@ -206,16 +205,12 @@ class RangeSearch:
         found = [replace(step, is_fix=is_fix) for step in search.find(known)]
         parents = self.history(whole.new).parents
         past = [descendants(parents, step.boundary.after) for step in found]
-        names = [
-            name for name in sampler.first if name in (self.base, *self.ends) or name in parents
-        ]
-        stages = {
-            name: None if name in search.skipped else sum(name in later for later in past)
-            for name in names
-        }
-        self.findings.append(stages)
+        names = [it for it in sampler.first if it in (self.base, *self.ends) or it in parents]
+        steps_behind: dict[str, int | None] = {it: sum(it in its for its in past) for it in names}
+        steps_behind |= dict.fromkeys(search.skipped)
+        self.findings.append(steps_behind)
         if is_heaviest:
-            self.path = changes.path_of_runs(sampler, runs, stages)
+            self.path = changes.path_of_runs(sampler, runs, steps_behind)
         return found
 
     def _from_the_base(self, ends: PairedRuns) -> PairedRuns | None:

@@ -174,21 +174,21 @@ def two_answers(sampler: Sampler, case: int) -> list[Column]:
 
 
 def path_of_runs(
-    sampler: Sampler, ends: PairedRuns, stages: Mapping[str, int | None]
+    sampler: Sampler, ends: PairedRuns, steps_behind: Mapping[str, int | None]
 ) -> list[Step]:
-    """Revisions of one stage have the same steps behind them. None is one that was skipped."""
+    """Revisions with as many steps behind them behave alike. None is one that was skipped."""
     quantity, case, effect = ends.quantity, ends.quantity.symptom.case, ends.effect
     numbers = {} if quantity.is_rate else _without_drift(sampler, ends)
     behaviours: dict[int, int] = {}
     path = []
-    for name, stage in stages.items():
+    for name, steps in steps_behind.items():
         first, *repeats = sampler.samples[name].get(case) or sampler.first[name].results[:1]
         events = (quantity.of({case: seen}) for seen in repeats if quantity.is_rate)
         samples = tuple(value for value in numbers.get(name, events) if value is not None)
         behaviour, summary, runs = None, first.summary, counted(len(samples), "run")
-        if stage is not None:
-            behaviour = behaviours.setdefault(stage, len(behaviours))
-        if stage is None or not samples:
+        if steps is not None:
+            behaviour = behaviours.setdefault(steps, len(behaviours))
+        if steps is None or not samples:
             samples = ()
         elif quantity.is_rate:
             summary = f"{effect.quantity} in {sum(samples):.0f} of {runs}"

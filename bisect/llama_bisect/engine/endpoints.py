@@ -137,7 +137,7 @@ class Endpoints:
         return Reason(Status.GOOD_FAILS, message, case)
 
     def reason(self) -> Reason:
-        """For endpoints without a symptom."""
+        """Say why endpoints without a symptom leave nothing to find."""
         objections = filter(None, map(self._objection, range(len(self.expected))))
         order = [Status.SWAPPED, Status.NEVER_RIGHT, Status.MODEL_TOO_NEW, Status.GOOD_FAILS]
         if objection := min(objections, key=lambda it: order.index(it.status), default=None):

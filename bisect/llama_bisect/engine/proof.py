@@ -31,44 +31,46 @@ class Binaries:
     commits: Mapping[str, str]
 
 
-def _stages(question: Question, observer: Observer, binaries: Binaries | None) -> list[Observer]:
+def _cheapest_first(
+    question: Question, real: Observer, binaries: Binaries | None
+) -> list[Observer]:
     """The settings `full` and `lean` leave out the first search or the last."""
-    settings, source = observer.oracle_of(question.cases[0]).settings, observer.source
-    stages = [binaries.observer] if binaries else []
-    lean = None if settings.full else observer.lean()
-    if settings.lean and (lean or stages):
-        return [*stages, lean] if lean else stages
+    settings, source = real.oracle_of(question.cases[0]).settings, real.source
+    observers = [binaries.observer] if binaries else []
+    lean = None if settings.full else real.lean()
+    if settings.lean and (lean or observers):
+        return [*observers, lean] if lean else observers
     # A rare fault's rate depends on the optimiser, and an exhaustive search trusts no guide.
     if lean and not question.repeat and not question.exhaustive:
         base = source.merge_base(*question.ends)
         size = sum(len(source.history(base, end).parents) for end in question.ends if end != base)
-        if size >= max(each.least_for_lean for each in observer.descriptions):
-            stages.append(lean)
-    return [*stages, observer]
+        if size >= max(each.least_for_lean for each in real.descriptions):
+            observers.append(lean)
+    return [*observers, real]
 
 
 def answer(
     question: Question,
-    observer: Observer,
+    real: Observer,
     kind: type[RangeSearch] = RangeSearch,
     binaries: Binaries | None = None,
 ) -> Bisection:
-    stages, cheaper = _stages(question, observer, binaries), CheaperSearch()
+    observers, cheaper = _cheapest_first(question, real, binaries), CheaperSearch()
     so_far = SoFar([question.ends])
     searches: list[RangeSearch] = []
     results: list[Bisection] = []
-    for stage in stages:
-        commits = binaries.commits if binaries and stage is binaries.observer else {}
+    for observer in observers:
+        commits = binaries.commits if binaries and observer is binaries.observer else {}
         asked = replace(question, ends=binaries.ends) if binaries and commits else question
-        sampler = Sampler(stage, question.cases)
+        sampler = Sampler(observer, question.cases)
         for earlier in searches:  # a crash that any build had now and then is looked for
-            sampler.varying.update(
-                {it: set() for it in earlier.sampler.varying if it.aspect == FAILURE}
-            )
-        search = kind(asked, sampler, cheaper, so_far, stage.is_lean and stage is not stages[-1])
+            flaky = [it for it in earlier.sampler.varying if it.aspect == FAILURE]
+            sampler.varying.update({symptom: set() for symptom in flaky})
+        is_a_guide = observer.is_lean and observer is not observers[-1]
+        search = kind(asked, sampler, cheaper, so_far, is_a_guide)
         with so_far.told_if_interrupted():
             result = search.run()
-        result.shown_at, result.proven = observer.clock(), stage is observer
+        result.shown_at, result.proven = real.clock(), observer is real
         searches.append(search)
         results.append(result)
         if not result.proven:
@@ -92,11 +94,11 @@ def answer(
     result.order = list(dict.fromkeys(name for each in results for name in each.order))
     if guesses and _places(guesses[-1]) == _places(result):
         result.shown_at = guesses[-1].shown_at
-    elif guesses and guesses[-1].culprit and stages[-2].is_lean:
+    elif guesses and guesses[-1].culprit and observers[-2].is_lean:
         wrong = short(guesses[-1].culprit.candidates[-1].id)
         result.notes.append(f"lean builds pointed to {wrong}, which full builds did not bear out")
     if binaries and guesses and result.status in (Status.NO_CHANGE, Status.ROUNDING):
-        return _only_in_binaries(observer, binaries, guesses[0], result)
+        return _only_in_binaries(real, binaries, guesses[0], result)
     return result
 
 

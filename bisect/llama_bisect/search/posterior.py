@@ -36,7 +36,7 @@ class Stretch:
 
 @dataclass(frozen=True)
 class Prices:
-    """In seconds."""
+    """What a run and a build cost, in seconds."""
 
     run: float
     build: float

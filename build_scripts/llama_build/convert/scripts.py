@@ -67,7 +67,7 @@ def _takes(general_source: str, folder: ModelFolder, architecture: str) -> bool:
 
 
 def _vocabulary_type(folder: ModelFolder) -> str:
-    """In convert.py's words."""
+    """The type of vocabulary, in convert.py's words."""
     if (folder.path / "tokenizer.model").is_file():
         return "spm"
     model = folder.read_json("tokenizer.json").get("model")

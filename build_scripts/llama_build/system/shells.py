@@ -95,7 +95,7 @@ def powershell_command(words: Iterable[str]) -> str:
 @dataclass(frozen=True)
 class Shell:
     language: str
-    """For a Markdown code block."""
+    """The shell's name for a Markdown code block."""
     running: Callable[[str], Sequence[str] | str]
     """The command that runs a line."""
     command: Callable[[Iterable[str]], str]

@@ -34,7 +34,7 @@ class Numbers:
 
 @lru_cache(maxsize=4096)
 def divergences(one: Numbers, other: Numbers) -> dict[str, float]:
-    """For each way of feeding the ids."""
+    """Give the divergence for each way of feeding the ids."""
     if one == other:
         return dict.fromkeys(one.paths, 0.0)
     from llama_bisect.oracles.output import divergence  # other oracles must not wait for numpy

@@ -69,7 +69,7 @@ class Answer:
     vector: tuple[float, ...] = ()
     """The start of an embedding."""
     seconds: float = 0
-    """Of evaluating, without loading."""
+    """The time of evaluating, without that of loading."""
     peak_bytes: int = 0
 
 

@@ -78,7 +78,7 @@ class Plan:
 
     @property
     def single_units(self) -> list[Unit]:
-        """With each unity file taken apart."""
+        """The units, with each unity file taken apart."""
         units = []
         for unit in self.units:
             text, _ = self.generated.get(unit.path) or ("", "")

@@ -43,7 +43,7 @@ def _relevant(flags: Sequence[str]) -> tuple[str, ...]:
 
 
 class Prelude:
-    """For one build, whose C++ units have `all_flags`."""
+    """The precompiled header of one build, whose C++ units have `all_flags`."""
 
     def __init__(
         self, host: Host, toolchain: Toolchain, all_flags: Iterable[Sequence[str]]

@@ -17,9 +17,9 @@ _NAME_OF_A_MODEL = re.compile(r"\b(?:llama_model|llm_build|llm)_(\w+)")
 @dataclass(frozen=True)
 class Selection:
     units: list[Unit]
-    """In CMake's order, which is that of their static initialisers."""
+    """They are in CMake's order, which is that of their static initialisers."""
     tree: Tree
-    """With the pruned units' files."""
+    """The tree, with the pruned units' files."""
 
 
 def runs_a_model(reached: Iterable[str]) -> bool:
