@@ -7,9 +7,11 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
 from llama_bisect import Lab
+from llama_bisect.engine import bisection
 from llama_build import Host, Level
 from llama_build.sources.pypi.versions import Releases
 from support import examples, labs, llamas, models
@@ -49,6 +51,13 @@ def cache():
         yield folder
 
 
+@pytest.fixture(autouse=True)
+def fewer_repeats(request, monkeypatch):
+    """Most of a small bisect's runs guard against luck, which few tests on builds are about."""
+    if not any(map(request.node.get_closest_marker, ("quick", "slow", "luck"))):
+        monkeypatch.setattr(bisection, "RUNS_AGAINST_LUCK", 2)
+
+
 @pytest.fixture
 def host(tmp_path):
     """A host with an empty cache."""
@@ -71,9 +80,9 @@ def spm(vocabularies):
 
 
 @pytest.fixture(scope="session")
-def library():
+def library(cache):
     def of(version, level=Level.LEAN):
-        with Lab(repo="pypi") as lab:
+        with FileLock(cache / f"{version}.lock"), Lab(repo="pypi") as lab:  # workers take turns
             return labs.library_of(lab, version, level)
 
     return of

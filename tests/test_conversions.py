@@ -66,18 +66,8 @@ def test_a_phi3_finetune_strips_the_spaces_after_its_special_tokens(llama2):
     config = json.loads((llama2 / "config.json").read_text())
     write_json(llama2, config=config | {"vocab_size": 32001}, added_tokens={"<|endoftext|>": 32000})
     text = "Hi</s>\n\n\nthere</s>"
-    done = cli(
-        "tokenize",
-        "0.3.6",
-        "--repo",
-        "pypi",
-        "--convert",
-        llama2,
-        "--text",
-        text,
-        "--json",
-        "--lean",
-    )
+    given = ("--repo", "pypi", "--convert", llama2, "--text", text, "--json", "--lean")
+    done = cli("tokenize", "0.3.38", *given)
     assert done.json["results"][0]["ids"] == [1, 6324, 2, 727, 2]
 
 

@@ -110,7 +110,7 @@ def test_a_models_own_code_runs_only_when_trusted(plamo3, tmp_path):
     config = json.loads((folder / "config.json").read_text())
     qwen = {"architectures": ["QWenLMHeadModel"], "rotary_emb_base": 1, "layer_norm_epsilon": 1}
     write_json(folder, config=config | qwen)
-    common = ("tokenize", "0.3.6", "--repo", "pypi", "--text", "hello", "--lean")
+    common = ("tokenize", "0.3.38", "--repo", "pypi", "--text", "hello", "--lean")
     for options in (("--convert", folder), ("--model", "vocab:llama-spm", "--reference", folder)):
         assert cli(*common, *options).refused(2, "--trust-remote-code")
         assert not mark.exists()

@@ -109,6 +109,7 @@ def counting_runs(log, then):
     return tokenizing(f"{count} {then}")
 
 
+@pytest.mark.luck
 def test_only_runs_that_took_place_count_and_a_miss_is_not_replayed(standin, tmp_path):
     log, switch = tmp_path / "runs", tmp_path / "it shows"
     fault = standin.commit("Fault", counting_runs(log, f'shift += !access("{switch}", F_OK);'))
@@ -118,6 +119,7 @@ def test_only_runs_that_took_place_count_and_a_miss_is_not_replayed(standin, tmp
     assert standin.bisect("--repeat", 4).named == [fault]
 
 
+@pytest.mark.luck
 def test_a_crash_that_was_seen_outweighs_a_steady_change(standin, tmp_path):
     standin.commit("Harmless", FAULT)
     crash = counting_runs(tmp_path / "runs", "if (runs % 4 == 2) raise(SIGSEGV);")
@@ -127,6 +129,7 @@ def test_a_crash_that_was_seen_outweighs_a_steady_change(standin, tmp_path):
     assert (culprit["revision"], culprit["after"]["signal"]) == (fault, "SIGSEGV")
 
 
+@pytest.mark.luck
 def test_crashes_looks_hard_enough_for_one_in_twenty(standin, tmp_path):
     """Its first crash is late, as it is one time in five."""
     late = "if (runs >= 30) raise(SIGSEGV);"

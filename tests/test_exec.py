@@ -65,6 +65,7 @@ def test_output_that_varies_is_refused_until_it_is_narrowed(standin, fault):
     assert standin.bisect_command("exit 200", "--exit-code").refused(3, "stops a bisect")
 
 
+@pytest.mark.luck
 def test_a_bad_commit_that_passes_twice_by_luck_is_not_taken_for_good(standin, tmp_path):
     fault = standin.commit("Fault", FAULT)
     standin.commit("Harmless", FAULT)  # only so that the command can tell the two apart

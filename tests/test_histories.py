@@ -2,7 +2,9 @@
 
 import subprocess
 
-from support.command import COMMAND, FOX, FOX_IDS, cli
+import pytest
+
+from support.command import COMMAND, FOX, FOX_IDS, FOX_WRONG_IDS, cli
 from support.repos import BOS_FAULT, SPACE_FAULT, fingerprint
 
 
@@ -11,14 +13,29 @@ def bisect(repo, good=None):
     return cli("run", *ends, *FOX, "--lean", "--json")
 
 
-def test_run_proves_a_fault_behind_a_merge_and_leaves_the_clone_alone(history):
+def test_run_names_a_fault_behind_a_merge_and_leaves_the_clone_alone(history):
     before = fingerprint(history.path)
-    done = cli("run", "--good", "b100", "--bad", "master", *FOX, "--json", cwd=history.path)
+    done = cli(
+        "run", "--good", "b100", "--bad", "master", *FOX, "--lean", "--json", cwd=history.path
+    )
     [change] = done.json["changes"]
-    assert (done.status, change["revision"], change["build"]) == (0, history.fault, "full")
+    assert (done.status, change["revision"]) == (0, history.fault)
     assert change["previous"] == history.git("rev-parse", f"{history.fault}^")
     assert None in [step["behaviour"] for step in done.json["path"]]
     assert fingerprint(history.path) == before
+
+
+@pytest.mark.luck
+def test_a_real_fault_is_found_on_lean_builds_and_proven_on_release_builds(repo):
+    parent = repo.notes(3)
+    fault = repo.release("0.2.12")
+    bad = repo.notes(3)
+    result = cli("run", "--repo", repo, "--good", repo.base, "--bad", bad, *FOX, "--json").json
+    [change] = result["changes"]
+    assert (change["revision"], change["build"], result["proven"]) == (fault, "full", True)
+    assert (change["before"]["ids"], change["after"]["ids"]) == (FOX_IDS, FOX_WRONG_IDS)
+    proof = {step["revision"] for step in result["path"] if step["build"] == "full"}
+    assert proof == {repo.base, parent, fault, bad}
 
 
 def test_git_bisect_run_names_the_same_commit(history, tmp_path):

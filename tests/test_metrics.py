@@ -108,6 +108,7 @@ def test_a_number_on_standard_error(standin, tmp_path):
     assert (mute["status"], "no llama-bench results" in mute["message"]) == ("good-fails", True)
 
 
+@pytest.mark.luck
 def test_a_crash_in_one_run_of_three_is_found_and_explained(standin, tmp_path):
     standin.notes(1)
     count = f'FILE * runs = fopen("{tmp_path}/runs", "a"); fputc(0, runs); long n = ftell(runs);'

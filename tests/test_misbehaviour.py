@@ -56,6 +56,7 @@ def test_a_lean_builds_own_crash_blames_nobody(lab, standin):
     assert (result.status, result.changes) == ("no-change", [])
 
 
+@pytest.mark.luck
 def test_ids_that_vary_are_counted_by_run_and_refused_by_timeline(lab, standin, fault):
     change = run(lab, standin.base, "master", ["a", "vary"]).culprit
     assert (change.revision.id, change.case.text, change.level) == (fault, b"vary", "full")

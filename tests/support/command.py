@@ -14,12 +14,15 @@ from pathlib import Path
 
 import psutil
 
+from llama_bisect.cli.main import main
+from llama_bisect.engine import bisection
+
 COMMAND = [sys.executable, "-m", "llama_bisect"]
 SIGKILL = 9  # which Windows' `signal` lacks, even where a test is only collected
 FOX = ("--model", "vocab:llama-spm", "--text", "The quick brown fox")
 FOX_IDS = [1, 450, 4996, 17354, 1701, 29916]
 FOX_WRONG_IDS = [1, 1576, 4996, 17354, 1701, 29916]
-# None of these reads the environment when it is imported.
+# When they are imported, these read nothing of the environment but PATH.
 _PRELOADED = [
     *("support.command", "llama_bisect.cli.main", "llama_bisect.cli.invocation"),
     *(
@@ -71,9 +74,8 @@ def is_alive(process):
     return False
 
 
-def _main(arguments, cwd, env, folder):
-    from llama_bisect.cli.main import main
-
+def _main(arguments, cwd, env, repeats, folder):
+    bisection.RUNS_AGAINST_LUCK = repeats
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)
@@ -84,12 +86,12 @@ def _main(arguments, cwd, env, folder):
     main()
 
 
-def _forked(arguments, cwd):
+def _forked(arguments, cwd, env):
     """Run it in a fork of a process that has made the imports, which take half a second."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)
     with tempfile.TemporaryDirectory() as folder:
-        given = arguments, cwd or os.getcwd(), dict(os.environ), folder
+        given = arguments, cwd or os.getcwd(), env, bisection.RUNS_AGAINST_LUCK, folder
         process = context.Process(target=_main, args=given)
         process.start()
         process.join()
@@ -100,7 +102,7 @@ def _started(arguments, cwd, shell, env):
     done = subprocess.run(
         [*(["bash", "-c", shell, "-"] if shell else []), *COMMAND, *arguments],
         cwd=cwd,
-        env={**os.environ, **{name: str(value) for name, value in env.items()}},
+        env=env,
         capture_output=True,
         text=True,
         preexec_fn=heed_interrupts if os.name == "posix" else None,
@@ -110,8 +112,12 @@ def _started(arguments, cwd, shell, env):
 
 def cli(*arguments, cwd=None, shell=None, **env):
     """`shell` is a line for bash in which `"$@"` stands for the command."""
-    words, can_fork = list(map(str, arguments)), sys.platform == "linux" and not (shell or env)
-    done = _forked(words, cwd) if can_fork else _started(words, cwd, shell, env)
+    needs_a_start = shell or any(name.startswith(("PATH", "PYTHON")) for name in env)
+    words, env = list(map(str, arguments)), os.environ | {k: str(v) for k, v in env.items()}
+    if needs_a_start or sys.platform != "linux":
+        done = _started(words, cwd, shell, env)
+    else:
+        done = _forked(words, cwd, env)
     print(done.err, done.out[:3000], file=sys.stderr)
     return done
 

@@ -56,18 +56,21 @@ def merged_fault(path):
 
 
 def converter_fault(path):
-    """Upstream's one-day converter fault, planted in 0.3.6 among nineteen harmless hunks."""
-    repo = Repo(path, "0.3.6")
+    """Upstream's one-day converter fault, planted in 0.3.38 among nineteen harmless hunks."""
+    repo = Repo(path, "0.3.38")
     repo.git("tag", "good")
     repo.notes(5)
-    script = "convert_hf_to_gguf.py"
-    classes = [
-        line for line in (repo.path / script).read_text().splitlines() if line.startswith("class ")
-    ]
+    script = "conversion/base.py"
+    lines = (repo.path / script).read_text().splitlines()
+    methods = [line for line in lines if line.startswith("    def _") and lines.count(line) == 1]
     repo.fault = repo.commit(
         "Normalise added tokens",
-        (script, "encode(token, add_special_tokens=False)", "encode(token)"),
-        *((script, f"\n{line}\n", f"\n{line}\n    tidied = True\n") for line in classes[3:22]),
+        (
+            script,
+            "encode(token, add_special_tokens=False))  # ty: ignore[invalid-assignment]",
+            "encode(token))",
+        ),
+        *((script, f"\n{line}\n", f"\n    # Tidied.\n{line}\n") for line in methods[:19]),
     )
     repo.notes(6)
     return repo

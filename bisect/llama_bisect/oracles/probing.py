@@ -42,7 +42,7 @@ def _conditions(backend: str) -> str:
     libraries = 0
     with contextlib.suppress(OSError):  # the loader's list is written anew whenever one changes
         libraries = os.stat("/etc/ld.so.cache").st_mtime_ns
-    driver = backend in ("cpu", "cuda") or _THIS_PROCESS
+    driver = backend in ("cpu", "cuda") or (_THIS_PROCESS, os.getpid())
     machine = identity(backend), platform.version(), libraries, driver, memory_limits()
     return digest(backend, variables, machine)
 
