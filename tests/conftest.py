@@ -17,7 +17,7 @@ from llama_build.sources.pypi.versions import Releases
 from support import examples, labs, llamas, models
 from support.mirrors import mirrored
 from support.repos import Repo
-from support.standins import StandIn
+from support.standins import StandIn, write_python
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -31,8 +31,8 @@ def pytest_configure(config):
 
 
 def pytest_xdist_auto_num_workers(config):
-    """Tests also wait, for downloads and time-outs, and one worker more fills those gaps."""
-    return os.cpu_count() + 1
+    """Tests also wait, for downloads and time-outs, and more workers than cores fill the gaps."""
+    return os.cpu_count() + 2
 
 
 def pytest_runtest_setup(item):
@@ -96,6 +96,12 @@ def repo(tmp_path):
 @pytest.fixture
 def standin(tmp_path):
     return StandIn(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def standin_python(tmp_path_factory):
+    """It runs the converters that tests make up."""
+    return write_python(tmp_path_factory.mktemp("python"))
 
 
 @pytest.fixture

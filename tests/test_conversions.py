@@ -48,6 +48,14 @@ def conversions():
         yield Conversions(host)
 
 
+@pytest.fixture(scope="module")
+def made_up(conversions, standin_python):
+    """For converters that use nothing of transformers."""
+    made_up = Conversions(conversions.host)
+    vars(made_up.environment)["_managed"] = standin_python
+    return made_up
+
+
 @pytest.fixture
 def llama2(spm, tmp_path):
     return llama2_folder(tmp_path / "downloads" / "phi3-finetune", spm)
@@ -89,7 +97,7 @@ def test_the_metadata_is_that_of_the_users_own_folder(conversions, llama2, tmp_p
     assert ours == read_metadata(target)
 
 
-def test_a_new_name_or_model_card_is_a_new_conversion(conversions, tmp_path):
+def test_a_new_name_or_model_card_is_a_new_conversion(made_up, tmp_path):
     tree = tree_of(
         convert_hf_to_gguf="import pathlib, sys\n"
         "model, target = pathlib.Path(sys.argv[1]), pathlib.Path(sys.argv[-1])\n"
@@ -99,7 +107,7 @@ def test_a_new_name_or_model_card_is_a_new_conversion(conversions, tmp_path):
     (tmp_path / "link").symlink_to(folder)
     for model, card in ((folder, "A"), (folder, "B"), (tmp_path / "link", "B")):
         (folder / "README.md").write_text(card)
-        assert conversions.of_tree(tree, model).path.read_text() == model.name + card
+        assert made_up.of_tree(tree, model).path.read_text() == model.name + card
 
 
 @pytest.mark.parametrize("version", ["0.3.6", pytest.param("0.3.16", marks=slow)])
@@ -188,7 +196,10 @@ def failing_tree(code):
 
 
 @pytest.mark.parametrize(("code", "words"), OUR_FAILURES)
-def test_a_failure_of_our_making_is_no_verdict(conversions, tmp_path, monkeypatch, code, words):
+def test_a_failure_of_our_making_is_no_verdict(
+    conversions, made_up, tmp_path, monkeypatch, code, words
+):
+    conversions = conversions if "transformers" in code else made_up
     cache, kept = conversions.host.cache, []  # its listing would show other workers' entries too
     put = cache.put
 
@@ -203,8 +214,8 @@ def test_a_failure_of_our_making_is_no_verdict(conversions, tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize(("code", "words"), ITS_FAILURES)
-def test_a_converters_own_failure_is_the_revisions(conversions, tmp_path, code, words):
-    assert words in conversions.of_tree(failing_tree(code), write_json(tmp_path, config={})).error
+def test_a_converters_own_failure_is_the_revisions(made_up, tmp_path, code, words):
+    assert words in made_up.of_tree(failing_tree(code), write_json(tmp_path, config={})).error
 
 
 def test_a_failure_inside_the_users_own_transformers_is_the_revisions(conversions, tmp_path):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from llama_bisect import Case, Lab, compare, read_cases, render, run, tokenize
+from llama_bisect import Case, Lab, audit, compare, read_cases, render, run, to_json, tokenize
 from llama_bisect.inputs.gguf_metadata import read_metadata
 from support import labs
 from support.command import cli
@@ -40,11 +40,11 @@ def test_the_converter_regression(converter_history, llama3):
 
 
 @pytest.fixture
-def converted_by(standin, tmp_path):
+def converted_by(standin, standin_python, tmp_path):
     """Bisects the stand-in from its first converter on, with `--convert`."""
     good = standin.commit("Convert", converter("base += 0"))
     model = write_json(tmp_path / "model", config={"architectures": ["Any"]})
-    given = ("--convert", model, "--text", TEXT, "--json")
+    given = ("--convert", model, "--converter-python", standin_python, "--text", TEXT, "--json")
     return lambda *more: cli("run", *standin.ends(good), *given, *more)
 
 
@@ -168,12 +168,15 @@ def test_real_models_agree_with_their_reference(model, tmp_path):
     assert "different vocabularies" not in " ".join(result["notes"])
 
 
-def test_where_a_reference_departs_from_its_own_file_the_file_is_right(llama3, tmp_path):
+def test_where_a_reference_departs_from_its_own_file_the_file_is_right(
+    llama3, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("llama_bisect.auditing.hunt._WAVES", (2,))
     folder, saved = shutil.copytree(llama3, tmp_path / "model"), tmp_path / "found.jsonl"
     # This class splits numbers otherwise than tokenizer.json does.
     write_json(folder, tokenizer_config={"tokenizer_class": "GPT2Tokenizer"})
-    given = ("--repo", "conda-forge", "--model", "vocab:llama-bpe", "--reference", folder)
-    disputed = cli("audit", "b9222", *given, "--save", saved, "--json").json["disputed"]
+    with Lab(repo="conda-forge", model="vocab:llama-bpe", reference=folder) as lab:
+        disputed = to_json(audit(lab, "b9222", save=saved))["disputed"]
     assert disputed
     assert all(it["ids"] == it["reference"]["own_file_ids"] for it in disputed)
     assert "tokenizer.json gives" in disputed[0]["reference"]["detail"]

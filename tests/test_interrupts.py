@@ -132,13 +132,13 @@ def test_ctrl_c_during_the_proof_leaves_the_likely_answer(standin, tmp_path):
 
 
 @SIGNALS
-def test_interrupted_during_a_conversion(standin, cache, tmp_path, how, monkeypatch):
-    monkeypatch.setenv("LLAMA_BISECT_CACHE", str(cache))  # which has the converter's packages
+def test_interrupted_during_a_conversion(standin, standin_python, tmp_path, how):
     standin.commit(
         "Convert", converter(f'os.path.exists("{tmp_path}/go") or os.system("sleep 605")')
     )
     folder = write_json(tmp_path / "model", config={"architectures": ["Any"]})
     arguments = ("tokenize", "master", "--repo", standin, "--convert", folder, "--text", TEXT)
+    arguments += ("--converter-python", standin_python, "--lean")
     interrupt(arguments, how, "sleep 605")
     (tmp_path / "go").touch()
     assert cli(*arguments, "--json").ids == IDS

@@ -14,7 +14,8 @@ from llama_bisect.quoting import visible
 from llama_bisect.reports.align import Alignment
 from llama_bisect.reports.document import Paragraph, Table
 from llama_bisect.reports.markdown import to_markdown
-from support.command import FOX, cli
+from support.command import cli
+from support.standins import FAULT
 
 NASTY = "The <script>alert(1)</script> [red]`|` \x1b[2J שלום it's\n"
 MARKDOWN = MarkdownIt("commonmark").enable("table")
@@ -92,12 +93,12 @@ def test_any_text_survives_a_markdown_paragraph(text):
 
 
 @pytest.fixture
-def nasty_run(history):
-    given = (*FOX[:2], "--text", NASTY, "--lean")
-    return "run", "--repo", history, "--good", "b100", "--bad", "master", *given
+def nasty_run(standin):
+    standin.commit("Tidy <script>alert(1)</script> | `spaces` (#77)", FAULT)
+    return "run", *standin.ends(), "--model", standin.model, "--text", NASTY
 
 
-def test_the_markdown_report_fits_the_bug_form_and_its_command_works(nasty_run, history, tmp_path):
+def test_the_markdown_report_fits_the_bug_form_and_its_command_works(nasty_run, tmp_path):
     done = cli(*nasty_run, "--report", tmp_path / "report.md")
     assert "\x1b" not in done.out + done.err
     assert "[red]" in done.out
@@ -108,10 +109,7 @@ def test_the_markdown_report_fits_the_bug_form_and_its_command_works(nasty_run, 
     ]
     assert "<script>" not in MARKDOWN.render(report)
     command = re.search("```sh\n(.*)\n", report)[1]
-    assert (
-        subprocess.check_output(["sh", "-c", command], cwd=history.path.parent, text=True)
-        == done.out
-    )
+    assert subprocess.check_output(["sh", "-c", command], cwd=tmp_path, text=True) == done.out
 
 
 def test_the_html_report_is_inert_and_a_terminal_without_unicode_gets_escapes(nasty_run, tmp_path):

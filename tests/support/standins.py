@@ -1,10 +1,14 @@
 """Git histories of a stand-in for llama.cpp, which builds in a fraction of a second."""
 
+import os
 import shutil
+import sysconfig
+import venv
 from pathlib import Path
 
 import gguf
 
+from llama_build.system.files import VENV_PYTHON
 from support.command import cli
 from support.repos import Repo
 
@@ -81,6 +85,23 @@ NEVER_STOPS = (VOCAB, "return token == 2;", "return false;")
 def files():
     paths = sorted(path for path in FOLDER.rglob("*") if path.is_file())
     return {str(path.relative_to(FOLDER)): path.read_bytes() for path in paths}
+
+
+def write_python(folder):
+    """A Python with our packages and an empty transformers, which takes no time to import."""
+    venv.create(folder, symlinks=os.name == "posix")
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
+    texts = {
+        "ours.pth": sysconfig.get_path("purelib"),
+        "transformers-5.dist-info/METADATA": "Name: transformers\nVersion: 5\n",
+        "transformers/__init__.py": "AutoConfig = AutoTokenizer = None",
+        "transformers/dynamic_module_utils.py": "",
+        "transformers/models/gpt2/tokenization_gpt2.py": "bytes_to_unicode = None",
+    }
+    for name, text in texts.items():
+        (packages / name).parent.mkdir(parents=True, exist_ok=True)
+        (packages / name).write_text(text)
+    return folder / VENV_PYTHON
 
 
 def write_model(path, base=0, numbers=None):
