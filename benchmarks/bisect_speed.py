@@ -5,6 +5,7 @@ import shutil
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import baselines
@@ -12,7 +13,7 @@ import history
 from llama_bisect import Lab
 from llama_build import Host
 from llama_build.sources.pypi.versions import Releases
-from support.command import FOX_IDS, cli
+from support.command import FOX_IDS, cli as run_command
 from support.llamas import write_llama
 from support.models import llama3_folder
 from support.repos import write_release
@@ -20,6 +21,7 @@ from support.repos import write_release
 Figures = dict[str, float]
 
 COMMITS, SEEDS, TEXT = 1024, range(1, 6), "The quick brown fox"
+cli = partial(run_command, shell='exec "$@"')  # so that the time includes the start
 GITS_STEPS = math.log2(COMMITS)
 
 

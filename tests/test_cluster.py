@@ -83,7 +83,7 @@ def test_a_worker_is_sent_what_it_lacks_and_only_once(host, tmp_path, monkeypatc
 
 def test_workers_share_a_bisect_and_need_no_compiler_here(standin, fault, cluster, tmp_path):
     workers = [cluster.worker(name) for name in "ab"]
-    done = standin.bisect("--scheduler", cluster.address, "--explain", CXX="/no/compiler")
+    done = standin.bisect("--scheduler", cluster.address, "--explain", "--lean", CXX="/no/compiler")
     assert (done.named, done.json["changes"][0]["before"]["ids"]) == ([fault], IDS)
     assert all(worker.entries("builds") for worker in workers)
     assert done.json["stats"]["builds"] >= 2

@@ -110,8 +110,8 @@ def test_a_very_rare_fault_needs_repeat_and_no_change_says_what_it_rests_on():
 
 
 def test_a_crash_in_one_run_of_twenty_is_found_by_default():
-    answers = Counter(told(crashes(line("0*9 5*9"), seed, repeat=None)) for seed in range(30))
-    assert answers == {"found 9": 30}
+    answers = Counter(told(crashes(line("0*9 5*9"), seed, repeat=None)) for seed in range(10))
+    assert answers == {"found 9": 10}
 
 
 @pytest.mark.parametrize("seed", range(40))

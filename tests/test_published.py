@@ -130,7 +130,7 @@ def test_prebuilt_compiles_only_the_endpoints_and_between_two_builds(standin, re
     compiled = {step["revision"] for step in done.json["path"] if step["build"] == "lean"}
     assert compiled <= {releases[number] for number in (1, 4, 5, 6, 7, 10)}
     assert "--prebuilt" in done.json["command"]
-    as_fix = standin.bisect("--prebuilt", good=releases[12], bad=releases[1])
+    as_fix = standin.bisect("--prebuilt", "--full", good=releases[12], bad=releases[1])
     assert (as_fix.named, as_fix.json["is_fix"]) == ([releases[6]], True)
 
 
@@ -140,11 +140,13 @@ def test_prebuilt_gives_the_range_if_only_upstreams_builds_change(standin, mirro
     between = [standin.commit("Fault", tokenizing("\n#ifdef UPSTREAM\nshift++;\n#endif"))]
     between.append(standin.notes(1))
     mirror.publish(2, built(standin, **theirs), commit=between[-1])
-    done = standin.bisect("--prebuilt")
+    done = standin.bisect("--prebuilt", "--full")
     assert (done.status, done.json["status"], done.named) == (1, "range", [None])
     assert done.json["changes"][0]["candidates"] == between
     assert "our own builds do not show it" in done.json["message"]
-    assert standin.bisect("--prebuilt", "-DCMAKE_CXX_FLAGS=-DUPSTREAM").named == between[:1]
+    assert (
+        standin.bisect("--prebuilt", "--full", "-DCMAKE_CXX_FLAGS=-DUPSTREAM").named == between[:1]
+    )
 
 
 def test_without_tools_the_error_names_the_way_that_needs_none(standin):
