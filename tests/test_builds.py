@@ -11,8 +11,8 @@ import pytest
 from llama_bisect import Lab, build, tokenize
 from llama_build import Level
 from llama_build.native.toolchain import Toolchain
-from support.command import wrapper
-from support.standins import IDS, SHIFTED, TEXT, VOCAB, cmake, tokenizing
+from support.command import cli, wrapper
+from support.standins import FAULT, IDS, SHIFTED, TEXT, VOCAB, cmake, tokenizing
 
 COMMENT = (VOCAB, None, "// A comment.\n")
 # The script writes a header into the build folder, from a file that CMake never hears of.
@@ -172,6 +172,15 @@ def test_a_command_is_bisected_to_a_change_that_ninja_would_miss(standin, scene)
     standin.edit("src/CMakeLists.txt", None, library.replace("src/", ""))
     good, fault = plant(standin, scene)
     assert standin.bisect_command("llama-tokenize ab", good=good).named == [fault]
+
+
+def test_builds_side_by_side_compile_a_common_unit_once(standin, empty_cache, tmp_path):
+    log = tmp_path / "compiled"
+    script = f'case "$*" in *" -c "*llama.cpp" "*) echo >> {log}; sleep 1;; esac'
+    standin.commit("Fault", FAULT)
+    given = ("--repo", standin, *standin.input, "--fail-if-different", "--jobs", 2)
+    assert cli("compare", standin.base, "master", *given, **wrapper(tmp_path, "c++", script)).status
+    assert log.read_text() == "\n"
 
 
 def edit_at_random(repo, rng):

@@ -103,6 +103,11 @@ class Cache:
         """A new folder that lasts until `close` at most."""
         return Path(tempfile.mkdtemp(dir=self._run))
 
+    def shared_scratch(self, name: str) -> Path:
+        """A folder that lasts until `close`, and is the same for all who ask by this name."""
+        (self._run / name).mkdir(exist_ok=True)
+        return self._run / name
+
     @contextlib.contextmanager
     def temporary(self) -> Iterator[Path]:
         folder = self.scratch()

@@ -35,16 +35,16 @@ def _reusing_objects(host: Host, workspace: Workspace, compilers: str) -> Iterat
     if files.SYSTEM == "windows":  # the launcher knows only gcc's and clang's options
         yield {}
         return
-    with host.cache.temporary() as fresh:
-        folders = (workspace.root, host.cache.folder_of("units"), fresh)
-        words = [sys.executable, "-I", "-S", launcher.__file__, *map(str, folders), compilers]
-        try:
-            yield {
-                f"CMAKE_{name}_COMPILER_LAUNCHER": ";".join(words) for name in ("C", "CXX", "CUDA")
-            }
-        finally:
-            for folder in fresh.glob("[0-9a-f]*"):
+    fresh = host.cache.shared_scratch("units")
+    folders = (workspace.root, host.cache.folder_of("units"), fresh)
+    words = [sys.executable, "-I", "-S", launcher.__file__, *map(str, folders), compilers]
+    try:
+        yield {f"CMAKE_{name}_COMPILER_LAUNCHER": ";".join(words) for name in ("C", "CXX", "CUDA")}
+    finally:
+        with host.cache.making("units", "any"):
+            for folder in list(fresh.glob("[0-9a-f]*")):
                 host.cache.put("units", folder.name, folder, None)
+                shutil.rmtree(folder, ignore_errors=True)  # if another run was faster
                 host.counts["objects"] += 1
 
 

@@ -5,6 +5,7 @@ Usage: python -I -S launcher.py ROOT KEPT FRESH KEY COMPILER ARGUMENT...
 Every full build starts in an empty folder, so what is reused is decided here alone, and by what
 the preprocessor makes of the unit now. No header, link or generated file can escape that. An
 object is looked for in the folder KEPT, and a new one is left in FRESH for the cache to take.
+Builds that run side by side share FRESH, so a unit that they have in common is compiled once.
 This file runs once a unit, so it imports nothing of ours.
 """
 
@@ -99,12 +100,18 @@ def main(root: str, kept: str, fresh: str, toolchain: str, *arguments: str) -> i
     key = _checksum(
         repr((toolchain, compiler.st_size, compiler.st_mtime_ns, words)).encode() + source
     )
-    if _reuse(Path(kept, key), target):
-        return 0
-    status = _compile(command)
-    if not status:
-        _keep(target, Path(fresh, key))
-    return status
+    with Path(fresh, f".{key}.lock").open("w") as lock:
+        if sys.platform != "win32":
+            import fcntl
+
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        # The cache may take an object at any moment, so it is asked last.
+        if _reuse(Path(fresh, key), target) or _reuse(Path(kept, key), target):
+            return 0
+        status = _compile(command)
+        if not status:
+            _keep(target, Path(fresh, key))
+        return status
 
 
 if __name__ == "__main__":
