@@ -69,6 +69,7 @@ def test_upstreams_binaries_do_not_blame_a_change_that_is_undone(standin, mirror
     publish(standin, mirror, 1, passing)
     publish(standin, mirror, 2, standin.undo(passing))
     fault = standin.commit("Fault", FAULT)
+    publish(standin, mirror, 3, fault)
     done = standin.bisect("--prebuilt")
     assert done.named[done.json["culprit"]] == fault
 
@@ -121,8 +122,10 @@ def test_only_runs_that_took_place_count_and_a_miss_is_not_replayed(standin, tmp
 
 @pytest.mark.luck
 def test_a_crash_that_was_seen_outweighs_a_steady_change(standin, tmp_path):
+    """It shows once, and then not until the steady change is long certain."""
     standin.commit("Harmless", FAULT)
-    crash = counting_runs(tmp_path / "runs", "if (runs % 4 == 2) raise(SIGSEGV);")
+    when = "runs == 2 || (runs > 45 && runs % 3)"
+    crash = counting_runs(tmp_path / "runs", f"if ({when}) raise(SIGSEGV);")
     fault = standin.commit("Fault", crash)
     result = standin.bisect_command("llama-tokenize ab").json
     culprit = result["changes"][result["culprit"]]
@@ -148,7 +151,6 @@ def test_check_sees_a_crash_in_decoding(standin):
     [
         ("tokenizer.ggml.pr=qwen35", "did you mean tokenizer.ggml.pre?"),
         ("tokenizer.ggml.eos_token_id=999999", "an id below 151936"),
-        ("tokenizer.ggml.eos_token_id=2.0", "a value of type int"),
     ],
 )
 def test_an_override_that_llama_cpp_would_ignore_is_refused(override, cause):

@@ -66,9 +66,6 @@ def refuse_ignored(
         if key not in known:
             hint = "".join(f": did you mean {near}?" for near in get_close_matches(key, known, 1))
             raise InputError(f"neither the model nor llama.cpp knows the --override {key}{hint}")
-        kind = str if isinstance(own := metadata.get(key, value), bytes) else type(own)
-        if kind is not type(value) and kind is not list:
-            raise InputError(f"--override {key} takes a value of type {kind.__name__}")
         tokens = range(len(metadata.get("tokenizer.ggml.tokens", ())))
         if key.endswith("_token_id") and tokens and value not in tokens:
             raise InputError(f"--override {key} takes an id below {len(tokens)}")
