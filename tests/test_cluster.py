@@ -87,9 +87,8 @@ def test_workers_share_a_bisect_and_need_no_compiler_here(standin, fault, cluste
     assert (done.named, done.json["changes"][0]["before"]["ids"]) == ([fault], IDS)
     assert all(worker.entries("builds") for worker in workers)
     assert done.json["stats"]["builds"] >= 2
-
     assert done.json["changes"][0]["explanation"]["hunks"]
-    assert standin.tokenize("--scheduler", cluster.address).json["stats"]["builds"] == 0
+    assert standin.tokenize("--scheduler", cluster.address, "--lean").json["stats"]["builds"] == 0
 
 
 def test_a_difference_between_workers_is_blamed_on_no_commit(standin, cluster):
