@@ -1,6 +1,7 @@
 """Inputs on which a shortcut would give a wrong answer, each run with the default settings."""
 
 import json
+import shlex
 import subprocess
 import sys
 
@@ -167,13 +168,31 @@ def test_all_that_is_watched_is_searched(standin):
     assert [change["aspects"][0] for change in done.json["changes"]] == ["stop tokens", "ids"]
 
 
-def test_a_template_is_watched_beside_the_vocabulary(tiny_llama, tmp_path):
+def test_a_change_shows_all_that_it_touched_and_its_command_runs_again(standin, tmp_path):
+    good = standin.commit("Stop", *STOPS)
+    stops = standin.commit("Never stop", NEVER_STOPS)
+    watch = "--watch", "vocab", "--watch", "tokens", "--lean"
+    command = standin.bisect(*watch, good=good).json["command"]
+    assert cli(*shlex.split(command)[1:], "--json").named == [stops]
+
+    standin.undo(stops)
+    standin.commit("Both", NEVER_STOPS, FAULT)
+    ends = standin.ends(good="master~")
+    done = cli("run", *ends, *standin.input, *watch, "--report", tmp_path / "bug.md")
+    for shown in (done.out, (tmp_path / "bug.md").read_text()):
+        assert "the stop tokens lost 2" in shown
+        assert "2 tokens: 98 99" in shown
+
+
+def test_a_template_is_watched_beside_the_vocabulary_and_a_text(tiny_llama, tmp_path):
     (tmp_path / "call.json").write_text(json.dumps(examples.TOOL_CALL))
     given = ("--repo", "conda-forge", "--good", "b7700", "--bad", "b7880", "--model", tiny_llama)
     given += ("--chat", tmp_path / "call.json")
     given += ("--chat-template", examples.write_qwens_template(tmp_path))
-    done = cli("run", *given, "--watch", "template", "--watch", "vocab", "--json")
+    watch = "--watch", "template", "--watch", "vocab", "--watch", "tokens", "--text", "a cat"
+    done = cli("run", *given, *watch, "--json")
     assert done.named == ["b7880"]
+    assert "call.json" in done.json["command"] and "a cat" in done.json["command"]
     assert '"arguments": "{' in done.json["changes"][0]["after"]["decoded"]
 
 

@@ -15,7 +15,7 @@ from llama_bisect.reports.align import Alignment
 from llama_bisect.reports.document import Paragraph, Table
 from llama_bisect.reports.markdown import to_markdown
 from support.command import cli
-from support.standins import FAULT
+from support.standins import CRASH, FAULT
 
 NASTY = "The <script>alert(1)</script> [red]`|` \x1b[2J שלום it's\n"
 MARKDOWN = MarkdownIt("commonmark").enable("table")
@@ -119,3 +119,12 @@ def test_the_html_report_is_inert_and_a_terminal_without_unicode_gets_escapes(na
     assert "Tidy &lt;script&gt;" in page
     assert "row differs" in page
     assert not re.search(r"<script|<link|src=|\x1b", page)
+
+
+def test_a_long_text_that_crashes_one_side_takes_a_screenful(standin, tmp_path):
+    standin.commit("Crash", CRASH)
+    given = ("--model", standin.model, "--text", "a" * 1000, "--lean")
+    done = cli("run", *standin.ends(), *given, "--report", tmp_path / "bug.md")
+    assert "SIGABRT" in done.out
+    assert len(done.out.splitlines()) < 24
+    assert len((tmp_path / "bug.md").read_text().splitlines()) < 80

@@ -93,6 +93,22 @@ def test_a_server_that_dies_is_a_crash_with_its_log(standin, fault, tmp_path):
 
 
 @needs_curl
+@pytest.mark.parametrize("way", [(), ("--crashes",), ("--match", "code"), ("--metric", "time")])
+def test_a_request_that_both_servers_refuse_is_no_all_clear(standin, fault, way):
+    line = 'curl -s "$LLAMA_BISECT_URL/typo"'
+    result = standin.bisect_command(line, "--serve", SERVER, "--repeat", 2, *way).json
+    assert result["status"] in ("untestable", "good-fails")
+    assert "File Not Found" in result["message"]
+
+
+@needs_curl
+def test_an_error_in_a_reply_weighs_as_a_failure(standin, fault):
+    line = 'curl -s "$LLAMA_BISECT_URL/refuse"'
+    [change] = standin.bisect_command(line, "--serve", SERVER).json["changes"]
+    assert (change["revision"], change["weight"]) == (fault, 1)
+
+
+@needs_curl
 def test_a_real_server_is_compared_and_leaves_no_process(tiny_llama, tmp_path):
     (tmp_path / "request.json").write_text(json.dumps(REQUEST))
     line = f"curl -s $LLAMA_BISECT_URL/v1/chat/completions -d @{tmp_path}/request.json"

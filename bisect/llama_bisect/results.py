@@ -124,12 +124,17 @@ class Effect:
         return f"95% interval {low} to {high}, from {self.pairs} runs of each"
 
 
-@dataclass(frozen=True)
-class Explanation:
+@dataclass
+class Example:
     case: Case
-    """The smallest input that was found to show the change."""
     before: Observation
     after: Observation
+
+
+@dataclass
+class Explanation(Example):
+    """Its case is the smallest input that was found to show the change."""
+
     hunks: list[Hunk]
     """Applied to the parent, these give the new behaviour."""
     total_hunks: int
@@ -139,18 +144,17 @@ class Explanation:
 
 
 @dataclass(kw_only=True)
-class Change:
+class Change(Example):
     revision: Revision | None
     """None when skipped revisions hide the boundary."""
     previous: Revision
     candidates: list[Revision]
-    case: Case
-    before: Observation
-    after: Observation
     level: Level | None
     aspects: list[str]
     """The names of those that change here, the heaviest first."""
     weight: Weight
+    more_examples: list[Example]
+    """One for each other `--watch` that changes here."""
     expected: Observation | None = None
     side: str = "library"
     vocabulary_changes: list[str] = field(default_factory=list)

@@ -1,8 +1,8 @@
 """A program that stands in for llama-server: `standin_server.py IDS`.
 
-The ids of the stand-in's `llama-tokenize` say which revision it is. `/die` ends a shifted one.
-The page that `$DRIP` names comes a byte at a time, for long. `/host` says which `--host` was given,
-which is never listened on.
+The ids of the stand-in's `llama-tokenize` say which revision it is. `/die` ends a shifted one,
+and `/refuse` gets an error from it. `/typo` gets one from all. The page that `$DRIP` names comes a
+byte at a time, for long. `/host` says which `--host` was given, which is never listened on.
 """
 
 import http.server
@@ -34,6 +34,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
             self.wfile.write(sys.argv[sys.argv.index("--host") + 1].encode())
             return
         reply = {"id": f"chatcmpl-{uuid.uuid4()}", "created": time.time(), "tokens": IDS}
+        if self.path == "/typo" or (self.path == "/refuse" and IS_SHIFTED):
+            reply = {"error": {"code": 404, "message": "File Not Found"}}
         self.wfile.write(b"loading" if Handler.looks == 1 else json.dumps(reply).encode())
 
     def do_POST(self):

@@ -104,9 +104,12 @@ def _between(work: Work, question: Question, prebuilt: bool, words: list[str]) -
     if result.status == Status.NO_CHANGE and not observer.is_timed:
         result.notes += _nearby(observer if result.proven else observer.lean(), question)
 
-    shown = {result.cases[0]: result.endpoints[0].probe.results[0]}
-    shown |= {change.case: change.before for change in result.changes if change.case not in shown}
-    told = [observer.oracle_of(case).reproduce(case, seen) for case, seen in shown.items()]
+    shown, seen = [result.cases[0]], result.endpoints[0].probe.results[0]
+    shown += [it.case for change in result.changes for it in (change, *change.more_examples)]
+    for case in question.cases:  # all that is watched needs an input, even if it did not change
+        if all(case.watch != other.watch for other in shown):
+            shown.append(case)
+    told = [observer.oracle_of(case).reproduce(case, seen) for case in shown]
     inputs = [word for options in dict.fromkeys(tuple(its) for its, _ in told) for word in options]
     task = ["run", "--good", good, "--bad", bad, *["--prebuilt"] * prebuilt, *words]
     result.command = command_line(work.resources, task, inputs)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from llama_bisect.engine.observer import Observer
 from llama_bisect.inputs.cases import Case, Kind
+from llama_bisect.inputs.chat import needs_a_server
 from llama_bisect.inputs.metric import Metric
 from llama_bisect.inputs.settings import keys_in_library, refuse_ignored
 from llama_bisect.observations import Job, Probe
@@ -56,8 +57,10 @@ class Work:
             what = "--exec" if settings.command else f"--watch {' and '.join(oracles)}"
             how = "its inputs from --chat" if takes_requests else "no input"
             raise InputError(f"{what} takes {how}")
+        for_the_others = [case for case in inputs if not (takes_requests and needs_a_server(case))]
         for name, oracle in oracles.items():
-            own = [replace(case, watch=name) for case in oracle.cases(inputs)]
+            taken = inputs if oracle.takes_requests else for_the_others
+            own = [replace(case, watch=name) for case in oracle.cases(taken)]
             if not own and (inputs or not may_be_none):
                 options = "--chat" if oracle.takes_requests else "--text, --file, --cases or --chat"
                 raise InputError(f"give an input for --watch {name}: {options}")

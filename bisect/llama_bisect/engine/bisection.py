@@ -242,8 +242,10 @@ class RangeSearch:
         if unknown := judgement.that_are(Verdict.UNKNOWN):
             names = ", ".join(dict.fromkeys(symptom.aspect.name for symptom in unknown))
             result.notes.append(f"not compared, since it varies at an endpoint: {names}")
-        if (cases := len(self.sampler.cases)) > 1:
-            result.notes.append(f"{len({it.symptom.case for it in found})} of {cases} cases differ")
+        own = {at for at, it in enumerate(self.sampler.cases) if it.watch == result.cases[0].watch}
+        if len(own) > 1:
+            differing = own.intersection(it.symptom.case for it in found)
+            result.notes.append(f"{len(differing)} of {len(own)} cases differ")
         if rivals:
             result.message = changes.naming_several([cause, *rivals])
             return result

@@ -11,7 +11,7 @@ from llama_bisect.engine.sampler import Sampler
 from llama_bisect.inputs.metadata_diff import summarise
 from llama_bisect.observations import NOT_RUN, Job, Observation
 from llama_bisect.quoting import counted, short
-from llama_bisect.results import Change, Column, Effect, Step, as_confidence, figure
+from llama_bisect.results import Change, Column, Effect, Example, Step, as_confidence, figure
 from llama_bisect.search.boundaries import Boundary
 from llama_build import Source
 
@@ -38,13 +38,13 @@ def _change(sampler: Sampler, group: Sequence[Found], ends: Judgement) -> Change
     boundary, across = first.boundary, first.across
     old, new = boundary.before[0], boundary.after
     candidates = [source.describe(revision) for revision in boundary.candidates]
+    firsts = {sampler.cases[each.symptom.case].watch: each for each in reversed(group)}
     change = Change(
+        **vars(_example(sampler, first)),
+        more_examples=[_example(sampler, each) for each in firsts.values() if each is not first],
         revision=candidates[0] if boundary.proven else None,
         previous=source.describe(old),
         candidates=candidates,
-        case=sampler.cases[first.symptom.case],
-        before=_example(sampler, first, is_after=False),
-        after=_example(sampler, first, is_after=True),
         level=sampler.first[across.new if across else new].level or sampler.first[old].level,
         aspects=list(dict.fromkeys(each.symptom.aspect.name for each in group)),
         weight=ends.weight(first.symptom),
@@ -58,16 +58,20 @@ def _change(sampler: Sampler, group: Sequence[Found], ends: Judgement) -> Change
     return change
 
 
-def _example(sampler: Sampler, found: Found, is_after: bool) -> Observation:
-    """Where runs vary, one that shows what its side does more often than the other."""
-    case, runs = found.symptom.case, found.across
-    if not runs:
-        return sampler.typical(found.boundary.after if is_after else found.boundary.before[0], case)
-    has_the_event = (runs.size > 0) == is_after
-    samples = sampler.samples[runs.new if is_after else runs.old][case]
-    values = [runs.quantity.of({case: seen}) for seen in samples]
-    fits = [it == has_the_event if runs.quantity.is_rate else it is not None for it in values]
-    return samples[fits.index(max(fits))]
+def _example(sampler: Sampler, found: Found) -> Example:
+    """Where runs vary, each side's shows what that side does more often than the other."""
+    case, boundary, runs = found.symptom.case, found.boundary, found.across
+
+    def side(is_after: bool) -> Observation:
+        if not runs:
+            return sampler.typical(boundary.after if is_after else boundary.before[0], case)
+        has_the_event = (runs.size > 0) == is_after
+        samples = sampler.samples[runs.new if is_after else runs.old][case]
+        values = [runs.quantity.of({case: seen}) for seen in samples]
+        fits = [it == has_the_event if runs.quantity.is_rate else it is not None for it in values]
+        return samples[fits.index(max(fits))]
+
+    return Example(sampler.cases[case], side(is_after=False), side(is_after=True))
 
 
 def effects(runs: PairedRuns, ends: Judgement) -> list[Effect]:
@@ -88,7 +92,8 @@ def has_the_change(sampler: Sampler, found: Found, job: Job) -> bool:
     if found.across:
         runs = measure_part(sampler, found.across.old, name, found.across)
         return runs.is_established and runs.size / found.across.size > 0.5
-    before, after = (_example(sampler, found, is_after) for is_after in (False, True))
+    example = _example(sampler, found)
+    before, after = example.before, example.after
     if not seen.agrees(before, aspect) or not seen.agrees(after, aspect):
         return bool(seen.agrees(after, aspect))
     old, own, new = (each.values[aspect] for each in (before, seen, after))
@@ -141,8 +146,10 @@ def naming_several(causes: Sequence[Found]) -> str:
     for cause in causes:
         place = "at" if cause.boundary.proven else "at or before"
         places[f"{place} {short(cause.boundary.after)}"].append(cause.symptom.aspect.name)
-    each = [f"{' and '.join(dict.fromkeys(names))} {place}" for place, names in places.items()]
-    return f"Changes of equal weight have different causes: {'; '.join(each)}."
+    each = [
+        f"{' and '.join(dict.fromkeys(names))} changed {place}" for place, names in places.items()
+    ]
+    return f"There is more than one cause: {'; '.join(each)}."
 
 
 def skipped_for_failing(path: Sequence[Step]) -> list[str]:

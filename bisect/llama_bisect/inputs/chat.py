@@ -78,6 +78,10 @@ def messages_of(request: Request) -> Messages:
     return list(request["messages"])
 
 
+def needs_a_server(case: Case) -> bool:
+    return case.kind == Kind.CHAT and any(map(json.loads(case.text).get, _NOT_RENDERED))
+
+
 def as_case(request: Request, name: str = "") -> Case:
     try:
         text = json.dumps(request, ensure_ascii=False, allow_nan=False).encode()

@@ -93,7 +93,7 @@ def _explanation(change: Change, whole: bool) -> Iterator[Block]:
         return
     if found.case.text != change.case.text:
         yield Heading("The smallest input that shows it")
-        yield from views.show(found.case, views.before_and_after(found))
+        yield from views.examples(found)
     if found.departure:
         yield from _departure(found.departure, whole)
     if not found.total_hunks:
@@ -232,6 +232,7 @@ def _change(result: Bisection, change: Change, whole: bool) -> Iterator[Block]:
         sides.append(("expected", change.expected))
     if not _is_measured(change):
         yield from views.show(change.case, sides)
+    yield from views.examples(*change.more_examples)
     yield from _explanation(change, whole)
 
 
@@ -287,7 +288,7 @@ def bug_form(result: Bisection, change: Change) -> Iterator[Block]:
     yield from (Paragraph(result.message), *_commands(result), *_endpoints(result))
     yield from _effect_of(result, change, with_table=True)
     if not _is_measured(change):
-        yield from views.show_in_issue(change, place)
+        yield from (*views.show_in_issue(change, place), *views.examples(*change.more_examples))
     yield from _explanation(change, whole=True)
 
     yield Heading("Fixed By" if result.is_fix else "First Bad Commit")
@@ -298,8 +299,9 @@ def bug_form(result: Bisection, change: Change) -> Iterator[Block]:
             yield from _location(other, result.converted)
             yield from _effect_of(result, other, with_table=True)
             if not _is_measured(other):
-                yield from views.show(other.case, views.before_and_after(other))
+                yield from views.examples(other, *other.more_examples)
 
     yield Heading("Relevant log output")
-    log = [f"{short(it.revision)} ({it.level or 'no'} build): {it.summary}" for it in result.path]
+    rows = _path(result).rows
+    log = [f"{name} ({level or 'no'} build): {seen} ({it})" for _, name, it, level, seen in rows]
     yield Code("\n".join([*log, *(f"note: {note}" for note in result.notes)]))

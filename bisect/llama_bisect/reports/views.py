@@ -12,7 +12,7 @@ from llama_bisect.oracles.tokens import facts as vocabulary
 from llama_bisect.quoting import counted, printable, quoted, visible
 from llama_bisect.reports.align import Alignment
 from llama_bisect.reports.document import Block, Code, Facts, Heading, Paragraph, Table, Tokens
-from llama_bisect.results import Change, Column, Explanation
+from llama_bisect.results import Change, Column, Example
 
 Sides = Sequence[tuple[str, Observation]]
 """One case as several named sides saw it."""
@@ -42,8 +42,8 @@ def _aligned(case: Case, sides: Sides) -> Iterator[Block]:
     if same_ids and len({seen.values[DECODED] for _, seen in decoded}) > 1:
         facts += [(f"{name} decodes", quoted(seen.values[DECODED])) for name, seen in decoded]
     yield Facts(facts)
-    if any(seen.pieces for _, seen in sides):
-        names = [name for name, seen in sides if seen.ok]
+    names = [name for name, seen in sides if seen.ok]
+    if any(seen.pieces for _, seen in sides) and (len(names) > 1 or len(sides) == 1):
         yield Tokens(names, Alignment(case.text, [seen for _, seen in sides if seen.ok]))
 
 
@@ -203,8 +203,13 @@ def _plainly(sides: Sides) -> Iterator[Block]:
     yield from _server_logs(sides)
 
 
-def before_and_after(change: Change | Explanation) -> Sides:
-    return [("before", change.before), ("after", change.after)]
+def before_and_after(example: Example) -> Sides:
+    return [("before", example.before), ("after", example.after)]
+
+
+def examples(*given: Example) -> Iterator[Block]:
+    for example in given:
+        yield from show(example.case, before_and_after(example))
 
 
 def _first_shown(change: Change) -> int:
@@ -223,14 +228,15 @@ def show_in_issue(change: Change, culprit: str) -> Iterator[Block]:
     """Show a change as upstream's bug form wants it, which for tokens is a table for each side."""
     keys = change.before.values.keys() | change.after.values.keys()
     if change.case.kind != Kind.TEXT or IDS not in keys or LOGITS in keys:
-        yield from show(change.case, before_and_after(change))
+        yield from examples(change)
         return
     yield Facts([("input", quoted(change.case.text, 2000))])
     start = _first_shown(change)
+    most = _MOST_ROWS if change.before.ok and change.after.ok else _LINES_OF_A_SAMPLE
     for when, seen in before_and_after(change):
         yield Paragraph(f"Tokenization {when} {culprit} ({seen.summary}):")
         ids, pieces = seen.ids, seen.pieces
-        if indexes := range(len(ids))[start : start + _MOST_ROWS]:
+        if indexes := range(len(ids))[start : start + most]:
             rows = [[str(i), str(ids[i]), visible(pieces[i]) if pieces else ""] for i in indexes]
             yield Table(["Index", "Token ID", "Token Text"], rows, literal=2)
     if change.before.ids == change.after.ids:

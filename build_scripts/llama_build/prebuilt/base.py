@@ -97,7 +97,8 @@ class Published(Source):
             return name
         self.require(self._backend)
         raise InputError(
-            f"{self.publisher} has no build {name}: try {self._nearest(name, self._backend)}"
+            f"{self.publisher} has no build {name}: try {self._nearest(name, self._backend)}."
+            " To keep a fault in the range, move its ends outwards"
         )
 
     def _nearest(self, revision: str, backend: str) -> str:

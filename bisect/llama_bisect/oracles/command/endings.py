@@ -5,11 +5,11 @@ import re
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from llama_bisect.aspects import EXIT_STATUS, FAILURE, OUTPUT, SERVER_LOG, Key
+from llama_bisect.aspects import BLIND, EXIT_STATUS, FAILURE, OUTPUT, SERVER_LOG, Key
 from llama_bisect.inputs.command import Command
 from llama_bisect.inputs.metric import Metric
 from llama_bisect.observations import Observation, Outcome
-from llama_bisect.oracles.command.replies import without_passing_fields
+from llama_bisect.oracles.command.replies import first_error, without_passing_fields
 from llama_bisect.oracles.probing import measured
 from llama_build import Build, HostError, Level
 from llama_build.backends import BACKENDS, used_a_device
@@ -108,6 +108,11 @@ def _observation(command: Command, build: Build, done: Finished, is_timed: bool)
     values: dict[Key[Any], Any] = {EXIT_STATUS: status}
     if status:  # for git, 1 is as bad as 2
         values[FAILURE] = "a bad exit status" if command.ignores_output else summary
+    elif command.serve and (error := first_error(done.output)):  # curl exits with 0 all the same
+        values[BLIND] = f"the server answers both with the error {error}"
+        if not command.ignores_output:
+            summary, detail = "an error from the server", error
+            values[FAILURE] = summary
     if not (command.ignores_output or is_timed or status in users_shell().not_found):
         if done.flooded:
             return Observation(Outcome.ERROR, detail="more than 16 MiB of output")

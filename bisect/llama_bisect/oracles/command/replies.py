@@ -1,4 +1,4 @@
-"""Take from a server's replies what differs in every one."""
+"""Read a server's replies: find an error, and take out what differs in every one."""
 
 import json
 from typing import Any
@@ -19,6 +19,12 @@ def _lasting(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _lasting(item) for key, item in value.items() if not _is_passing(key, item)}
     return list(map(_lasting, value)) if isinstance(value, list) else value
+
+
+def first_error(output: bytes) -> str:
+    parts = split_at_objects(output.decode(errors="backslashreplace"))
+    errors = [part["error"] for part in parts if isinstance(part, dict) and part.get("error")]
+    return json.dumps(errors[0], ensure_ascii=False)[:300] if errors else ""
 
 
 def without_passing_fields(output: bytes) -> bytes:
