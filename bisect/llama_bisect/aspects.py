@@ -2,8 +2,9 @@
 
 import difflib
 import enum
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -67,11 +68,15 @@ class _Failure(Aspect[str]):
         return bool(bad) and value != bad
 
 
+def shared_start(old: Iterable[object], new: Iterable[object]) -> int:
+    """Count the items with which both begin."""
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], zip(old, new, strict=False))))
+
+
 def _edited_places(old: Sequence[Hashable], new: Sequence[Hashable]) -> set[int]:
     """The boundaries between items of `old` at which, or between which, `new` differs."""
-    most = min(len(old), len(new))
-    start = next((at for at in range(most) if old[at] != new[at]), most)
-    kept = next((at for at in range(most - start) if old[-1 - at] != new[-1 - at]), most - start)
+    start = shared_start(old, new)
+    kept = shared_start(reversed(old[start:]), reversed(new[start:]))
     old, new = old[start : len(old) - kept], new[start : len(new) - kept]
     spans = [(0, len(old))]
     if max(len(old), len(new)) <= _MOST_ALIGNED:

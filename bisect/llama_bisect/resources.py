@@ -170,16 +170,14 @@ class Resources:
     def complete(self, cases: Cases) -> list[Case]:
         """Turn texts into cases, and fill in the flags that a case leaves open."""
         self.host.runner.check()
-        completed = []
+        settings, completed = self.settings, []
         for item in [cases] if isinstance(cases, Case | str | bytes) else cases:
             if not isinstance(item, Case | str | bytes):
                 raise InputError(f"a case is a str, bytes or a Case, not a {type(item).__name__}")
             text = item.encode() if isinstance(item, str) else item
             case = text if isinstance(text, Case) else Case(text)
-            add = self.settings.add_special if case.add_special is None else case.add_special
-            parse = (
-                self.settings.parse_special if case.parse_special is None else case.parse_special
-            )
+            add = settings.add_special if case.add_special is None else case.add_special
+            parse = settings.parse_special if case.parse_special is None else case.parse_special
             completed.append(replace(case, add_special=bool(add), parse_special=bool(parse)))
         return completed
 

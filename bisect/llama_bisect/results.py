@@ -135,10 +135,10 @@ class Example:
 class Explanation(Example):
     """Its case is the smallest input that was found to show the change."""
 
-    hunks: list[Hunk]
+    hunks: list[Hunk] = field(default_factory=list)
     """Applied to the parent, these give the new behaviour."""
-    total_hunks: int
-    complete: bool
+    total_hunks: int = 0
+    complete: bool = True
     """False if the budget ran out, so that fewer hunks might do."""
     departure: Departure | None = None
 
@@ -193,19 +193,18 @@ class Step:
     samples: tuple[float, ...] = ()
     """Where observations vary, each run's number less the drift, or 1 and 0 for events."""
 
-
-def standing(step: Step, path: Sequence[Step], has_two_sides: bool) -> str:
-    """A step's behaviour in words. With two sides, the path starts at the good and the bad."""
-    if step.behaviour is None:
-        return "skipped"
-    if has_two_sides and step.behaviour < 2:
-        return ("good", "bad")[step.behaviour]
-    first = next(other for other in path if other.behaviour == step.behaviour)
-    if first is not step:
-        return f"like {short(first.revision)}"
-    if has_two_sides:
-        return "neither good nor bad"
-    return "a new behaviour" if step.behaviour else "the first behaviour"
+    def standing(self, path: Sequence["Step"], has_two_sides: bool) -> str:
+        """Its behaviour in words. With two sides, the path starts at the good and the bad."""
+        if self.behaviour is None:
+            return "skipped"
+        if has_two_sides and self.behaviour < 2:
+            return ("good", "bad")[self.behaviour]
+        first = next(other for other in path if other.behaviour == self.behaviour)
+        if first is not self:
+            return f"like {short(first.revision)}"
+        if has_two_sides:
+            return "neither good nor bad"
+        return "a new behaviour" if self.behaviour else "the first behaviour"
 
 
 @dataclass(kw_only=True)

@@ -47,6 +47,12 @@ DISK_TROUBLE = re.compile(
     r"No space left on device|Disk quota exceeded|File size limit exceeded|File too large"
     r"|Too many open files|Input/output error|not enough space on the disk"
 )
+# How llama.cpp and its backends say that they lack memory.
+OUT_OF_MEMORY = re.compile(
+    r".*(bad_alloc|(cannot|failed to|unable to) (allocate|map)|out of memory|OutOf\w+Memory"
+    r"|insufficient memory|mmap failed).*",
+    re.IGNORECASE,
+)
 _NEARLY_FULL = 10_000_000  # bytes; room for the temporary files that other jobs delete meanwhile
 _MEMORY_TROUBLE = (
     r"cc1\w*: out of memory|virtual memory exhausted|Cannot allocate memory|^MemoryError"

@@ -93,10 +93,9 @@ def has_the_change(sampler: Sampler, found: Found, job: Job) -> bool:
         runs = measure_part(sampler, found.across.old, name, found.across)
         return runs.is_established and runs.size / found.across.size > 0.5
     example = _example(sampler, found)
-    before, after = example.before, example.after
-    if not seen.agrees(before, aspect) or not seen.agrees(after, aspect):
-        return bool(seen.agrees(after, aspect))
-    old, own, new = (each.values[aspect] for each in (before, seen, after))
+    if not seen.agrees(example.before, aspect) or not seen.agrees(example.after, aspect):
+        return bool(seen.agrees(example.after, aspect))
+    old, own, new = (each.values[aspect] for each in (example.before, seen, example.after))
     return aspect.distance(own, new) < aspect.distance(own, old)
 
 

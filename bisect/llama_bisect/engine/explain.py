@@ -7,9 +7,9 @@ from dataclasses import replace
 from llama_bisect.engine.changes import has_the_change
 from llama_bisect.engine.noisy import Found
 from llama_bisect.engine.sampler import Sampler
-from llama_bisect.inputs.cases import Case, Kind
-from llama_bisect.observations import Job, Observation, Outcome
-from llama_bisect.results import Change, Explanation
+from llama_bisect.inputs.cases import Kind
+from llama_bisect.observations import Job, Outcome
+from llama_bisect.results import Change, Example, Explanation
 from llama_bisect.search.shrink import shrink_set, shrink_texts
 from llama_build import upstream
 from llama_build.hunks import Difference, Hunk
@@ -17,14 +17,12 @@ from llama_build.hunks import Difference, Hunk
 logger = logging.getLogger(__name__)
 
 
-def smallest_input(
-    sampler: Sampler, found: Found, change: Change
-) -> tuple[Case, Observation, Observation]:
+def smallest_input(sampler: Sampler, found: Found, change: Change) -> Example:
     """A short text on which the two sides still differ in the same way, and what each does."""
     observer, outcomes = sampler.observer, (change.before.outcome, change.after.outcome)
     is_dear = Outcome.TIMEOUT in outcomes or not observer.oracle_of(change.case).cases_are_cheap
     if is_dear or found.across or change.case.kind != Kind.TEXT:
-        return change.case, change.before, change.after
+        return Example(change.case, change.before, change.after)
     sides, aspect = (found.boundary.before[0], found.boundary.after), found.symptom.aspect
     seen = {change.case.text: (change.before, change.after)}
 
@@ -39,7 +37,7 @@ def smallest_input(
         ]
 
     [text] = shrink_texts([change.case.text], shows)
-    return replace(change.case, text=text, ids=None, origin=()), *seen[text]
+    return Example(replace(change.case, text=text, ids=None, origin=()), *seen[text])
 
 
 def explain(causes: Sequence[tuple[Sampler, Found]], change: Change, budget: int) -> Explanation:
@@ -49,10 +47,10 @@ def explain(causes: Sequence[tuple[Sampler, Found]], change: Change, budget: int
     """
     (sampler, found), observer = causes[-1], causes[-1][0].observer
     logger.info("Explaining the change")
-    case, before, after = smallest_input(sampler, found, change)
-    departure = observer.oracle_of(case).departure(change.before, change.after)
+    departure = observer.oracle_of(change.case).departure(change.before, change.after)
+    result = Explanation(**vars(smallest_input(sampler, found, change)), departure=departure)
     if not observer.provider.has_sources:
-        return Explanation(case, before, after, [], 0, complete=True, departure=departure)
+        return result
     sides = found.boundary.before[0], found.boundary.after
     difference = Difference(*(observer.provider.tree(Job(side)) for side in sides))
     for cause in causes:
@@ -60,7 +58,7 @@ def explain(causes: Sequence[tuple[Sampler, Found]], change: Change, budget: int
         is_proven = cause is causes[-1] or len(hunks) == len(difference.hunks)
         if is_proven or has_the_change(sampler, found, Job(difference.apply([*rest, *hunks]))):
             break
-    return Explanation(case, before, after, hunks, len(difference.hunks), complete, departure)
+    return replace(result, hunks=hunks, total_hunks=len(difference.hunks), complete=complete)
 
 
 def _shrink(

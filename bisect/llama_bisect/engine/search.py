@@ -10,7 +10,7 @@ from llama_bisect.engine.behaviours import Behaviours
 from llama_bisect.engine.guides import CheaperSearch, Grafts, Guide, Priors
 from llama_bisect.engine.sampler import Sampler, Symptom
 from llama_bisect.quoting import short
-from llama_bisect.results import Bisection, Interrupted, Step, standing
+from llama_bisect.results import Bisection, Interrupted, Step
 from llama_bisect.search.boundaries import Boundary, analyse, main_line
 from llama_build.sources import History
 
@@ -86,7 +86,7 @@ class Search:
         path = self.path if logger.isEnabledFor(logging.INFO) else []
         for step in path:
             if step.revision in revisions:
-                label = standing(step, path, len(self.behaviours[0].symptoms) == 1)
+                label = step.standing(path, len(self.behaviours[0].symptoms) == 1)
                 logger.info("%s: %s (%s)", short(step.revision), step.summary, label)
 
     def narrow(self, history: History, old: str, new: str) -> dict[Behaviours, list[Boundary]]:

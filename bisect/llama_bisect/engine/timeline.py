@@ -106,7 +106,8 @@ class Timeline(RangeSearch):
         for boundary, (first, *_) in changes.by_boundary(found).items():
             change = described[boundary]
             if not self.is_a_guide:
-                change.case, change.before, change.after = smallest_input(sampler, first, change)
+                small = smallest_input(sampler, first, change)
+                change.case, change.before, change.after = small.case, small.before, small.after
             [change.expected] = self.question.expected([change.case])
             if known.keys() & change.changed_cases:
                 sides = boundary.after, boundary.before[0]

@@ -22,16 +22,7 @@ from llama_bisect.reports.document import (
     Strip,
     Table,
 )
-from llama_bisect.results import (
-    Bisection,
-    Change,
-    Effect,
-    Scale,
-    Step,
-    as_confidence,
-    figure,
-    standing,
-)
+from llama_bisect.results import Bisection, Change, Effect, Scale, Step, as_confidence, figure
 from llama_build.system import files
 from llama_build.system.shells import users_shell
 
@@ -239,7 +230,7 @@ def _change(result: Bisection, change: Change, whole: bool) -> Iterator[Block]:
 def _path(result: Bisection) -> Table:
     rows = []
     for number, step in enumerate(result.path, 1):
-        behaviour = standing(step, result.path, has_two_sides=bool(result.culprit))
+        behaviour = step.standing(result.path, has_two_sides=bool(result.culprit))
         rows.append([str(number), short(step.revision), behaviour, step.level or "", step.summary])
     return Table(["Step", "Revision", "Behaviour", "Build", "Result"], rows)
 

@@ -3,7 +3,9 @@
 import difflib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 
+import llama_bisect.aspects as aspects
 from llama_bisect.aspects import DECODED, EXIT_STATUS, FAILURE, IDS, OUTPUT, PROMPT, SERVER_LOG
 from llama_bisect.inputs.cases import Case, Kind
 from llama_bisect.observations import Observation
@@ -122,9 +124,7 @@ def text_diff(before: tuple[str, bytes], after: tuple[str, bytes]) -> Iterator[C
     """Compare two named texts line by line, and yield nothing if they are equal."""
     (old_name, old_text), (new_name, new_text) = before, after
     old, new = _lines(old_text), _lines(new_text)
-    same = 0
-    while same < min(len(old), len(new)) and old[same] == new[same]:
-        same += 1
+    same = aspects.shared_start(old, new)
     window = slice(max(0, same - 2), same + 10 * _LINES_OF_A_DIFF)  # difflib is quadratic
     diff = difflib.unified_diff(old[window], new[window], old_name, new_name, n=2, lineterm="")
     lines = ["…" if line.startswith("@@") else line for line in diff]
@@ -212,18 +212,6 @@ def examples(*given: Example) -> Iterator[Block]:
         yield from show(example.case, before_and_after(example))
 
 
-def _first_shown(change: Change) -> int:
-    """Choose the index at which to begin tables that are too long to show whole."""
-    if max(len(change.before.ids), len(change.after.ids)) <= _MOST_ROWS:
-        return 0
-    same = 0
-    for row in Alignment(change.case.text, [change.before, change.after]):
-        if row.differs:
-            return max(0, same - 5)
-        same += len(row.cells[0])
-    return 0
-
-
 def show_in_issue(change: Change, culprit: str) -> Iterator[Block]:
     """Show a change as upstream's bug form wants it, which for tokens is a table for each side."""
     keys = change.before.values.keys() | change.after.values.keys()
@@ -231,7 +219,9 @@ def show_in_issue(change: Change, culprit: str) -> Iterator[Block]:
         yield from examples(change)
         return
     yield Facts([("input", quoted(change.case.text, 2000))])
-    start = _first_shown(change)
+    old, new = (list(zip_longest(it.ids, it.pieces)) for it in (change.before, change.after))
+    is_long = max(len(old), len(new)) > _MOST_ROWS and old != new
+    start = max(0, aspects.shared_start(old, new) - 5) if is_long else 0
     most = _MOST_ROWS if change.before.ok and change.after.ok else _LINES_OF_A_SAMPLE
     for when, seen in before_and_after(change):
         yield Paragraph(f"Tokenization {when} {culprit} ({seen.summary}):")

@@ -13,7 +13,7 @@ from llama_bisect.oracles.command.replies import first_error, without_passing_fi
 from llama_bisect.oracles.probing import measured
 from llama_build import Build, HostError, Level
 from llama_build.backends import BACKENDS, used_a_device
-from llama_build.errors import DISK_TROUBLE, blame_limits, blame_loader, blame_signal
+from llama_build.errors import DISK_TROUBLE, OUT_OF_MEMORY, blame_limits, blame_loader, blame_signal
 from llama_build.process import Finished
 from llama_build.system import signals
 from llama_build.system.shells import users_shell
@@ -27,7 +27,6 @@ _NAMES_THE_MODEL = re.compile(r".*failed to load model '.*")
 _PORT_TAKEN = re.compile(r"couldn't bind|Address already in use")
 _NO_LAYERS = re.compile(r"(-ngl|gpu-layers)[ =]+0\b")  # a device then still takes large batches
 _ENOUGH_MEMORY = 4 << 30  # under a lower limit, no failure is believed
-_OUT_OF_MEMORY = re.compile(r"bad_alloc|(cannot|failed to) (allocate|map)|out of memory", re.I)
 
 
 def _last_lines(log: str) -> list[str]:
@@ -83,7 +82,7 @@ def _blame_machine(status: int, errors: str) -> None:
         )
     if trouble := DISK_TROUBLE.search(errors):
         raise HostError(f"the command failed on this machine: {trouble[0]}")
-    may_be_memory = status in signals.MAY_LACK_MEMORY or _OUT_OF_MEMORY.search(errors)
+    may_be_memory = status in signals.MAY_LACK_MEMORY or OUT_OF_MEMORY.search(errors)
     blame_limits("the command", float("inf") if may_be_memory else _ENOUGH_MEMORY)
 
 

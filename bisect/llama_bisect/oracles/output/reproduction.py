@@ -22,13 +22,6 @@ _OPTIONS = {
     "pooling_type": "--pooling",
     "attention_type": "--attention",
     "rope_scaling_type": "--rope-scaling",
-    "rope_freq_base": "--rope-freq-base",
-    "rope_freq_scale": "--rope-freq-scale",
-    "yarn_ext_factor": "--yarn-ext-factor",
-    "yarn_attn_factor": "--yarn-attn-factor",
-    "yarn_beta_fast": "--yarn-beta-fast",
-    "yarn_beta_slow": "--yarn-beta-slow",
-    "yarn_orig_ctx": "--yarn-orig-ctx",
 }
 _SWITCHES = {
     ("use_mmap", "off"): "--no-mmap",
@@ -66,6 +59,8 @@ def upstream_command(model: str, case: Case, task: Task, prompt_ids: int) -> str
     for name, value in params.items():
         if name in _OPTIONS:
             words += [_OPTIONS[name], _word(value)]
+        elif name.startswith(("rope_freq_", "yarn_")):
+            words += ["--" + name.replace("_", "-"), _word(value)]
         elif switch := _SWITCHES.get((name, _word(value))):
             words.append(switch)
     overrides = dict(task.overrides)

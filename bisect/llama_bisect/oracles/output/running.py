@@ -1,6 +1,5 @@
 """Run one task on one build in a child process, and keep what it gives."""
 
-import re
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,6 +14,7 @@ from llama_bisect.providers.base import Outbox
 from llama_bisect.resources import Resources
 from llama_build import Build, Host, HostError
 from llama_build.backends import BACKENDS, used_a_device
+from llama_build.errors import OUT_OF_MEMORY
 from llama_build.system.limits import available_memory, whole_cores
 
 _CHILD = str(Path(__file__).with_name("child.py"))  # to import it would load numpy
@@ -23,11 +23,6 @@ _CHILD = str(Path(__file__).with_name("child.py"))  # to import it would load nu
 _SECONDS, _SECONDS_PER_GB_AND_ID = 600, 5
 _BYTES_PER_ID = 3
 _WORKING_MEMORY = 4 << 30  # besides the weights; under a lower `ulimit` no failure is believed
-_OUT_OF_MEMORY = re.compile(
-    r".*(bad_alloc|(cannot|failed to|unable to) allocate|out of memory|OutOf\w+Memory"
-    r"|insufficient memory|mmap failed).*",
-    re.IGNORECASE,
-)
 
 
 class WrongInput(Exception):
@@ -108,7 +103,7 @@ def _run_here(
     [record], done = probing.run_child(host, build, model, _CHILD, request, outbox.path, patience)
     if record[0] == "answer":
         _require_device(build, task, done.log)
-    elif trouble := _OUT_OF_MEMORY.search(done.log[-4096:]):
+    elif trouble := OUT_OF_MEMORY.search(done.log[-4096:]):
         raise HostError(f"the model does not fit in this machine's memory ({trouble[0][:200]})")
     probing.blame_machine([record], model.size + _WORKING_MEMORY)
     return record
