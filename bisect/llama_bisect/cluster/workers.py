@@ -40,7 +40,8 @@ class Connection:
     def __init__(self, host: Host, address: str, session: Session) -> None:
         self._host, self._session = host, session
         self._is_closed = False
-        logging.getLogger("distributed").setLevel(logging.CRITICAL)  # we word what matters of it
+        for name in ("distributed", "distributed.client"):  # Dask sets a level for each
+            logging.getLogger(name).setLevel(logging.CRITICAL)  # we word what matters of it
 
         def connect() -> Any:
             # A client with a bad address hangs at exit.
