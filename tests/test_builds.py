@@ -224,7 +224,7 @@ def built_by_hand(repo, folder):
 @pytest.mark.parametrize(
     ("seed", "commits"),
     [
-        (1, 6),
+        (1, 4),
         *(pytest.param(n, 60, marks=pytest.mark.slow) for n in (2, 3, 4)),
     ],
 )

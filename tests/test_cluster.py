@@ -34,9 +34,16 @@ from support.standins import FAULT, IDS, TEXT, tokenizing
 pytestmark = pytest.mark.git
 
 
+@pytest.fixture(scope="module")
+def scheduler(tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("scheduler")) as cluster:
+        yield cluster
+
+
 @pytest.fixture
-def cluster(tmp_path):
-    with Cluster(tmp_path / "cluster") as cluster:
+def cluster(scheduler, tmp_path):
+    """Each test has workers of its own."""
+    with scheduler.for_new_workers(tmp_path) as cluster:
         yield cluster
 
 
@@ -159,15 +166,17 @@ def test_a_bad_address_is_refused(standin, address):
     assert standin.tokenize("--scheduler", address).refused(2, "tcp://HOST:PORT")
 
 
-def test_a_scheduler_that_is_not_there_or_goes_away_is_no_verdict(standin, fault, cluster):
+def test_a_scheduler_that_is_not_there_or_goes_away_is_no_verdict(standin, fault, tmp_path):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         address = f"tcp://127.0.0.1:{unused.getsockname()[1]}"
         assert standin.bisect("--scheduler", address).refused(3, "cannot reach")
-    cluster.worker("a")
-    command = f"kill -9 {cluster.processes[0].pid}; sleep 5"
-    done = standin.bisect_command(command, "--scheduler", cluster.address)
+    with Cluster(tmp_path / "cluster") as cluster:
+        cluster.worker("a")
+        command = f"kill -9 {cluster.processes[0].pid}; sleep 5"
+        done = standin.bisect_command(command, "--scheduler", cluster.address)
     assert done.refused(3, "connection to the scheduler is lost")
+    assert "distributed." not in done.err
 
 
 def test_real_builds_are_watched_on_a_worker(cluster, cache, tmp_path, tiny_llama):

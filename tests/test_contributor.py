@@ -1,17 +1,21 @@
-"""A long history in a clone of a stale fork. Nothing here is built."""
+"""A long history in a clone of a stale fork."""
 
 import pytest
 
 from llama_build import open_source
+from support import standins
+from support.command import cli
 from support.contributor import COMMITS, FILTERS, GitTrace, make_project, moment, pull_request
 from support.repos import fingerprint
 
 pytestmark = pytest.mark.git
 
-FILES = {"include/llama.h": b"// API\n"} | {f"src/unit-{n}.cpp": b"// %d\n" % n for n in range(200)}
+FILES = standins.files() | {f"src/unit-{n}.cpp": b"// %d\n" % n for n in range(200)}
+FAULTY = FILES[standins.VOCAB].replace(*(text.encode() for text in standins.FAULT[1:]))
 EDITS = {
-    6_000: {"include/llama.h": b"// in the fork too\n"},
+    6_000: {"src/unit-6.cpp": b"// in the fork too\n"},
     9_931: {"src/unit-7.cpp": b"// planted\n", "src/unit-8.cpp": None},
+    10_990: {standins.VOCAB: FAULTY},
 }
 
 
@@ -34,7 +38,7 @@ def test_a_contributors_clone_works_and_is_left_as_it_was(
         "b10000": 10_000,
         "b9930": 9_930,
         "b9930~2": 9_928,
-        "10507": 10_507,
+        "10503": 10_503,
         "b1": 1,
         "master": 7_000,
         str(moment(10_000).date()): 10_007,
@@ -66,4 +70,14 @@ def test_a_contributors_clone_works_and_is_left_as_it_was(
     # One for the files of each new tree, and one for the folders of the tree outside the range.
     for_trees = trace.count("upload-pack") - for_history
     assert for_trees == {"full": 0, "blobless": 3, "treeless": 4}[variant]
+    assert fingerprint(clone) == before
+
+
+def test_a_treeless_clone_is_bisected_and_left_as_it_was(project, standin, tmp_path):
+    clone = project.clone(tmp_path / "clone", "treeless")
+    before = fingerprint(clone)
+    ends = ("--good", "b9930", "--bad", moment(COMMITS).date())
+    given = (*standin.input, "--json", "--full")
+    done = cli("run", *ends, *given, cwd=clone, GIT_ALLOW_PROTOCOL="file")
+    assert done.named == [project.ids[10_990]]
     assert fingerprint(clone) == before

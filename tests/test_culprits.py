@@ -6,8 +6,6 @@ import pytest
 
 from llama_bisect import Lab, run, timeline, tokenize
 from support.command import cli
-from support.contributor import COMMITS, make_project, moment
-from support.repos import fingerprint
 from support.standins import (
     BREAK,
     CRASH,
@@ -17,7 +15,6 @@ from support.standins import (
     SHIFTED,
     TEXT,
     VOCAB,
-    files,
     loading,
     tokenizing,
 )
@@ -207,16 +204,3 @@ def test_check_judges_uncommitted_work_and_never_gives_a_verdict_for_wrong_use(s
     assert check("--good", "HEAD") == 125
     for wrong in ((), ("--no-such-option",), ("--good", "nowhere"), ("--expect", "one")):
         assert check(*wrong) >= 128
-
-
-def test_a_contributors_treeless_clone_is_bisected_and_left_as_it_was(standin, tmp_path):
-    faulty = files()[VOCAB].replace(*(text.encode() for text in FAULT[1:]))
-    project = make_project(tmp_path / "project", files(), {9_931: {VOCAB: faulty}})
-    clone = project.clone(tmp_path / "clone", "treeless")
-    before = fingerprint(clone)
-    ends = ("--good", "b9930", "--bad", moment(COMMITS).date())
-    done = cli(
-        "run", *ends, *standin.input, "--json", "--full", cwd=clone, GIT_ALLOW_PROTOCOL="file"
-    )
-    assert done.named == [project.ids[9_931]]
-    assert fingerprint(clone) == before

@@ -125,7 +125,7 @@ def test_only_runs_that_took_place_count_and_a_miss_is_not_replayed(standin, tmp
 def test_a_crash_that_was_seen_outweighs_a_steady_change(standin, tmp_path):
     """It shows once, and then not until the steady change is long certain."""
     standin.commit("Harmless", FAULT)
-    when = "runs == 2 || (runs > 45 && runs % 3)"
+    when = "runs == 2 || runs > 45"
     crash = counting_runs(tmp_path / "runs", f"if ({when}) raise(SIGSEGV);")
     fault = standin.commit("Fault", crash)
     result = standin.bisect_command("llama-tokenize ab").json

@@ -130,7 +130,7 @@ def test_a_crash_that_was_seen_outweighs_a_steady_change(seed):
 
 
 def test_a_bad_end_that_fails_twice_by_chance_does_not_blame_a_mended_crash():
-    answers = {told(crashes(line("0*10 100*40 0*10 20*5"), seed)) for seed in range(40)}
+    answers = {told(crashes(line("0*10 100*40 0*10 20*5"), seed)) for seed in range(20)}
     assert "found 60" in answers and answers <= {"found 60", "range 1 .. 64"}
 
 

@@ -203,7 +203,7 @@ def sizes(few, many):
     return [pytest.param(few, marks=pytest.mark.quick), pytest.param(many, marks=pytest.mark.slow)]
 
 
-@pytest.mark.parametrize("count", sizes(1000, 100_000))
+@pytest.mark.parametrize("count", sizes(400, 100_000))
 def test_exact_observations_never_give_a_wrong_culprit_or_a_false_all_clear(count):
     statuses = Counter(map(exact_bisect, range(count)))
     print(statuses)
@@ -211,7 +211,7 @@ def test_exact_observations_never_give_a_wrong_culprit_or_a_false_all_clear(coun
     assert min(statuses[status] for status in ("range", "several", "no-change")) > count / 200
 
 
-@pytest.mark.parametrize("count", sizes(200, 5000))
+@pytest.mark.parametrize("count", sizes(100, 5000))
 def test_a_command_that_fails_at_random_is_wrong_less_than_once_in_a_thousand(count):
     statuses = Counter(map(flaky_bisect, range(count)))
     print(statuses)

@@ -20,6 +20,10 @@ def eventually(condition, seconds=120):
     return value
 
 
+def _count(log, words):
+    return log.read_text().count(words)
+
+
 @dataclass
 class Worker:
     process: subprocess.Popen
@@ -52,6 +56,17 @@ class Cluster:
         for process in self.processes:
             process.kill()
             process.wait()
+
+    @contextlib.contextmanager
+    def for_new_workers(self, folder):
+        """The same scheduler, which has forgotten these workers when the block is over."""
+        shared, log = Cluster(folder, self.host, self.inside), self.folder / "log"
+        shared.address = self.address
+        try:
+            yield shared
+        finally:
+            shared.__exit__()
+            eventually(lambda: _count(log, "Register worker") == _count(log, "Remove worker"))
 
     def _start(self, command, folder, env):
         with (folder / "log").open("w") as log:

@@ -19,7 +19,7 @@ BOS_FAULT = (
     "return ctx->kv[key_id].value.uint32;",
     "return ctx->kv[key_id].value.uint32 == 1 ? 2 : ctx->kv[key_id].value.uint32;",
 )
-BREAK = ("llama.cpp", "static void llm_load_vocab(", "static void broken llm_load_vocab(")
+BREAK = ("llama.cpp", '#include "llama.h"', '#include "misspelt.h"')  # the compiler stops at once
 
 
 def undo(edit):
@@ -81,14 +81,8 @@ class Repo:
         return str(self.path)
 
     def git(self, *arguments):
-        settings = [
-            "-c",
-            "user.name=Test",
-            "-c",
-            "user.email=test@example.invalid",
-            "-c",
-            "gc.auto=0",
-        ]
+        settings = ["-c", "user.name=Test", "-c", "user.email=test@example.invalid"]
+        settings += ["-c", "gc.auto=0", "-c", "maintenance.auto=false"]
         command = ["git", *settings, *map(str, arguments)]
         return subprocess.run(
             command, cwd=self.path, check=True, capture_output=True, text=True
