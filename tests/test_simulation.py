@@ -196,7 +196,8 @@ def flaky_bisect(seed):
     )
     if result.status == "found" and result.culprit.revision.id not in (fault.made, fault.undone):
         return "wrong"
-    return result.status
+    only_bad_fails = len({"fault" in scene.world.does[end] for end in (scene.good, scene.bad)}) > 1
+    return "wrong" if only_bad_fails and result.status == "no-change" else result.status
 
 
 def sizes(few, many):
