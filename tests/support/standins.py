@@ -84,7 +84,7 @@ NEVER_STOPS = (VOCAB, "return token == 2;", "return false;")
 
 def files():
     paths = sorted(path for path in FOLDER.rglob("*") if path.is_file())
-    return {str(path.relative_to(FOLDER)): path.read_bytes() for path in paths}
+    return {path.relative_to(FOLDER).as_posix(): path.read_bytes() for path in paths}
 
 
 def write_python(folder):
