@@ -206,10 +206,7 @@ def test_compiling_without_a_compiler_names_the_way_that_needs_none(standin):
     assert cli("tokenize", "master", "--repo", f"Z:{standin}", *given).refused(3, "--repo releases")
 
 
-def test_the_quick_tests():
-    assert (
-        python(
-            "-m", "pytest", "-q", "-n0", "--tb=short", "-m", "quick", "-p", "no:cacheprovider"
-        ).status
-        == 0
-    )
+def test_the_quick_tests(tmp_path):
+    """They get a cache of their own, since Linux does not see the locks that Wine holds."""
+    options = "-q", "-n0", "--tb=short", "-m", "quick", "-p", "no:cacheprovider"
+    assert python("-m", "pytest", *options, LLAMA_BISECT_TEST_CACHE=f"Z:{tmp_path}").status == 0

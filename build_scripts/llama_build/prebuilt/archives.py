@@ -16,7 +16,8 @@ else:
     import tarfile
 
 _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, KeyError)
-_CLASHES = (FileExistsError, NotADirectoryError, IsADirectoryError)
+# A member lies in a folder's place, or below a file, which Windows reports as not found.
+_CLASHES = (FileExistsError, FileNotFoundError, NotADirectoryError, IsADirectoryError)
 
 
 def _unzip(path: Path, folder: Path) -> None:
