@@ -88,6 +88,13 @@ def library(cache):
     return of
 
 
+@pytest.fixture(scope="session")
+def release_builds(library):
+    """Tests that prove the README's regression wait for these, or each would compile its own."""
+    for version in ("0.2.11", "0.2.12"):
+        library(version, Level.FULL)
+
+
 @pytest.fixture
 def repo(tmp_path):
     return Repo(tmp_path / "llama.cpp", "0.2.11")

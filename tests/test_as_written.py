@@ -121,6 +121,7 @@ def test_a_range_needs_no_good_end_where_something_says_what_is_right(standin):
     assert cli(*bad, *standin.input).refused(2, "give --good")
 
 
+@pytest.mark.usefixtures("release_builds")
 def test_the_readmes_regression_from_the_bad_end_alone():
     done = cli("run", "--repo", "pypi", "--bad", "0.2.12", *FOX, "--expect", FOX_IDS, "--json")
     assert done.named == ["0.2.12"]

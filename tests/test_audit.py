@@ -63,6 +63,7 @@ def test_findings_can_be_saved_as_upstreams_pair(standin, tmp_path):
     assert [list(case.ids) for case in cases] == [list(case.text) for case in cases]
 
 
+@pytest.mark.usefixtures("release_builds")
 def test_an_audit_between_releases_feeds_run(tmp_path):
     given, saved = ("--repo", "pypi", "--model", "vocab:llama-spm", "--json"), tmp_path / "f.jsonl"
     assert cli("audit", "0.2.12", "--against", "0.2.11", "--save", saved, *given).json["findings"]

@@ -51,6 +51,7 @@ def test_commands_print_what_the_manual_shows(steps, folder, request):
             assert re.search(pattern, output), f"{line}\n{done.stdout}{done.stderr}"
 
 
+@pytest.mark.usefixtures("release_builds")
 def test_the_python_examples(tmp_path, monkeypatch, vocabularies, tiny_llama):
     shutil.copy(vocabularies() / "ggml-vocab-llama-bpe.gguf", tmp_path / "llama-bpe.gguf")
     shutil.copy(tiny_llama, tmp_path / "tiny.gguf")

@@ -26,6 +26,7 @@ def test_run_names_a_fault_behind_a_merge_and_leaves_the_clone_alone(history):
 
 
 @pytest.mark.luck
+@pytest.mark.usefixtures("release_builds")
 def test_a_real_fault_is_found_on_lean_builds_and_proven_on_release_builds(repo):
     parent = repo.notes(3)
     fault = repo.release("0.2.12")

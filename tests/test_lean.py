@@ -192,6 +192,7 @@ def test_a_usual_model_reaches_nothing_that_was_left_out(version, tiny_llama, ca
 
 
 @pytest.mark.parametrize("version", ["0.2.11", pytest.param("0.3.38", marks=pytest.mark.slow)])
+@pytest.mark.usefixtures("release_builds")
 def test_the_kernels_that_a_model_asks_for_give_a_full_builds_bits(tmp_path, version):
     model = write_llama(tmp_path / "q4_0.gguf", kind=gguf.GGMLQuantizationType.Q4_0)
     with Lab(repo="pypi", model=model, watch="output") as lab:

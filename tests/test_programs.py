@@ -22,6 +22,7 @@ needs_cuda = pytest.mark.skipif(
 HAS_DRIVER = bool(ctypes.util.find_library("cuda"))
 
 
+@pytest.mark.usefixtures("release_builds")
 def test_an_install_works_from_anywhere_under_todays_names(tmp_path, spm):
     what = ("0.2.12", "--repo", "pypi", "--target", "llama-quantize")
     done = cli("build", *what, "--prefix", tmp_path / "a", "--json")
