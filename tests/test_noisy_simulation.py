@@ -43,6 +43,15 @@ def test_at_most_one_in_200_names_a_wrong_commit(count):
     assert is_honest(covered[False], 0.05 * covered.total())
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize("seed", [416, 2828, 3588])
+def test_a_streak_of_luck_does_not_hold_the_search_at_one_revision(seed):
+    scenario = Scenario.drawn(seed)
+    result, world = simulate(scenario, seed, repeat=100)
+    assert (result.status, misses(result, scenario)) == ("found", False)
+    assert len(world.jobs) < 3000
+
+
 @pytest.mark.parametrize("count", sizes(40, 2000))
 def test_the_confidence_of_a_range_is_honest(count):
     ranges, missed, doubt = 0, 0, 0

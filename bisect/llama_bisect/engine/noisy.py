@@ -188,7 +188,7 @@ class _Locator:
             before = count - after
         self._tallies = {False: Tally(before, count - before), True: Tally(after, count - after)}
         self._void: Counter[str] = Counter()
-        self._valid: Counter[str] = Counter()
+        self._valid = Counter({total.old: count, total.new: count})
         self._certainty = 1.0
         """The chance that all decisions so far are right."""
         self._range = total.old, total.new, 1.0

@@ -54,12 +54,12 @@ class Posterior:
     def __init__(
         self, line: Sequence[str], weights: Mapping[str, float], before: Tally, after: Tally
     ) -> None:
-        self._line, self._weights, self._ends = line, weights, (before, after)
+        self._line, self._weights = line, weights
         self._place = {revision: place for place, revision in enumerate(line)}
         self._prior_below = [0.0, *accumulate(weights[revision] for revision in line[1:])]
-        self._tallies: dict[int, Tally] = {}
-        self._tried = {0, len(line) - 1}
-        self._to_build: dict[tuple[int, int], int | None] = {}
+        self._tallies = {0: before, len(line) - 1: after}
+        self._tried = set(self._tallies)
+        self._to_build: dict[tuple[int, int], int] = {}
         self._update()
 
     def record(self, revision: str, is_hit: bool) -> None:
@@ -82,9 +82,9 @@ class Posterior:
         """The runs cannot tell apart the places between two revisions that have been run."""
         places = sorted(self._tallies)
         tallies = [self._tallies[place] for place in places]
-        befores = list(accumulate(tallies, Tally.plus, initial=self._ends[0]))
-        afters = list(accumulate(reversed(tallies), Tally.plus, initial=self._ends[1]))[::-1]
-        bounds = list(pairwise([0, *places, len(self._line) - 1]))
+        befores = list(accumulate(tallies[:-1], Tally.plus))
+        afters = list(accumulate(reversed(tallies[1:]), Tally.plus))[::-1]
+        bounds = list(pairwise(places))
         logs = [
             math.log(self._prior(*bound)) + log_chance(*before) + log_chance(*after)
             for bound, before, after in zip(bounds, befores, afters, strict=True)
@@ -140,27 +140,27 @@ class Posterior:
             building = 0 if self._line[place] in built else prices.build
             running = prices.run * bits / bits_of_a_run if bits_of_a_run > 0 else math.inf
             worth = {place: bits / (building + running), **worth}
-        return self._line[max(worth, key=worth.__getitem__)]
+        runs = {place: sum(tally) for place, tally in self._tallies.items()}
+        best, end = max(worth, key=worth.__getitem__), min(0, max(runs), key=runs.__getitem__)
+        # Beyond some point, a revision's side is in doubt only because the ends' own rates are.
+        return self._line[end if runs.get(best, 0) > 4 * runs[end] else best]
 
     def _bits_of_a_run(self, chance_past: float) -> float:
         before, after = (side.rate for side in self.sides)
-        rate = chance_past * after + (1 - chance_past) * before
         noise = chance_past * _entropy(after) + (1 - chance_past) * _entropy(before)
-        return _entropy(rate) - noise
+        return _entropy(chance_past * after + (1 - chance_past) * before) - noise
 
     def _new_place(self, built: Collection[str]) -> int | None:
         """What the exact search would test, in the likeliest stretch that has anything to test."""
         for stretch in sorted(self._stretches, key=lambda stretch: -stretch.chance):
             bounds = stretch.start, stretch.end
-            if bounds not in self._to_build:
-                self._to_build[bounds] = self._middle(*bounds, built)
-            if self._to_build[bounds] is not None:
+            if not self._tried.issuperset(range(*bounds)):
+                if bounds not in self._to_build:
+                    self._to_build[bounds] = self._middle(*bounds, built)
                 return self._to_build[bounds]
         return None
 
-    def _middle(self, start: int, end: int, built: Collection[str]) -> int | None:
-        if self._tried.issuperset(range(start, end)):
-            return None
+    def _middle(self, start: int, end: int, built: Collection[str]) -> int:
         tried = dict.fromkeys(self._line[place] for place in self._tried)
         [revision] = choose(self._line[start : end + 1], tried, self._weights, built)
         return self._place[revision]
