@@ -45,6 +45,7 @@ FUNCTIONS = {
     "encode": ["llama_encode"],
     "has_encoder": ["llama_model_has_encoder"],
     "has_decoder": ["llama_model_has_decoder"],
+    "decoder_start": ["llama_model_decoder_start_token"],
     "context_size": ["llama_n_ctx"],
     "clear_cells": ["llama_kv_cache_tokens_rm"],
     "logits": ["llama_get_logits_ith"],

@@ -54,14 +54,28 @@ class Model(Loaded):
         self.position = 0
         """How many ids have been evaluated since the last `reset`."""
         try:
-            if self._has("encoder") and self._has("decoder"):
-                raise UnsupportedError("a Model cannot run an encoder with a decoder, as T5 has")
             self._new_context()
         except LlamaError:
             self.close()
             raise
         self.vocab_size = self._bind("size")()
         self.context_size: int = self._bind("context_size")()
+        self.graph_size: int = min(
+            self._batch_size, getattr(self._params, "n_ubatch", 0) or 1 << 30
+        )
+        """The most ids that llama.cpp computes at once."""
+        self.is_encoder_decoder = self._has("encoder") and self._has("decoder")
+
+    def encode(self, ids: Iterable[int]) -> int:
+        """Start a new sequence from a prompt for the encoder. Return the first id to `evaluate`."""
+        tokens = list(map(self._checked, ids))
+        if not self.is_encoder_decoder:
+            raise UnsupportedError("encode is for an encoder with a decoder, as T5 has")
+        with self._turn, self._gate:
+            self._start_with(tokens, "encode")
+            self.position, self._is_encoded = 0, True
+            start: int = self._bind("decoder_start")()
+            return start if start >= 0 else int(self._bind("bos")())
 
     def evaluate(self, ids: Iterable[int], *, last: int | None = None) -> Floats:
         """Append ids to the sequence. Return a row of logits for each, or for the `last` few."""
@@ -72,12 +86,14 @@ class Model(Loaded):
         with self._turn, self._gate:
             if self._makes_embeddings:
                 raise UnsupportedError("with the parameter embeddings there are no logits")
+            if self.is_encoder_decoder and not self._is_encoded:
+                raise UnsupportedError("this model has an encoder: call encode first")
             self._require_room(len(tokens))
             read = self._bind("logits", "i")
             for start in range(0, len(tokens), size):
                 batch = tokens[start : start + size]
                 wanted = range(max(0, first_wanted - start), len(batch))
-                self._process(batch, wanted)
+                self._process(batch, wanted, "decode" if self.is_encoder_decoder else self._job)
                 for index in wanted:
                     logits[start + index - first_wanted] = self._row(read(index), self.vocab_size)
         return logits
@@ -87,13 +103,8 @@ class Model(Loaded):
         tokens = list(map(self._checked, ids))
         if not self._makes_embeddings:
             raise UnsupportedError('to embed, pass params={"embeddings": True}')
-        limits = [name for name in ("n_batch", "n_ubatch") if hasattr(self._params, name)]
-        if not 0 < len(tokens) <= min(getattr(self._params, name) for name in limits):
-            raise UnsupportedError(f"embed takes from one id to as many as {' and '.join(limits)}")
         with self._turn, self._gate:
-            self.reset()
-            self._require_room(len(tokens))
-            self._process(tokens, range(len(tokens)))
+            self._start_with(tokens, self._job)
             width = self._bind("width")()
             if not self._library.has("pooled_embedding"):
                 return self._row(self._bind("only_embedding")(), width)
@@ -105,8 +116,21 @@ class Model(Loaded):
     def reset(self) -> None:
         """Forget the sequence."""
         with self._turn, self._gate:
-            if self.position or not self._handles["context"]:
+            if self.position or self._is_encoded or not self._handles["context"]:
                 self._new_context()  # the one way that every era and architecture has
+
+    def _start_with(self, tokens: list[int], job: str) -> None:
+        if not 0 < len(tokens) <= self.graph_size:
+            raise UnsupportedError(
+                f"this takes from one id to {self.graph_size}, as n_batch and n_ubatch allow"
+            )
+        self.reset()
+        self._require_room(len(tokens))
+        self._process(tokens, range(len(tokens)), job)
+
+    @property
+    def _job(self) -> str:
+        return "encode" if self._has("encoder") else "decode"
 
     def _has(self, part: str) -> bool:
         return self._library.has(f"has_{part}") and bool(self._bind(f"has_{part}")())
@@ -126,7 +150,7 @@ class Model(Loaded):
         free(self._library, {"context": self._handles.pop("context", None)})
         with complaints_of(self._library) as complaints:
             self._handles["context"] = self._bind("new_context", "params")(self._params)
-        self.position = 0
+        self.position, self._is_encoded = 0, False
         if not self._handles["context"]:
             raise refusal(complaints[::-1], "llama.cpp could not make a context")
         if self._library.has("clear_cells"):
@@ -136,7 +160,9 @@ class Model(Loaded):
         """Until October 2023 the KV cache started as it came from malloc, and its first cells were
         read even while unused. A NaN there passes through the mask.
         """
-        self._process([0] * min(_CELLS_ALWAYS_READ, self._bind("context_size")()), range(1))
+        self._process(
+            [0] * min(_CELLS_ALWAYS_READ, self._bind("context_size")()), range(1), "decode"
+        )
         self._bind("clear_cells", "c0", "c1")(-1, -1)
         self.position = 0
 
@@ -149,7 +175,7 @@ class Model(Loaded):
                 " raise the parameter n_ctx"
             )
 
-    def _process(self, tokens: list[int], wanted: range) -> None:
+    def _process(self, tokens: list[int], wanted: range, job: str) -> None:
         ffi, count = self._library.ffi, len(tokens)
         batch = ffi.new("struct llama_batch *", {"n_tokens": count})
         sequence = ffi.new("llama_seq_id[]", count)
@@ -164,7 +190,6 @@ class Model(Loaded):
             arrays["seq_id"] = ffi.new("llama_seq_id *[]", [sequence] * count)
         for name, array in arrays.items():
             setattr(batch, name, array)
-        job = "encode" if self._has("encoder") else "decode"
         status = self._bind(job, "batch")(batch[0])
         self.position += count
         if self._hook:
