@@ -1,6 +1,6 @@
 """Send work to a worker, and its reply back.
 
-Trees, models and builds go by name. Their contents follow as blobs, if the worker lacks them.
+Trees, models, attachments and builds go by name. If the worker lacks their contents, those follow.
 """
 
 import io
@@ -15,7 +15,7 @@ from typing import Any
 
 from llama_bisect.inputs.model import ModelFile
 from llama_bisect.observations import Job, Needs
-from llama_bisect.providers.base import Outbox
+from llama_bisect.providers.base import Attachment, Outbox
 from llama_build import Build, Cache, Host, Tree
 from llama_build.cache import digest
 from llama_build.tree import REGULAR, File
@@ -58,11 +58,14 @@ class RemoteBuild(Build):
         return self.read
 
 
-def _read_piece(model: ModelFile, path: Path, at: int, ids: Collection[str]) -> Iterator[Blob]:
+def _read_piece(
+    owner: ModelFile | Attachment, path: Path, at: int, ids: Collection[str]
+) -> Iterator[Blob]:
     with path.open("rb") as file:
         file.seek(at)
         data = file.read(_PARCEL)
-    model.require_unchanged()
+    if isinstance(owner, ModelFile):
+        owner.require_unchanged()
     return ((blob, data) for blob in ids)
 
 
@@ -90,15 +93,18 @@ class Package(pickle.Pickler):
             return "tree", {path: (file.id, file.mode) for path, file in obj.files.items()}
         if isinstance(obj, ModelFile):
             return "model", obj.key, obj.architecture, obj.is_gguf, self._pieces(obj)
+        if isinstance(obj, Attachment):
+            return "attachment", obj.key, self._pieces(obj)
         return None
 
-    def _pieces(self, model: ModelFile) -> Pieces:
+    def _pieces(self, owner: ModelFile | Attachment) -> Pieces:
         pieces: Pieces = {}
-        for path in (model.path, *model.files[1:]):
+        first = owner.path if isinstance(owner, ModelFile) else owner.files[0]
+        for path in (first, *owner.files[1:]):
             pieces[path.name] = []
             for offset in range(0, path.stat().st_size, _PARCEL):
-                blob = digest(model.key, len(pieces), offset)
-                self._blobs[blob] = File(blob, REGULAR, partial(_read_piece, model, path, offset))
+                blob = digest(owner.key, len(pieces), offset)
+                self._blobs[blob] = File(blob, REGULAR, partial(_read_piece, owner, path, offset))
                 pieces[path.name].append(blob)
         return pieces
 
@@ -182,6 +188,7 @@ class Unpacker(pickle.Unpickler):
             "outbox": lambda: Outbox(outbox),
             "tree": self._tree,
             "model": self._model,
+            "attachment": lambda key, pieces: Attachment(key, tuple(self._join(pieces))),
         }
 
     def persistent_load(self, reference: tuple[Any, ...]) -> object:
@@ -193,6 +200,10 @@ class Unpacker(pickle.Unpickler):
         return Tree({path: File(*file, self._blobs.read) for path, file in files.items()})
 
     def _model(self, key: str, architecture: str, is_gguf: bool, pieces: Pieces) -> ModelFile:
+        paths = self._join(pieces)
+        return ModelFile(paths[0], key, architecture, is_gguf).watching(paths)
+
+    def _join(self, pieces: Pieces) -> list[Path]:
         def join(folder: Path) -> None:
             self._blobs.require([blob for blobs in pieces.values() for blob in blobs])
             for name, blobs in pieces.items():
@@ -200,5 +211,4 @@ class Unpacker(pickle.Unpickler):
                     file.writelines(map(self._blobs.take, blobs))
 
         folder = self._host.cache.ensure("models", digest(pieces), join).path
-        paths = [folder / name for name in pieces]
-        return ModelFile(paths[0], key, architecture, is_gguf).watching(paths)
+        return [folder / name for name in pieces]

@@ -23,6 +23,14 @@ class Outbox:
     path: Path
 
 
+@dataclass(frozen=True)
+class Attachment:
+    """Files that work beside a build reads. Their `key` differs whenever their contents do."""
+
+    key: str
+    files: tuple[Path, ...]
+
+
 class Provider(ABC):
     has_sources = True
     patches: Sequence[Patch] = ()
