@@ -39,6 +39,7 @@ _ITEM_TYPES = {
 _BIG_ENDIAN_VERSIONS = (1 << 24, 2 << 24, 3 << 24)
 _FIRST_SHARD = re.compile(r"(.*)-00001-of-(\d{5})\.gguf")
 _WIDTH = 32
+_USUAL_ALIGNMENT = 32
 TEMPLATE_KEY = "tokenizer.chat_template"
 _LAYOUT_KEYS = ("split.", "general.alignment")
 
@@ -49,6 +50,21 @@ class Entries:
 
     version: int
     by_key: dict[str, bytes]
+
+
+@dataclass(frozen=True)
+class Weight:
+    """Where a tensor's bytes lie."""
+
+    path: Path
+    kind: int
+    start: int
+    size: int
+
+    def read(self) -> bytes:
+        with self.path.open("rb") as file:
+            file.seek(self.start)
+            return file.read(self.size)
 
 
 class Truncated(InputError):
@@ -109,18 +125,23 @@ class _Reader:
                 raise InputError(f"{self._name} is a damaged GGUF: {error}") from error
             yield key, value, self._data[start : self._at]
 
-    def require_tensors(self) -> None:
+    def weights(self, path: Path, alignment: int) -> dict[str, Weight]:
         """The index of tensors follows the entries. The file must hold the data that it lists."""
         from gguf import GGML_QUANT_SIZES
 
-        end = 0
+        index = {}
         for _ in range(self.tensors):
-            self._strings(1)
+            name = self._strings(1)[0].decode(errors="backslashreplace")
             elements = math.prod(self._numbers(self._size, min(self._number("I"), 8)))
-            block, size = GGML_QUANT_SIZES.get(self._number("I"), (1, 0))
-            end = max(end, self._number("Q") + elements // block * size)
-        if self._at + end > len(self._data):
+            block, size = GGML_QUANT_SIZES.get(kind := self._number("I"), (1, 0))
+            index[name] = kind, self._number("Q"), elements // block * size
+        if self._at + max(offset + size for _, offset, size in index.values()) > len(self._data):
             raise Truncated(self._if_short)
+        start = self._at + -self._at % alignment
+        return {
+            name: Weight(path, kind, start + offset, size)
+            for name, (kind, offset, size) in index.items()
+        }
 
 
 def _has_usual_type(key: str, value: Any) -> bool:
@@ -143,8 +164,15 @@ def read_metadata(path: Path) -> Metadata:
         for key, value, _ in reader.entries():
             metadata[key if _has_usual_type(key, value) else key + WRONG_TYPE] = value
         if reader.tensors:
-            reader.require_tensors()
+            reader.weights(path, _USUAL_ALIGNMENT)
     return metadata
+
+
+def read_weights(path: Path) -> dict[str, Weight]:
+    with _mapped(path) as data:
+        reader = _Reader(data, path)
+        given = [value for key, value, _ in reader.entries() if key == "general.alignment"]
+        return reader.weights(path, [*given, _USUAL_ALIGNMENT][0]) if reader.tensors else {}
 
 
 def entries_of(data: mmap.mmap | bytes, name: object) -> Entries | None:
