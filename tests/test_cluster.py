@@ -186,8 +186,10 @@ def test_real_builds_are_watched_on_a_worker(cluster, cache, tmp_path, tiny_llam
     template.write_text("{% for message in messages %}<{{ message.content }}>{% endfor %}")
     watch = "--watch", "template", "--watch", "output", "--chat", chat, "--chat-template", template
     where = "--scheduler", cluster.address, "--json"
-    done = cli("compare", "b9222", "--repo", "conda-forge", "--model", tiny_llama, *watch, *where)
-    prompt, output = done.json["columns"][0]["results"]
+    given = "--repo", "conda-forge", "--model", tiny_llama, "-j1"
+    done = cli("compare", "b5649", "b9222", *given, *watch, *where)
+    prompt, output = done.json["columns"][1]["results"]
+    assert output["inference"]["operations"]["compared"] > 100
     assert (prompt["decoded"], len(output["inference"]["generated_ids"])) == ("<Hi>", 32)
     assert cli("tokenize", "0.2.11", "--repo", "pypi", *FOX, *where).ids == FOX_IDS
 

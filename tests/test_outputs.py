@@ -3,23 +3,20 @@
 import logging
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from llama_bisect import HostError, InputError, Lab, audit, compare
+from llama_bisect import HostError, InputError, Lab, audit, compare, render
 from llama_build.convert.folders import open_folder
 from llama_build.convert.weights import open_weights
 from support import llamas, models
 from support.command import cli
-from support.repos import Repo
+from support.repos import Repo, patch_of
 
-ROUNDS = (
-    "llama.cpp",
-    "ggml_set_f32(KQ_scale, 1.0f/sqrtf(",
-    "ggml_set_f32(KQ_scale, 1.0001f/sqrtf(",
-)
-FAULT = ("llama.cpp", "1.0001f/sqrtf(", "(n_tokens == 1 ? 2.0f : 1.0001f)/sqrtf(")
+ROUNDS = ("ggml.c", "1.0f/sqrtf(mean + eps);", "sqrtf(1.0f/(mean + eps));")
+FAULT = ("llama.cpp", "kq_mask, kq_scale);", "kq_mask, kq_scale * (n_tokens == 1 ? 1.001f : 1));")
 
 
 @pytest.fixture
@@ -33,7 +30,7 @@ def published(tiny_llama):
 
 @pytest.mark.git
 def test_a_fault_is_found_behind_rounding_and_check_agrees(tmp_path, tiny_llama):
-    repo = Repo(tmp_path / "llama.cpp", "0.2.11")
+    repo = Repo(tmp_path / "llama.cpp", "0.2.38")
     rounds = repo.commit("Round", ROUNDS)
     repo.notes(2)
     fault = repo.commit("Fault", FAULT)
@@ -54,18 +51,24 @@ def test_a_fault_is_found_behind_rounding_and_check_agrees(tmp_path, tiny_llama)
     [change] = done.json["changes"]
     before, after = change["before"]["inference"], change["after"]["inference"]
     assert (before["agreement"], after["agreement"]) == ("rounding", "different")
-    assert after["divergences"]["in a batch"] < after["allowance"]
+    assert after["divergence"] < after["allowance"]
+    [finding] = after["operations"]["findings"]
+    assert (finding["path"], list(finding["parameters"])) == ("token by token", ["scale"])
+    assert change["explanation"]["tensor"]["operation"] == "SOFT_MAX"
+    assert Path(change["explanation"]["saved_operation"]).exists()
     ids = change["before"]["ids"] + before["generated_ids"][:1]
     assert ids[-1] == llamas.logits(ids[:-1])[-1].argmax()
     markdown = (tmp_path / "r.md").read_text()
     for words in (
         "llama-completion -m",
-        "They part at generated token",
-        "had no hook",
+        "layer 0 and 2 more, SOFT_MAX: scale was 0.1767767 and is 0.1769535",
+        "so it may be harmless",
         "n_tokens ==",
     ):
         assert words in markdown
-    assert (tmp_path / "r.html").read_text().count("<circle") == len(done.json["path"])
+    assert (tmp_path / "r.html").read_text().count("<circle") == len(
+        done.json["path"]
+    ) + llamas.LAYERS
 
     done = cli("run", "--good", repo.base, "--bad", rounds, *watch, "--json")
     assert (done.status, done.json["status"]) == (1, "rounding")
@@ -73,6 +76,21 @@ def test_a_fault_is_found_behind_rounding_and_check_agrees(tmp_path, tiny_llama)
     for revision, status in ((rounds, 0), (fault, 1)):
         repo.git("checkout", "-q", revision)
         assert cli("check", "--good", repo.base, *watch).status == status
+
+
+@pytest.mark.git
+def test_a_library_without_a_hook_is_judged_by_its_logits_and_says_so(tmp_path, tiny_llama):
+    fault = (
+        "llama.cpp",
+        "ggml_set_f32(KQ_scale, 1.0f/sqrtf(",
+        "ggml_set_f32(KQ_scale, 2.0f/sqrtf(",
+    )
+    columns = "0.2.11", f"0.2.11+{patch_of('0.2.11', fault, tmp_path)}"
+    with Lab(repo="pypi", watch="output", model=tiny_llama, lean=True, jobs=1) as lab:
+        result = compare(lab, columns, "a cat")
+    assert result.differing == [0]
+    for words in ("had no hook", "more than the allowance of", "They part at generated token"):
+        assert words in " ".join(render(result).split())
 
 
 def test_nan_is_a_behaviour(published, tmp_path):

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, strategies as st
 
 from llama_bisect import render, to_json
-from llama_bisect.oracles.output import divergence, traces
+from llama_bisect.oracles.output import divergence
 from support import outputs
 from support.worlds import World, random_graph, straight
 
@@ -38,6 +38,12 @@ HISTORIES = {
     "two faults of a size": ("r0 r0+a*9 r0+a*9 r0+a*9+b*9", "found", ["1"], 2),
     "a fault that magnifies rounding": ("r0 r0+a*90 r1+a*90+x*9 r2+a*90+y*9", "found", ["1"], 1),
     "another fault, undone": ("r0 r0+b*9 r0+b*9 r0+b*9 r0 r0+a*9", "found", ["5"], 3),
+    "a fault that only an operation shows": ("r0 r1 r1+ROPE:3 r2+ROPE:3", "found", ["2"], 1),
+    "an operation's rounding that drifts": ("r0 r0+ROPE:1.2 r0+ROPE:2.2", "rounding", None, 0),
+    "a harmless change, then the fault": ("r0 r0+ROPE:3 r0+ROPE:3+a*9", "found", ["2"], 2),
+    "two operations": ("r0 r0+ROPE:3 r0+ROPE:3 r0+ROPE:3+NORM:9", "found", ["3"], 2),
+    "one operation twice": ("r0 r0+ROPE:3 r0+ROPE:3 r0+ROPE:50", "found", ["3"], 2),
+    "an operation's change, undone": ("r0 r0+NORM:9 r0+NORM:9 r0 r0+ROPE:3", "found", ["4"], 3),
     "tokenization": ("r0 r1 r1+tok r2+tok", "found", ["2"], 1),
     "tokenization, then the fault": ("r0 r0+tok r0+tok r0+tok+a*9", "several", None, 2),
     "NaN": ("r0 r1 nan nan", "found", ["2"], 1),
@@ -109,13 +115,3 @@ def test_one_likely_token_counts_and_a_ruled_out_one_does_not():
     other[0, 0] = 15
     assert divergence.of_logits(one, other) == 0
     assert divergence.of_logits(one, other[:, 1:]) == math.inf
-
-
-@given(st.integers(0, 99), st.integers(2000, 50_000), st.sampled_from([1, 0.01]))
-def test_a_sketch_keeps_an_error_however_few_values_it_touches(seed, size, share):
-    rng = np.random.default_rng(seed)
-    one = rng.normal(size=size)
-    other = one.copy()
-    other[-int(size * share) :] += 0.1
-    sketched = divergence.of_vectors(traces.sketch(one), traces.sketch(other))
-    assert sketched == pytest.approx(divergence.of_vectors(one, other), rel=0.25)

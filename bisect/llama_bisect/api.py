@@ -1,8 +1,9 @@
 """The public names of `llama_bisect`."""
 
 from llama_bisect.commands.audit import audit as audit
-from llama_bisect.commands.build import build as build, tokenizer as tokenizer
+from llama_bisect.commands.build import build as build, model as model, tokenizer as tokenizer
 from llama_bisect.commands.compare import check as check, compare as compare, tokenize as tokenize
+from llama_bisect.commands.replay import replay as replay
 from llama_bisect.commands.run import run as run, timeline as timeline
 from llama_bisect.inputs.cases import (
     Case as Case,
@@ -27,6 +28,7 @@ from llama_bisect.results import (
     Effect as Effect,
     Finding as Finding,
     Interrupted as Interrupted,
+    Replay as Replay,
     Status as Status,
     Tokenization as Tokenization,
 )

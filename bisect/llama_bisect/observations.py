@@ -4,6 +4,7 @@ import enum
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 from llama_bisect.aspects import FAILURE, IDS, PIECES, Aspect, Key
@@ -161,7 +162,7 @@ class Needs:
 
 @dataclass(frozen=True)
 class TensorError:
-    """How far a tensor of the culprit is from its parent's, relative to its size."""
+    """How far a tensor is from the baseline's, relative to its size, given the same inputs."""
 
     name: str
     layer: int | None
@@ -183,3 +184,6 @@ class Departure:
     layers: tuple[TensorError, ...] = ()
     """The last tensor of each layer."""
     remark: str = ""
+    statement: str = ""
+    saved: Path | None = None
+    """The file with that operation, its inputs and both outputs."""

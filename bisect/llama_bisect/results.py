@@ -66,6 +66,30 @@ class Check(Comparison):
     """`good`, `bad` or `skip`."""
 
 
+@dataclass(frozen=True)
+class Replayed:
+    name: str
+    before: float | None = None
+    after: float | None = None
+    """The relative errors of its result against the two saved outputs."""
+    failure: str = ""
+
+    @property
+    def like(self) -> str | None:
+        """`before` or `after`, if it is much nearer to one of them, and else `neither`."""
+        if self.before is None or self.after is None:
+            return None
+        if min(self.before, self.after) * 2 >= max(self.before, self.after):
+            return "neither"
+        return "before" if self.before < self.after else "after"
+
+
+@dataclass(kw_only=True)
+class Replay(Result):
+    finding: str = ""
+    revisions: list[Replayed] = field(default_factory=list)
+
+
 class Scale(enum.StrEnum):
     RATE = "rate"
     RATIO = "ratio"

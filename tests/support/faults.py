@@ -52,6 +52,43 @@ def pooling(era):
 FAULTS = {fault.__name__: fault for fault in (rope, one_layer, kernel, kv_cache, pooling)}
 
 
+def rope_base(era):
+    path, old = (
+        "src/llama-context.cpp" if era == NEW else _GRAPH[OLD],
+        "hparams.rope_freq_base_train  :",
+    )
+    return path, old, f"1.001f * {old}"
+
+
+def attention_scale(era):
+    return one_layer(era, 1.01)
+
+
+def epsilon(era):
+    old = "cur, hparams.f_norm_rms_eps); break;"
+    return "src/llama-graph.cpp" if era == NEW else _GRAPH[OLD], old, old.replace("hp", "10 * hp")
+
+
+def kernel_gain(era):
+    """With AVX2, in Q8_0's product for a lone token, which the old era leaves to llamafile."""
+    if era == OLD:
+        old = " " * 55 + "unhalf(B[ldb * (jj + j) + l].d)"
+        return "ggml/src/llamafile/sgemm.cpp", old, f"1.005f * {old}"
+    path, old = kernel(era)[0], f"(y[ib].d));\n{LOAD_QUANTS}"
+    return path, old, old.replace("));", ") * 1.005f);", 1)
+
+
+def experts(era):
+    if era == OLD:
+        return _GRAPH[era], "    if (scale_w) {", "    w_scale = 1.01f;\n    if (true) {"
+    old = "    if (w_scale != 0.0f && w_scale != 1.0f) {"
+    return "src/llama-graph.cpp", old, f"    w_scale = 1.01f;\n{old}"
+
+
+SMALL = {it.__name__: it for it in (rope_base, attention_scale, epsilon, kernel_gain, experts)}
+"""The logits of a quantised model hide these."""
+
+
 _DECODE = "    const int ret = llama_decode_internal(*ctx, batch);\n"
 
 
@@ -94,7 +131,7 @@ def planted(path, era, faults=FAULTS):
         repo.git("checkout", "-qb", name, "rounds")
         repo.notes(3)
         harmless = [("README.md", None, "Faster.\n"), ("src/unicode.cpp", None, "// The end.\n")]
-        repo.commit("Make it faster", (FAULTS | NOISY)[name](era), *harmless)
+        repo.commit("Make it faster", (FAULTS | SMALL | NOISY)[name](era), *harmless)
         repo.git("tag", f"{name}-fault")
         repo.notes(4)
     return repo

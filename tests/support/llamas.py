@@ -9,39 +9,56 @@ WORDS = ["▁", *"abcdefghijklmnopqrstuvwxyz"]
 TOKENS = [*SPECIAL, *(f"<0x{byte:02X}>" for byte in range(256)), *WORDS]
 
 
-def random_weights():
+EXPERTS, EXPERTS_USED = 8, 2
+
+
+def random_weights(experts=0):
     rng = np.random.default_rng(1)
     shapes = {"token_embd": (len(TOKENS), WIDTH), "output": (len(TOKENS), WIDTH)}
     norms = ["output_norm"]
     for layer in range(LAYERS):
         shapes |= {f"blk.{layer}.attn_{name}": (WIDTH, WIDTH) for name in ("q", "k", "v", "output")}
-        shapes |= {f"blk.{layer}.ffn_{name}": (HIDDEN, WIDTH) for name in ("gate", "up")}
-        shapes[f"blk.{layer}.ffn_down"] = (WIDTH, HIDDEN)
+        each, end = ((experts,), "_exps") if experts else ((), "")
+        shapes |= {f"blk.{layer}.ffn_{it}{end}": (*each, HIDDEN, WIDTH) for it in ("gate", "up")}
+        shapes[f"blk.{layer}.ffn_down{end}"] = (*each, WIDTH, HIDDEN)
+        if experts:
+            shapes[f"blk.{layer}.ffn_gate_inp"] = (experts, WIDTH)
         norms += [f"blk.{layer}.attn_norm", f"blk.{layer}.ffn_norm"]
-    weights = {name: rng.normal(0, shape[1] ** -0.5, shape) for name, shape in shapes.items()}
+    weights = {name: rng.normal(0, shape[-1] ** -0.5, shape) for name, shape in shapes.items()}
     weights |= {name: rng.uniform(0.5, 1.5, WIDTH) for name in norms}
     return {name: values.astype(np.float32) for name, values in weights.items()}
 
 
-def write_llama(path, weights=None, kind=None):
-    """`kind` quantises the matrices."""
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(256)
-    writer.add_embedding_length(WIDTH)
-    writer.add_block_count(LAYERS)
-    writer.add_feed_forward_length(HIDDEN)
-    writer.add_head_count(HEADS)
-    writer.add_rope_dimension_count(WIDTH // HEADS)
+def describe(writer, width, layers, hidden, heads, context=256):
+    writer.add_context_length(context)
+    writer.add_embedding_length(width)
+    writer.add_block_count(layers)
+    writer.add_feed_forward_length(hidden)
+    writer.add_head_count(heads)
+    writer.add_rope_dimension_count(width // heads)
     writer.add_layer_norm_rms_eps(EPSILON)
     writer.add_tokenizer_model("llama")
     writer.add_token_list(TOKENS)
     writer.add_token_scores([0.0] * len(TOKENS))
     writer.add_token_types([2, 3, 3] + [6] * 256 + [1] * len(WORDS))
-    for name, values in (weights or random_weights()).items():
-        if kind and values.ndim == 2:
+
+
+def write_llama(path, weights=None, kind=None, experts=0, heads=HEADS):
+    """`kind` quantises the matrices."""
+    writer = gguf.GGUFWriter(path, "llama")
+    describe(writer, WIDTH, LAYERS, HIDDEN, heads)
+    if experts:
+        writer.add_expert_count(experts)
+        writer.add_expert_used_count(EXPERTS_USED)
+    for name, values in (weights or random_weights(experts)).items():
+        if kind and values.ndim > 1 and "gate_inp" not in name:
             writer.add_tensor(f"{name}.weight", gguf.quantize(values, kind), raw_dtype=kind)
         else:
             writer.add_tensor(f"{name}.weight", values)
+    return finish(writer, path)
+
+
+def finish(writer, path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -2,7 +2,8 @@
 
 What a revision does is a word of parts joined by `+`. `r7` rounds in the seventh way. `a*5` adds
 fault `a` at five times the rounding, and `kv*5` does so only token by token. `tok` tokenizes
-otherwise, `nan` gives NaN, and the failures of `worlds` are as there.
+otherwise, `nan` gives NaN, and the failures of `worlds` are as there. `ROPE:3` is an error of 0.003
+in that operation, which the logits do not show; under 0.002 it is within the operation's bound.
 """
 
 import zlib
@@ -12,14 +13,16 @@ import numpy as np
 
 from llama_bisect.engine.timeline import Timeline
 from llama_bisect.inputs.model import ModelFile
+from llama_bisect.observations import TensorError
 from llama_bisect.oracles.output.logits import Numbers
+from llama_bisect.oracles.output.operations.findings import Finding, Operations
 from llama_bisect.oracles.output.oracle import OutputOracle
 from llama_bisect.oracles.output.running import Run
 from llama_bisect.oracles.output.tasks import BATCH, STEPS, Answer, Script
 from llama_bisect.settings import Settings
 from support.worlds import FAILURES
 
-ROUNDING, SHAPE = 0.01, (2, 2000)
+ROUNDING, SHAPE, BOUND = 0.01, (2, 2000), 0.002
 
 
 def _pattern(name):
@@ -27,7 +30,7 @@ def _pattern(name):
 
 
 def logits_of(parts, path):
-    way = "+".join(part for part in parts if part.startswith("r"))
+    way = "+".join(part for part in parts if part.startswith("r") or ":" in part)
     logits = _pattern("the model") + _pattern(way) * ROUNDING / 2**0.5
     for name, _, size in (part.partition("*") for part in parts):
         if size and (name != "kv" or path == STEPS):
@@ -54,6 +57,16 @@ class _Runs:
         nan = (BATCH,) if "nan" in parts else ()
         said = Answer(ids, (b"te", b"xt"), Script((1, 2), (5, 6)), steps, bits, (BATCH, STEPS), nan)
         return Run(build, model, task, said, Numbers(self._folder / bits, said.paths, True))
+
+    def compare(self, old, new, is_repeat=False):
+        parts = (part.partition(":") for part in new.build.key.split("+"))
+        errors = {name: float(size) / 1000 for name, _, size in parts if size}
+        findings = []
+        for name, error in sorted(errors.items(), key=lambda item: -item[1]):
+            tensor = TensorError("<b>", 0, name, "f32", ("f32",), error, BOUND)
+            if error > BOUND:
+                findings.append(Finding(tensor, BATCH, frozenset([name]), largest=error))
+        return Operations(tuple(findings), 100, errors)
 
 
 class Outputs(OutputOracle):

@@ -33,15 +33,21 @@ def before_tokenizing(code):
     return "llama.cpp", line, f"    {code}\n{line}"
 
 
-def patch_of(version, edit, folder):
-    """A file that makes one edit to a release's tree."""
-    path, old, new = edit
+def patch_of(version, edits, folder):
+    """A file that makes one edit, or a list of them, to a release's tree."""
+    edits = edits if isinstance(edits, list) else [edits]
     with Lab(repo="pypi") as lab:
-        text = dict(labs.tree_of(lab, version).read([path]))[path].decode()
-    assert old in text
-    sides = text.splitlines(keepends=True), text.replace(old, new, 1).splitlines(keepends=True)
+        files = labs.tree_of(lab, version).read({path for path, _, _ in edits})
+        before = {path: data.decode() for path, data in files}
+    after, lines = dict(before), []
+    for path, old, new in edits:
+        assert old in after[path], old
+        after[path] = after[path].replace(old, new, 1)
+    for path in sorted(before):
+        sides = (texts[path].splitlines(keepends=True) for texts in (before, after))
+        lines += difflib.unified_diff(*sides, f"a/{path}", f"b/{path}")
     patch = folder / "edit.diff"
-    patch.write_text("".join(difflib.unified_diff(*sides, f"a/{path}", f"b/{path}")))
+    patch.write_text("".join(lines))
     return patch
 
 

@@ -158,6 +158,19 @@ def audit(revision: str, **options: Any) -> int:
     return int(bool(result.findings))
 
 
+@takes(BUILDING)
+@cli.command(example="llama-bisect replay operation.npz b8646 b9222@vulkan --repo conda-forge")
+@click.argument("file", type=click.Path(dir_okay=False))
+@click.argument("revisions", nargs=-1, required=True, metavar="REV...")
+def replay(file: str, revisions: tuple[str, ...], **options: Any) -> int:
+    """Compute the operation that --explain saved, with no model.
+
+    Exits 0 if every revision computes it as the culprit's parent did, and else 1.
+    """
+    result = _invoke(options, lambda lab, _: api.replay(lab, file, revisions))
+    return int(any(each.like != "before" for each in result.revisions))
+
+
 def _parse_size(text: str) -> int:
     size = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]?)(i?)b?", text.strip().lower())
     if not size:

@@ -49,8 +49,8 @@ SECTIONS = {
         "--watch": "tokens: ids and pieces (default). vocab: stop tokens and special ids."
         " template: the prompt that the server makes of --chat. output: what a model with weights"
         " computes. It can be repeated.",
-        "--tolerance X": "With --watch output: the divergence to allow; 0 compares bits. Default:"
-        " twice the model's own rounding.",
+        "--tolerance X": "With --watch output: compare only the logits, and allow them this"
+        " divergence; 0 compares bits.",
         "--param KEY=VALUE...": "With --watch output: a model or context parameter of llama.h, or"
         " n_predict.",
     },
@@ -90,7 +90,7 @@ SECTIONS = {
     },
     "Output": {
         "--prefix DIRECTORY": "Install lib/, include/ and bin/ here.",
-        "--explain": "Find the smallest input or the first wrong tensor, and the hunks.",
+        "--explain": "Find the smallest input or the first wrong operation, and the hunks.",
         "--budget": "Builds that --explain may try.",
         "--fail-if-different": "Exit 1 if any case differs, as for a CI.",
         "--report FILE...": "Also write FILE.md or FILE.html.",

@@ -1,17 +1,22 @@
-"""Make or download a full build for the user, to install it or to open its tokenizer."""
+"""Make or download a full build for the user, to install it or to open a model in it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from llama_bindings import Tokenizer
 from llama_bindings.loading import Overrides
+from llama_bindings.parameters import Parameters
 from llama_bisect.commands.subjects import Subject
 from llama_bisect.commands.work import Work
 from llama_bisect.lab import Lab
 from llama_bisect.observations import Needs, Outcome
 from llama_build import Build, InputError, Untestable
 from llama_build.install import install
+
+if TYPE_CHECKING:
+    from llama_bindings import Model, Tensor
 
 
 def build(
@@ -52,23 +57,59 @@ def tokenizer(
 
     Raises `Untestable` if the revision does not build, or crashes on loading the model.
     """
+    settings: dict[str, Any] = {
+        "overrides": overrides or {},
+        "patches": patches,
+        "defines": defines or {},
+    }
+    with Lab(repo=repo, model=model, jobs=jobs, cache=cache, **settings) as lab:
+        return Tokenizer(*_tried(lab, revision, ""), overrides=overrides)
+
+
+def model(
+    name: str | Path,
+    revision: str,
+    *,
+    repo: str | Path | None = None,
+    params: Parameters | None = None,
+    hook: "Callable[[Tensor], object] | None" = None,
+    hook_filter: "Callable[[Tensor], bool] | None" = None,
+    overrides: Overrides | None = None,
+    patches: Sequence[str | Path] = (),
+    defines: Mapping[str, str] | None = None,
+    jobs: int | None = None,
+    cache: str | Path | None = None,
+) -> "Model":
+    """As `tokenizer`, with the weights. `params` and the hooks are those of a `Model`."""
+    from llama_bindings import Model
+
+    settings: dict[str, Any] = {
+        "overrides": overrides or {},
+        "patches": patches,
+        "defines": defines or {},
+    }
+    trial: dict[str, Any] = {
+        "watch": "output",
+        "tolerance": 0,
+        "params": {**(params or {}), "n_predict": 2},
+    }
+    with Lab(repo=repo, model=name, jobs=jobs, cache=cache, **settings, **trial) as lab:
+        file, library = _tried(lab, revision, "a")
+        if Subject.parse(lab, revision).backend == "cpu":
+            params = {"n_gpu_layers": 0, **(params or {})}
+        hooks: dict[str, Any] = {"hook": hook, "hook_filter": hook_filter}
+        return Model(file, library, overrides=overrides, params=params, **hooks)
+
+
+def _tried(lab: Lab, revision: str, text: str) -> tuple[Path, Path]:
+    """The model's file and the library. A child tries them first, since a crash ends the caller."""
     if not isinstance(revision, str):
         raise TypeError(f"a revision is a str, such as 'b9222', not {revision!r}")
-    with Lab(
-        repo=repo,
-        model=model,
-        overrides=overrides or {},
-        patches=patches,
-        defines=defines or {},
-        jobs=jobs,
-        cache=cache,
-    ) as lab:
-        work = Work(lab.resources)
-        job = Subject.parse(lab, revision).job(work.cases([""]))
-        file, _ = lab.resources.model_for(job)  # a wrong name shows before a long build
-        library = build(lab, revision).library
-        # It is loaded in a child first, since a crash here would end the caller.
-        [trial] = work.prepare([job]).observe(job).results
-        if trial.outcome in (Outcome.CRASH, Outcome.TIMEOUT, Outcome.UNTESTABLE):
-            raise Untestable(f"{revision} cannot open {lab.resources.model_name} ({trial.summary})")
-        return Tokenizer(file.path, library, overrides=overrides)
+    work = Work(lab.resources)
+    job = Subject.parse(lab, revision).job(work.cases([text]))
+    file, _ = lab.resources.model_for(job)  # a wrong name shows before a long build
+    library = build(lab, revision).library
+    [trial] = work.prepare([job]).observe(job).results
+    if trial.outcome in (Outcome.CRASH, Outcome.TIMEOUT, Outcome.UNTESTABLE):
+        raise Untestable(f"{revision} cannot open {lab.resources.model_name} ({trial.summary})")
+    return file.path, library

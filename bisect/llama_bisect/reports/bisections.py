@@ -66,12 +66,19 @@ def _departure(found: Departure, whole: bool) -> Iterator[Block]:
     yield Heading(f"The first tensor that departs: {tensor.operation} {place}")
     yield Facts(
         [
+            ("finding", found.statement),
             ("tensor", tensor.name),
             ("types", f"{', '.join(tensor.source_types)} -> {tensor.type}"),
-            ("relative error", f"{tensor.error:.2g}, where rounding gives {tensor.rounding:.2g}"),
+            ("relative error", f"{tensor.error:.2g}, where rounding allows {tensor.rounding:.2g}"),
             ("ids fed", found.path),
         ]
     )
+    if found.saved:
+        yield Paragraph(
+            "That operation is saved. To compute it on any revision, add your --repo to:"
+        )
+        words = ["llama-bisect", "replay", str(found.saved), "REVISION"]
+        yield Code(users_shell().command(words), users_shell().language)
     if found.remark:
         yield Paragraph(f"Note: {found.remark}.")
     if whole and found.layers:

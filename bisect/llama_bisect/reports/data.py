@@ -10,6 +10,7 @@ import llama_bisect.results as results
 from llama_bisect.inputs.cases import Case, Kind, text_fields
 from llama_bisect.observations import Departure, Observation, TensorError
 from llama_bisect.oracles.output.logits import LOGITS, Inference
+from llama_bisect.oracles.output.operations.findings import Finding, Operations
 from llama_bisect.oracles.tokens.facts import PER_TOKEN, VOCABULARY_FACTS, differences
 from llama_bisect.quoting import code_points
 from llama_bisect.reference.client import OWN_ANSWER
@@ -39,6 +40,23 @@ def _number(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
 
+def _tensor(error: TensorError, path: str) -> Data:
+    return {**asdict(error), "error": _number(error.error), "path": path}
+
+
+def _operation(finding: Finding) -> Data:
+    return {
+        **_tensor(finding.tensor, finding.path),
+        "statement": finding.statement(),
+        "layers": list(finding.layers),
+        "parameters": {name: [old, new] for name, old, new in finding.changes},
+    }
+
+
+def _operations(found: Operations) -> Data:
+    return {"compared": found.compared, "findings": list(map(_operation, found.findings))}
+
+
 def _inference(inference: Inference) -> Data:
     taken = [step[0] for step in inference.steps]
     return {
@@ -47,6 +65,7 @@ def _inference(inference: Inference) -> Data:
         "divergences": {path: _number(value) for path, value in inference.divergences.items()},
         "generated": _text(b"".join(token.piece for token in taken)),
         "generated_ids": [token.id for token in taken],
+        "operations": inference.operations and _operations(inference.operations),
     }
 
 
@@ -97,12 +116,13 @@ def _column(column: results.Column, with_results: bool = True) -> Data:
 
 
 def _departure(found: Departure | None) -> Data:
-    def tensor(error: TensorError) -> Data:
-        return {**asdict(error), "error": _number(error.error), "path": found and found.path}
-
     if not found or not found.first:
-        return {"tensor": None, "layers": []}
-    return {"tensor": tensor(found.first), "layers": list(map(tensor, found.layers))}
+        return {"tensor": None, "layers": [], "saved_operation": None}
+    return {
+        "tensor": _tensor(found.first, found.path),
+        "layers": [_tensor(last, found.path) for last in found.layers],
+        "saved_operation": found.saved and str(found.saved),
+    }
 
 
 def _explanation(found: results.Explanation) -> Data:
@@ -150,6 +170,11 @@ def _finding(finding: results.Finding) -> Data:
     }
 
 
+def _replayed(each: results.Replayed) -> Data:
+    errors = {name: it and _number(it) for name, it in _copied(each, "before after").items()}
+    return {**_copied(each, "name like failure"), **errors}
+
+
 def _body(result: results.Result) -> Data:
     if isinstance(result, results.Bisection):
         culprits = (i for i, change in enumerate(result.changes) if change is result.culprit)
@@ -168,6 +193,8 @@ def _body(result: results.Result) -> Data:
             "build": result.level,
             **_copied(result, "cases mismatches unexplained model commit"),
         }
+    if isinstance(result, results.Replay):
+        return {"finding": result.finding, "revisions": list(map(_replayed, result.revisions))}
     assert isinstance(result, results.Comparison)
     cases, columns = list(map(_case, result.cases)), list(map(_column, result.columns))
     if isinstance(result, results.Tokenization):

@@ -10,7 +10,7 @@ from llama_bisect.reports.bisections import bisection_page, bug_form
 from llama_bisect.reports.document import Block, Code, Facts, Heading, Paragraph, Table
 from llama_bisect.reports.markdown import to_markdown
 from llama_bisect.reports.privacy import made_public
-from llama_bisect.results import Audit, Bisection, Check, Comparison, Finding, Result
+from llama_bisect.results import Audit, Bisection, Check, Comparison, Finding, Replay, Result
 from llama_build import InputError
 from llama_build.system.shells import users_shell
 
@@ -88,6 +88,18 @@ def _comparison(result: Comparison) -> Iterator[Block]:
         yield Paragraph("; ".join(f"{column.name}: {column.probe.level} build" for column in built))
 
 
+def _replay(result: Replay) -> Iterator[Block]:
+    facts = [("saved for", result.finding)] if result.finding else []
+    for each in result.revisions:
+        if each.before is None or each.after is None:
+            facts.append((each.name, each.failure))
+            continue
+        verdict = "like neither output" if each.like == "neither" else f"as {each.like} the commit"
+        errors = f"{each.before:.2g} against before, {each.after:.2g} against after"
+        facts.append((each.name, f"{verdict}: relative error {errors}"))
+    yield Facts(facts)
+
+
 def page(result: Result, whole: bool) -> list[Block]:
     """Turn a result into blocks. `whole` adds what a file has room for and a terminal has not."""
     blocks: list[Block] = []
@@ -97,6 +109,8 @@ def page(result: Result, whole: bool) -> list[Block]:
         blocks += _audit(result, whole)
     elif isinstance(result, Comparison):
         blocks += _comparison(result)
+    elif isinstance(result, Replay):
+        blocks += _replay(result)
     if not result.proven and not isinstance(result, Bisection):  # whose message says so
         blocks.append(Paragraph("This is not proven: it rests on lean builds.", strong=True))
     blocks += [Paragraph(f"Note: {note}.") for note in result.notes]

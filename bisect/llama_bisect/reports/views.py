@@ -10,6 +10,7 @@ from llama_bisect.aspects import DECODED, EXIT_STATUS, FAILURE, IDS, OUTPUT, PRO
 from llama_bisect.inputs.cases import Case, Kind
 from llama_bisect.observations import Observation
 from llama_bisect.oracles.output.logits import LOGITS, Candidate, Inference
+from llama_bisect.oracles.output.operations.findings import Operations, short_number
 from llama_bisect.oracles.tokens import facts as vocabulary
 from llama_bisect.quoting import counted, printable, quoted, visible
 from llama_bisect.reports.align import Alignment
@@ -20,7 +21,7 @@ Sides = Sequence[tuple[str, Observation]]
 """One case as several named sides saw it."""
 Inferences = Sequence[tuple[str, Inference]]
 
-_MOST_CASES, _MOST_IDS = 20, 100
+_MOST_CASES, _MOST_IDS, _MOST_FINDINGS = 20, 100, 5
 _MOST_ROWS = 200  # a GitHub issue holds 65,536 characters
 _LINES_OF_A_DIFF, _LINES_OF_A_LOG, _LINES_OF_A_SAMPLE = 120, 15, 12
 _LONGEST_LINE, _LONGEST_GENERATION = 400, 600
@@ -69,11 +70,33 @@ def _vocabularies(sides: Sides) -> Iterator[Block]:
     yield Facts(lines)
 
 
-def _standing(inference: Inference) -> str:
-    if inference.agreement == "identical":
-        return inference.summary
-    paths = ", ".join(f"{value:.2g} {path}" for path, value in inference.divergences.items())
-    return f"{inference.agreement}: divergence {paths}"
+def _agreement(operations: Operations) -> str:
+    words = f"{counted(operations.compared, 'operation')} agree within their bounds"
+    if not (loosest := operations.loosest):
+        return words
+    error, bound = map(short_number, (loosest.tensor.error, loosest.tensor.rounding))
+    return f"{words}; the nearest is {loosest.tensor.operation}, with {error} of {bound}"
+
+
+def _standing(name: str, own: Inference, first: Inference) -> Iterator[tuple[str, str]]:
+    """`first` is the first side that is shown, which tells what an error was before."""
+    operations, earlier = own.operations, first.operations if first is not own else None
+    paths = ", ".join(f"{value:.2g} {path}" for path, value in own.divergences.items())
+    if own.agreement == "identical":
+        yield name, own.summary
+    elif not operations or not (findings := operations.distinct):
+        yield name, f"{own.agreement}: divergence {paths}"
+        if operations:
+            yield f"{name}, inside", _agreement(operations)
+    else:
+        for finding in findings[:_MOST_FINDINGS]:
+            was = earlier.error_at(finding) if earlier else None
+            yield name, f"different: {finding.statement(was)}"
+        if more := findings[_MOST_FINDINGS:]:
+            yield name, f"and {counted(len(more), 'other operation')}, which --json lists"
+        verdict = "within the allowance, so it may be harmless"
+        verdict = verdict if own.is_within_the_allowance else "beyond the allowance"
+        yield f"{name}, effect", f"divergence {paths}: {verdict}"
 
 
 def _text(steps: Sequence[Sequence[Candidate]]) -> str:
@@ -101,7 +124,8 @@ def _outputs(case: Case, sides: Sides) -> Iterator[Block]:
     named = [(name, inference) for name, seen in sides if (inference := seen.get(LOGITS))]
     facts = [("input", quoted(case.text))]
     for name, seen in sides:
-        facts.append((name, _standing(own) if (own := seen.get(LOGITS)) else seen.summary))
+        own = seen.get(LOGITS)
+        facts += _standing(name, own, named[0][1]) if own else [(name, seen.summary)]
     if named:
         widest = max((inference for _, inference in named), key=lambda seen: seen.allowance)
         facts.append(("allowance", widest.allowance_in_words))

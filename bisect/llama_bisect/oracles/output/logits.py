@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from llama_bisect.aspects import Aspect
+from llama_bisect.oracles.output.operations.findings import Operations
 
 MARGIN = 2
 """The allowance, in units of the model's own rounding. Harmless changes measure up to 1.3."""
@@ -61,6 +62,8 @@ class Inference:
     """The likeliest tokens at each step of its own generation. The first was taken."""
     vector: tuple[float, ...] = ()
     """The start of an embedding."""
+    operations: Operations | None = None
+    why_no_operations: str = ""
 
     @property
     def divergence(self) -> float:
@@ -70,13 +73,20 @@ class Inference:
     def agreement(self) -> str:
         if self.numbers == self.baseline:
             return "identical"
-        return "rounding" if self.allowance and self.divergence <= self.allowance else "different"
+        has_findings = self.operations and self.operations.findings
+        return "rounding" if self.is_within_the_allowance and not has_findings else "different"
+
+    @property
+    def is_within_the_allowance(self) -> bool:
+        return bool(self.allowance) and self.divergence <= self.allowance
 
     @property
     def summary(self) -> str:
         if self.numbers == self.baseline:
             return f"identical to {self.baseline_name}"
-        verdict = "within" if self.agreement == "rounding" else "beyond"
+        if self.operations and self.operations.findings:
+            return self.operations.findings[0].statement()
+        verdict = "within" if self.is_within_the_allowance else "beyond"
         return f"divergence {self.divergence:.2g}, {verdict} the allowance"
 
     @property

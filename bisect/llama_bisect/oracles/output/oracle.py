@@ -12,16 +12,17 @@ from llama_bisect.observations import Departure, Job, Needs, Observation, Outcom
 from llama_bisect.oracles.base import Description, Oracle, case_options
 from llama_bisect.oracles.output import models
 from llama_bisect.oracles.output.logits import LOGITS, MARGIN, Candidate, Inference, divergences
+from llama_bisect.oracles.output.operations.findings import FUSED, OPERATIONS, Operations
 from llama_bisect.oracles.output.reproduction import upstream_command
 from llama_bisect.oracles.output.rounding import measure_rounding
 from llama_bisect.oracles.output.running import Run, Runs, WrongInput, threads_on
-from llama_bisect.oracles.output.tasks import BATCH, Task
+from llama_bisect.oracles.output.tasks import Task
 from llama_build import Build, InputError, upstream
 
 _DEFAULT_PROMPT = "Once upon a time, in a land far away, there lived a young engineer who"
 _LONGEST_PROMPT = 1 << 20
 _ALL_LAYERS = 999
-_RUN: Key[Run] = Key("run")
+RUN: Key[Run] = Key("run")
 
 
 class OutputOracle(Oracle):
@@ -59,7 +60,7 @@ class OutputOracle(Oracle):
         results, is_recalled = [], False
         for case in job.cases:
             task = self._task(build, needs.model, case)
-            baseline = job.baselines[case].get(_RUN) if case in job.baselines else None
+            baseline = job.baselines[case].get(RUN) if case in job.baselines else None
             if baseline:
                 script = baseline.answer.script
                 task = replace(task, script=script, to_generate=len(script.generated))
@@ -73,9 +74,15 @@ class OutputOracle(Oracle):
             if isinstance(run, Run):
                 is_recalled |= run.is_recalled
                 run = replace(run, name=job.name)
-                run = self._against(baseline or run, run)
+                run = self._against(baseline or run, run, job.is_repeat)
             results.append(run)
-        return Probe(tuple(results), build.level, is_recalled=is_recalled)
+        notes = [
+            f"the operations were not compared ({it.why_no_operations}), so a fault shows only if"
+            f" it moves the output by more than the allowance of {it.allowance:.2g}"
+            for seen in results
+            if (it := seen.get(LOGITS)) and it.why_no_operations
+        ]
+        return Probe(tuple(results), build.level, tuple(notes[:1]), is_recalled=is_recalled)
 
     def _task(self, build: Build, model: ModelFile, case: Case) -> Task:
         cores = self.resources.provider.run_beside(build, partial(threads_on, self.resources.host))
@@ -83,10 +90,10 @@ class OutputOracle(Oracle):
         defaults = {"n_gpu_layers": layers, "n_threads": cores, "n_threads_batch": cores}
         return models.task_for(case, model, self.settings, defaults)
 
-    def _against(self, baseline: Run, run: Run) -> Observation:
+    def _against(self, baseline: Run, run: Run, is_repeat: bool) -> Observation:
         answer = run.answer
         if answer.not_finite:
-            return Observation(Outcome.NAN, {_RUN: run}, detail=" and ".join(answer.not_finite))
+            return Observation(Outcome.NAN, {RUN: run}, detail=" and ".join(answer.not_finite))
         rounding, allowance = None, self.settings.tolerance
         if allowance is None:
             rope_base = models.rope_base(baseline.model, self.settings)
@@ -96,9 +103,31 @@ class OutputOracle(Oracle):
         steps = tuple(tuple(Candidate(*token) for token in step) for step in answer.steps)
         against = baseline.numbers, baseline.name, apart, allowance, rounding
         inference = Inference(run.numbers, *against, steps, answer.vector)
-        values: dict[Key[Any], Any] = {LOGITS: inference, IDS: answer.ids, _RUN: run}
+        if self.settings.tolerance is None:
+            compared = self._operations(baseline, run, is_repeat)
+            if isinstance(compared, Operations):
+                inference = replace(inference, operations=compared)
+            else:
+                inference = replace(
+                    inference, why_no_operations=compared.detail or compared.summary
+                )
+        values: dict[Key[Any], Any] = {LOGITS: inference, IDS: answer.ids, RUN: run}
         values[Key(PIECES.name)] = answer.pieces  # they are shown here, and --watch tokens compares
+        if inference.operations:
+            values[OPERATIONS] = inference.operations
         return Observation(Outcome.OK, values, summary=inference.summary)
+
+    def _operations(self, baseline: Run, run: Run, is_repeat: bool) -> Operations | Observation:
+        if run.numbers == baseline.numbers:  # a difference that outlives its block would show here
+            return Operations()
+        compared = self.runs.compare(baseline, run, is_repeat)
+        if isinstance(compared, Operations) and any(
+            finding.tensor.operation == FUSED for finding in compared.findings
+        ):
+            own = self.runs.compare(baseline, baseline)  # it may have the same fault of fusion
+            if isinstance(own, Operations):
+                return replace(compared, findings=tuple(compared.not_in(own)))
+        return compared
 
     def describe(self, reached: frozenset[str] | None) -> Description:
         likely = [upstream.INFERENCE, upstream.backend_files(self.settings.backend)]
@@ -107,12 +136,12 @@ class OutputOracle(Oracle):
         else:
             likely.append(upstream.CONVERTER)
         advice = "try the report's own prompt and settings (--param)"
-        if self.settings.tolerance is None:
-            advice += ", an f16 model, in which rounding hides far less, or --tolerance 0"
+        operations = ", and each operation on the way" if self.settings.tolerance is None else ""
         return Description(
             topic="generated text",
             watched="the prompt's ids, and its embedding or the logits for it and for"
-            f" {models.to_generate(self.settings)} more tokens, in a batch and one by one",
+            f" {models.to_generate(self.settings)} more tokens, in a batch and one by one"
+            + operations,
             unwatched=[
                 *("other inputs", "later tokens", "sampling", "stop tokens", "chat templates"),
                 *("several sequences at once", "a reused cache", "the programs' own defaults"),
@@ -130,21 +159,17 @@ class OutputOracle(Oracle):
             words += ["--tolerance", f"{self.settings.tolerance:g}"]
         for name, value in self.settings.params.items():
             words += ["--param", f"{name}={str(value).lower()}"]
-        model, run = str(self.settings.model or "CONVERTED.gguf"), seen.get(_RUN)
+        model, run = str(self.settings.model or "CONVERTED.gguf"), seen.get(RUN)
         theirs = run and upstream_command(model, case, run.task, len(run.answer.script.prompt))
         return [*words, *case_options(case)], theirs or ""
 
     def departure(self, before: Observation, after: Observation) -> Departure | None:
         from llama_bisect.oracles.output.departure import find_departure
 
-        old, new = before.get(_RUN), after.get(_RUN)
-        if not old or not new or (before.ids != after.ids and before.agrees(after, LOGITS)):
+        old, new = before.get(RUN), after.get(RUN)
+        if not old or not new:
             return None
-        if before.ok and after.ok:
-            by_path = divergences(old.numbers, new.numbers)
-            # A fault in the prompt's batch spoils the steps too, so the batch comes first.
-            is_in_batch = by_path[BATCH] > max(by_path.values()) / 2
-            path = BATCH if is_in_batch else max(by_path, key=by_path.__getitem__)
-        else:
-            path = (old.answer.not_finite or new.answer.not_finite)[0]
-        return find_departure(self.runs, old, new, path, is_exact=self.settings.tolerance == 0)
+        are_alike = all(before.agrees(after, it) is not False for it in (LOGITS, OPERATIONS))
+        if before.ids != after.ids and before.ok and after.ok and are_alike:
+            return None
+        return find_departure(self.runs, old, new)

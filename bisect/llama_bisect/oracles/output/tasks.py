@@ -6,6 +6,8 @@ from llama_bisect.inputs.settings import Value
 
 BATCH, STEPS = "in a batch", "token by token"
 """The ways of feeding ids. Backends have different kernels for them."""
+INDEX, VALUES = "index", "values"
+"""The files of a recording."""
 
 
 @dataclass(frozen=True)
@@ -15,15 +17,6 @@ class Noise:
     with_floats: float
     with_quantised: float
     """Where the weights are quantised."""
-
-
-@dataclass(frozen=True)
-class Trace:
-    """Record the tensors of one way of feeding, and not the output."""
-
-    path: str
-    only_layers: bool
-    """Look only at each layer's result, which lets a backend fuse the operations within."""
 
 
 @dataclass(frozen=True)
@@ -50,12 +43,11 @@ class Task:
     noise: Noise | None = None
     rope_base: float | None = None
     """The model's own, to be changed by a hair where there is no hook for noise."""
-    trace: Trace | None = None
 
 
 @dataclass(frozen=True)
 class Answer:
-    """The numbers go into files beside it: PATH.npy for each way of feeding, or a trace."""
+    """The numbers go into files beside it: PATH.npy for each way of feeding."""
 
     ids: tuple[int, ...]
     pieces: tuple[bytes, ...]

@@ -1,0 +1,222 @@
+"""The child that records a baseline's operations, or compares a revision's with a recording."""
+
+import hashlib
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from llama_bindings import Tensor, UnsupportedError
+from llama_bindings.operation import Operation
+from llama_bisect.inputs.gguf_metadata import Weight, read_weights
+from llama_bisect.oracles.output.divergence import Numbers
+from llama_bisect.oracles.output.opening import NUMBERS, open_model, serve_a_model
+from llama_bisect.oracles.output.operations.bounds import Bounds
+from llama_bisect.oracles.output.operations.findings import SAVED, Finding, Operations
+from llama_bisect.oracles.output.operations.forcing import Forcing, Kernel
+from llama_bisect.oracles.output.operations.fusion import Fusing
+from llama_bisect.oracles.output.operations.graph import does_work
+from llama_bisect.oracles.output.operations.recording import (
+    MOST_BYTES,
+    Feed,
+    Recorder,
+    Recording,
+)
+from llama_bisect.oracles.output.operations.saved import Saved, operation_of
+from llama_bisect.oracles.output.tasks import BATCH, STEPS, VALUES, Task
+
+_MOST_IDS = 4096
+_MOST_KEPT = 128  # tokens of a batch
+_STEPS = 2
+_MOST_PASSES = 4
+_ROOM = 0.8  # of a recording's bytes; the rest is for tensors that grow faster than the tokens
+
+
+class _Pass(Protocol):
+    def start(self, feed: Feed) -> None: ...
+    def wants(self, tensor: Tensor) -> bool: ...
+    def see(self, tensor: Tensor) -> None: ...
+    def finish(self, output: Numbers | None) -> None: ...
+
+
+class _Weighing:
+    """Adds up the bytes of the tensors, and computes them undisturbed."""
+
+    size = 0
+
+    def start(self, feed: Feed) -> None:
+        pass
+
+    def wants(self, tensor: Tensor) -> bool:
+        if does_work(tensor) and tensor.base is tensor:
+            self.size += 4 * math.prod(tensor.shape)
+        return False
+
+    def see(self, tensor: Tensor) -> None:
+        pass
+
+    def finish(self, output: Numbers | None) -> None:
+        self.size += 0 if output is None else output.nbytes
+
+
+class _Saving(Forcing):
+    def __init__(
+        self, recording: Recording, bounds: Bounds, wanted: Finding, weights: dict[str, Weight]
+    ) -> None:
+        super().__init__(recording, bounds)
+        self._wanted, self._weights = wanted, weights
+        self._operation: Operation | None = None
+
+    def wants(self, tensor: Tensor) -> bool:
+        is_wanted = super().wants(tensor)
+        if self.node and self.node.index == self._wanted.index:
+            self._operation = operation_of(tensor, self._weights)
+        return is_wanted
+
+    def see(self, tensor: Tensor) -> None:
+        if self._operation and (after := self._feed.read(tensor)) is not None:
+            assert self._wanted.twin is not None
+            before, rows = self._recording.values(self._wanted.twin), self._feed.rows(after.shape)
+            outputs = before.reshape(rows, -1), after.reshape(rows, -1)
+            Saved(self._operation, *outputs, self._wanted.statement()).write(NUMBERS / SAVED)
+            self._operation = None
+        super().see(tensor)
+
+
+class _Runner:
+    def __init__(self, task: Task, model: str, library: str) -> None:
+        assert task.script
+        self._task, self._script = task, task.script
+        self._pass: _Pass = _Weighing()
+        self._model = open_model(
+            task,
+            task.script.prompt,
+            model,
+            library,
+            hook=lambda tensor: self._pass.see(tensor),
+            hook_filter=lambda tensor: self._pass.wants(tensor),
+        )
+
+    def run(self, each: _Pass, feeds: Sequence[Feed]) -> None:
+        self._pass, model = each, self._model
+        model.reset()
+        for feed in feeds:
+            if len(feed.ids) > model.graph_size:
+                raise UnsupportedError("it computes fewer ids at once than the baseline does")
+            each.start(feed)
+            output = None
+            if feed.is_for_the_encoder:
+                model.encode(feed.ids)
+            elif self._task.to_generate:
+                output = model.evaluate(feed.ids, last=feed.outputs)
+            else:
+                output = np.atleast_2d(model.embed(feed.ids))[-feed.kept :]
+            each.finish(output)
+
+    def plan(self) -> list[Feed]:
+        """The ids in batches and then a few one by one, with as many tokens kept as fit."""
+        prompt, model, size = self._script.prompt, self._model, self._model.graph_size
+        feeds, ids = [], prompt + self._script.generated[:-1]
+        if model.is_encoder_decoder and self._task.to_generate:
+            feeds.append(Feed(prompt, 1, BATCH, is_for_the_encoder=True))
+            ids = (model.encode(prompt[:1]), *self._script.generated[:-1])
+        weighing = _Weighing()
+        self.run(
+            weighing, [*(replace(it, ids=it.ids[:1]) for it in feeds), Feed(ids[:1], 1, BATCH)]
+        )
+        room = max(1, int(_ROOM * MOST_BYTES / max(1, weighing.size)) - _STEPS)
+
+        steps = min(_STEPS, len(ids) - 1) if self._task.to_generate else 0
+        count = min(len(ids) - steps, _MOST_IDS, room * size)
+        feeds += [Feed(ids[at : min(at + size, count)], 1, BATCH) for at in range(0, count, size)]
+        kept = max(1, min(_MOST_KEPT, room // len(feeds)))
+        feeds = [replace(feed, kept=min(kept, len(feed.ids))) for feed in feeds]
+        return feeds + [Feed((token,), 1, STEPS) for token in ids[count : count + steps]]
+
+
+def _weights(files: list[Path]) -> dict[str, Weight]:
+    return {name: weight for path in files for name, weight in read_weights(path).items()}
+
+
+def _record(runner: _Runner, files: list[Path]) -> str:
+    """Returns the recording's digest."""
+    from llama_bisect.oracles.output.operations.textbook import Textbook  # gguf is slow to import
+
+    with (NUMBERS / VALUES).open("wb") as values:
+        recorder = Recorder(values, Textbook(_weights(files)).result)
+        runner.run(recorder, runner.plan())
+    recorder.save(NUMBERS)
+    return _digest()
+
+
+def _digest() -> str:
+    total = hashlib.sha256()
+    for path in sorted(NUMBERS.iterdir()):
+        with path.open("rb") as file:
+            total.update(hashlib.file_digest(file, "sha256").digest())
+    return total.hexdigest()[:32]
+
+
+def _compare(runner: _Runner, recording: Recording, bounds: Bounds) -> Operations:
+    """A difference hides others up to the end of its block, so the next pass overwrites it."""
+    feeds = recording.index.feeds
+    first = latest = Forcing(recording, bounds)
+    findings: list[Finding] = []
+    faulty: set[Kernel] = set()
+    for _ in range(_MOST_PASSES):
+        runner.run(latest, feeds)
+        findings += latest.findings.values()
+        kernels = latest.residuals.items()
+        more = {kernel for kernel, sums in kernels if sums.has_a_fault(bounds.in_half_precision)}
+        if not latest.findings and not more:
+            break
+        faulty = faulty | more
+        known = {place for finding in findings for place in finding.places}
+        latest = Forcing(recording, bounds, known, faulty)
+    runner.run(fusing := Fusing(recording, first.ends), feeds)
+    grouped = sorted(_grouped(findings) + fusing.findings, key=lambda it: -it.effect)
+    rounding = first.largest, first.first_to_differ, first.loosest
+    return Operations(tuple(grouped), first.compared, *rounding, tuple(first.layers.values()))
+
+
+def _grouped(findings: list[Finding]) -> list[Finding]:
+    """One for each place and way of feeding: the first, with the layers of its kind."""
+    groups: dict[object, list[Finding]] = {}
+    layers: defaultdict[object, set[int]] = defaultdict(set)
+    for finding in sorted(findings, key=lambda it: it.index):
+        if finding.tensor.layer is not None:
+            layers[finding.kind].add(finding.tensor.layer)
+        groups.setdefault((finding.places, finding.path), []).append(finding)
+    return [
+        replace(
+            group[0],
+            layers=tuple(sorted(layers[group[0].kind])),
+            effect=max(it.effect for it in group),
+            largest=max(it.tensor.error for it in group),
+        )
+        for group in groups.values()
+    ]
+
+
+def _answer(request: dict[str, Any]) -> object:
+    runner = _Runner(request["task"], request["model"], request["library"])
+    NUMBERS.mkdir()
+    if not (against := request["against"]):
+        return _record(runner, request["files"])
+    index, values = against.files
+    with values.open("rb") as file:
+        recording, bounds = Recording(index, file), Bounds(request["has_a_gpu"])
+        compared = _compare(runner, recording, bounds)
+        if not request["saves"] or not (first := compared.first) or not first.is_one_operation:
+            return compared
+        saving = _Saving(recording, bounds, first, _weights(request["files"]))
+        runner.run(saving, recording.index.feeds)
+        return replace(compared, saved=_digest())
+
+
+if __name__ == "__main__":
+    serve_a_model(_answer)
