@@ -16,6 +16,8 @@ sys.path.append(str(Path(__file__).parent.parent / "tests"))  # for the inputs t
 import bindings_speed
 import bisect_speed
 import cluster_speed
+import mutations
+import recordings
 import scaling
 import sensitivity
 import under_noise
@@ -52,6 +54,8 @@ MEASUREMENTS = {
     "bindings": bindings_speed.measure,
     "scaling": scaling.measure,
     "sensitivity": sensitivity.measure,
+    "mutations": mutations.measure,
+    "recordings": recordings.measure,
     "noise": under_noise.measure,
 }
 # For each job, the baseline's measurement: one step's, or for `kept` a whole bisect's.
