@@ -1,6 +1,5 @@
 """The child that runs a model. It writes one record, and its numbers into `numbers/`."""
 
-import hashlib
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -10,21 +9,27 @@ import numpy as np
 from llama_bindings import Tensor, Tokenizer
 from llama_bindings.model import Floats
 from llama_bisect.oracles.output.divergence import log_probabilities
-from llama_bisect.oracles.output.opening import NUMBERS, open_model, serve_a_model
+from llama_bisect.oracles.output.opening import (
+    NUMBERS,
+    digest_of_numbers,
+    open_model,
+    serve_a_model,
+)
+from llama_bisect.oracles.output.operations.bounds import FLOATS
+from llama_bisect.oracles.output.operations.graph import PRODUCTS, outermost_axis
 from llama_bisect.oracles.output.tasks import BATCH, STEPS, Answer, Script, Task
 from llama_build.system.limits import peak_bytes
 
 _PROMPT_ROWS = 32  # a row of logits can take a megabyte, so only a prompt's end is kept
 _CANDIDATES = 5
 _SHOWN = 6  # of an embedding's numbers
-_FLOATS = ("f32", "f16", "bf16")
 _AT_ONCE = 16 << 20  # bytes; the scores of attention can take gigabytes
 # Rounding now and then flips a choice of experts. This much makes sure that the measured one does.
 _ROUTER_NOISE = 2**-4
 
 
 def _is_product(tensor: Tensor) -> bool:
-    return tensor.operation in ("MUL_MAT", "MUL_MAT_ID") and tensor.type == "f32"
+    return tensor.operation in PRODUCTS and tensor.type == "f32"
 
 
 class _Run:
@@ -46,9 +51,9 @@ class _Run:
     def _add_noise(self, tensor: Tensor) -> None:
         noise, weight = self._task.noise, tensor.sources[0]
         assert noise and weight
-        size = noise.with_floats if weight.type in _FLOATS else noise.with_quantised
+        size = noise.with_floats if weight.type in FLOATS else noise.with_quantised
         size = _ROUTER_NOISE if "ffn_gate_inp." in weight.name else size
-        axis = next((axis for axis, extent in enumerate(tensor.shape) if extent != 1), 0)
+        axis = outermost_axis(tensor.shape)
         extent, step = tensor.shape[axis], max(1, _AT_ONCE // max(1, tensor.strides[axis]))
         for start in range(0, extent, step):
             part = tensor.part(start, min(step, extent - start), axis)
@@ -123,11 +128,9 @@ class _Run:
 
     def _save(self, numbers: dict[str, Floats]) -> str:
         NUMBERS.mkdir()
-        total = hashlib.sha256()
-        for path, rows in sorted(numbers.items()):
+        for path, rows in numbers.items():
             np.save(NUMBERS / f"{path}.npy", rows)
-            total.update((NUMBERS / f"{path}.npy").read_bytes())
-        return total.hexdigest()[:32]
+        return digest_of_numbers()
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """What the children that run a model share: opening it for a task, and answering."""
 
+import hashlib
 import logging
 import sys
 from collections.abc import Callable, Sequence
@@ -40,6 +41,14 @@ def open_model(
     return Model(
         model, library, overrides=task.overrides, params=params, hook=hook, hook_filter=hook_filter
     )
+
+
+def digest_of_numbers() -> str:
+    total = hashlib.sha256()
+    for path in sorted(NUMBERS.iterdir()):
+        with path.open("rb") as file:
+            total.update(hashlib.file_digest(file, "sha256").digest())
+    return total.hexdigest()[:32]
 
 
 def serve_a_model(answer: Callable[[dict[str, Any]], object]) -> None:

@@ -1,6 +1,5 @@
 """The child that records a baseline's operations, or compares a revision's with a recording."""
 
-import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,7 +13,12 @@ from llama_bindings import Tensor, UnsupportedError
 from llama_bindings.operation import Operation
 from llama_bisect.inputs.gguf_metadata import Weight, read_weights
 from llama_bisect.oracles.output.divergence import Numbers
-from llama_bisect.oracles.output.opening import NUMBERS, open_model, serve_a_model
+from llama_bisect.oracles.output.opening import (
+    NUMBERS,
+    digest_of_numbers,
+    open_model,
+    serve_a_model,
+)
 from llama_bisect.oracles.output.operations.bounds import Bounds
 from llama_bisect.oracles.output.operations.findings import SAVED, Finding, Operations
 from llama_bisect.oracles.output.operations.forcing import Forcing, Kernel
@@ -150,15 +154,7 @@ def _record(runner: _Runner, files: list[Path]) -> str:
         recorder = Recorder(values, Textbook(_weights(files)).result)
         runner.run(recorder, runner.plan())
     recorder.save(NUMBERS)
-    return _digest()
-
-
-def _digest() -> str:
-    total = hashlib.sha256()
-    for path in sorted(NUMBERS.iterdir()):
-        with path.open("rb") as file:
-            total.update(hashlib.file_digest(file, "sha256").digest())
-    return total.hexdigest()[:32]
+    return digest_of_numbers()
 
 
 def _compare(runner: _Runner, recording: Recording, bounds: Bounds) -> Operations:
@@ -215,7 +211,7 @@ def _answer(request: dict[str, Any]) -> object:
             return compared
         saving = _Saving(recording, bounds, first, _weights(request["files"]))
         runner.run(saving, recording.index.feeds)
-        return replace(compared, saved=_digest())
+        return replace(compared, saved=digest_of_numbers())
 
 
 if __name__ == "__main__":

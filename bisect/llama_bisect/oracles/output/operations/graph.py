@@ -79,6 +79,10 @@ def does_work(tensor: Tensor) -> bool:
     return tensor.operation not in _NO_WORK and all(tensor.shape)
 
 
+def outermost_axis(shape: tuple[int, ...]) -> int:
+    return next((axis for axis, extent in enumerate(shape) if extent != 1), 0)
+
+
 def weight_name(tensor: Tensor) -> str:
     """The name of the weight that a tensor is, or is a view or a copy of. Else it is empty."""
     base = tensor.base

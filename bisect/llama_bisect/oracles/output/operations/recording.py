@@ -16,7 +16,7 @@ import numpy as np
 
 from llama_bindings import Tensor
 from llama_bisect.oracles.output.divergence import Numbers
-from llama_bisect.oracles.output.operations.graph import Node, Walker, does_work
+from llama_bisect.oracles.output.operations.graph import Node, Walker, does_work, outermost_axis
 from llama_bisect.oracles.output.operations.precision import Exact
 from llama_bisect.oracles.output.tasks import INDEX
 
@@ -40,7 +40,7 @@ class Feed:
 
     def _axis(self, shape: tuple[int, ...]) -> int | None:
         """Results are nearly always laid out token by token."""
-        axis = next((axis for axis, extent in enumerate(shape) if extent != 1), 0)
+        axis = outermost_axis(shape)
         return axis if shape[axis] == len(self.ids) else None
 
     @property
