@@ -128,7 +128,9 @@ def test_a_real_server_is_compared_and_leaves_no_process(tiny_llama, tmp_path):
     )
     assert done.json["status"] == "no-change"
     assert "length" in done.json["endpoints"][0]["results"][0]["output"]
-    assert not any(str(model) in it.info["cmdline"] for it in psutil.process_iter(["cmdline"]))
+    # Any process of the machine may end while it is read, and then has no command line.
+    lines = [it.info["cmdline"] for it in psutil.process_iter(["cmdline"], ad_value=[])]
+    assert not any(str(model) in line for line in lines)
 
 
 def test_memory_is_the_servers(standin, fault):
