@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -48,6 +50,27 @@ def test_an_unfinished_entry_does_not_count(tmp_path):
             cache.ensure("things", "a", fail)
         assert cache.get("things", "a") is None
         assert fill(cache, "a").facts == 1000
+
+
+def test_bytecode_that_python_writes_anew_is_no_damage(tmp_path):
+    bytecode = f"__pycache__/package.{sys.implementation.cache_tag}.pyc"
+
+    def install(folder):
+        (folder / "package.py").write_text("answer = 42")
+        (folder / bytecode).parent.mkdir()
+        (folder / bytecode).write_bytes(b"stale")
+
+    def is_kept():
+        with closing(Cache(tmp_path)) as cache:
+            return bool(cache.get("environments", "a"))
+
+    with closing(Cache(tmp_path)) as cache:
+        folder = cache.ensure("environments", "a", install).path
+    subprocess.run([sys.executable, "-E", "-c", "import package"], cwd=folder, check=True)
+    assert (folder / bytecode).read_bytes() != b"stale"
+    assert is_kept()
+    (folder / "package.py").write_text("answer = 41")
+    assert not is_kept()
 
 
 def test_the_command_shows_limits_and_clears_only_what_is_ours(tmp_path):

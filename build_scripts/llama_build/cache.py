@@ -153,9 +153,9 @@ class Cache:
 
     def put(self, kind: str, key: str, folder: Path, facts: Any, *, growing: bool = False) -> Entry:
         """Move a scratch folder into the cache. The files of a `growing` entry are not checked."""
-        files = (
-            {} if growing else {str(f.relative_to(folder)): _checksum(f) for f in _files(folder)}
-        )
+        # Python writes its bytecode anew whenever that is stale, as some packages ship it.
+        checked = () if growing else (it for it in _files(folder) if it.suffix != ".pyc")
+        files = {str(path.relative_to(folder)): _checksum(path) for path in checked}
         body = json.dumps({"files": files, "facts": facts}).encode()
         (folder / _MANIFEST).write_bytes(b"%d\n%s" % (zlib.crc32(body), body))
         path = self._entries / kind / key

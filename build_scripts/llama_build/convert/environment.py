@@ -61,8 +61,8 @@ class Environment:
     @cached_property
     def _managed(self) -> Path:
         key = digest(self._packages, sys.version, sys.base_prefix)
-        # Its files change as it is used, and a check would then remove it from under another run.
-        entry = self._host.cache.ensure("environments", key, self._install, growing=True)
+        # With torch it is too large to be checked at each run.
+        entry = self._host.cache.ensure("environments", key, self._install, growing=self._torch)
         return entry.path / VENV_PYTHON
 
     def _install(self, folder: Path) -> None:
