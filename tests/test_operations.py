@@ -18,6 +18,8 @@ from llama_bisect.commands.work import Work
 from llama_bisect.oracles.output.logits import LOGITS
 from llama_bisect.oracles.output.operations.bounds import HALF
 from llama_bisect.oracles.output.operations.precision import Residuals, relative_error, sample
+from llama_bisect.oracles.output.operations.recording import Recording
+from llama_bisect.oracles.output.oracle import RUN
 from support import llamas
 from support.apart import apart
 from support.command import cli
@@ -49,6 +51,10 @@ class Sides:
         observer = work.without_search([job])
         self.oracle = observer.oracle_of(job.cases[0])
         return observer.observe(job).results[0]
+
+    def recording(self, seen):
+        index, _ = self.oracle.runs.record(seen.get(RUN)).files
+        return Recording(index, None)
 
     def close(self):
         for lab in self._labs:
@@ -90,6 +96,11 @@ def test_fusing_splitting_and_rotating_a_cache_are_no_fault(sides, old, new, par
     inference = seen.get(LOGITS)
     assert (inference.agreement, statements(seen)) == ("rounding", [])
     assert inference.operations.compared > 200
+
+
+def test_the_last_layers_attention_is_a_block_of_its_own(sides):
+    nodes = sides.recording(sides.observe(NEW, sides.model())).nodes_of(0)
+    assert [node.layer for node in nodes if node.ends_a_block] == [0, 0, 1, 1, 2, 2]
 
 
 @pytest.mark.parametrize("text", ["one", "two"])

@@ -78,9 +78,10 @@ def test_a_kernels_fault_is_replayed_on_both_sides(smollm2, tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize("params", [{}, {"type_k": "q8_0", "type_v": "q8_0", "flash_attn": True}])
-def test_no_pair_of_published_builds_raises_an_alarm(smollm2, params):
+@pytest.mark.parametrize("kind", ["f16", "Q8_0", "Q4_K_M"])
+def test_no_pair_of_published_builds_raises_an_alarm(smollm2, kind, params):
     builds, alarms = [f"b{number}" for number in BUILDS.split()], []
-    with Lab(repo="conda-forge", watch="output", model=smollm2("Q8_0"), params=params) as lab:
+    with Lab(repo="conda-forge", watch="output", model=smollm2(kind), params=params) as lab:
         columns = compare(lab, builds, PROMPT).columns
         # Builds that give the same bits stand for each other.
         kinds = {it.probe.results[0].get(LOGITS).numbers: it.name for it in columns}

@@ -1,6 +1,7 @@
 """The child that records a baseline's operations, or compares a revision's with a recording."""
 
 import math
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -210,7 +211,8 @@ def _answer(request: dict[str, Any]) -> object:
         if not request["saves"] or not (first := compared.first) or not first.is_one_operation:
             return compared
         saving = _Saving(recording, bounds, first, _weights(request["files"]))
-        runner.run(saving, recording.index.feeds)
+        needed = bisect_right(recording.index.starts, first.twin or 0)
+        runner.run(saving, recording.index.feeds[:needed])
         return replace(compared, saved=digest_of_numbers())
 
 

@@ -7,15 +7,15 @@ finds nothing but faults of fusion.
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from llama_bindings import Tensor
-from llama_bisect.observations import TensorError
 from llama_bisect.oracles.output.divergence import Numbers
 from llama_bisect.oracles.output.operations.findings import FUSED, Finding
 from llama_bisect.oracles.output.operations.graph import Node
 from llama_bisect.oracles.output.operations.precision import row_errors
 from llama_bisect.oracles.output.operations.recording import Feed, Recording
+from llama_bisect.oracles.output.operations.twins import error_of
 
 
 @dataclass(frozen=True)
@@ -63,9 +63,8 @@ class Fusing:
         found = []
         for (place, path), errors in self._errors.items():
             if beyond := [end for error, end in errors if error > end.bound]:
-                typical, twin = statistics.median_low(it for it, _ in errors), beyond[0].twin
-                facts = twin.name, twin.layer, FUSED, twin.type, twin.source_types
-                tensor = TensorError(*facts, typical, beyond[0].bound)
+                typical, first = statistics.median_low(it for it, _ in errors), beyond[0]
+                tensor = replace(error_of(first.twin, typical, first.bound), operation=FUSED)
                 layers = tuple(sorted({end.twin.layer or 0 for end in beyond}))
                 places = frozenset([f"{FUSED} up to {place}"])
                 if 2 * len(beyond) > len(errors):

@@ -178,9 +178,14 @@ class Walker:
         """A block's result is computed from its input, by way of at least one weight matrix."""
         if len(sources) != 2:
             return None
-        start, result = sorted(sources)
-        before, after = self._ancestors[start], self._ancestors[result]
+        start, result = sorted(sources, key=self._before_selection)
+        before, after = (self._ancestors[self._before_selection(it)] for it in (start, result))
         return result if before & after == before and after & ~before & self._products else None
+
+    def _before_selection(self, index: int) -> int:
+        """The last layer drops the tokens whose logits are not wanted, from both terms."""
+        node = self.nodes[index]
+        return node.sources[0] if node.operation == "GET_ROWS" and node.sources else index
 
     def _settings(self, tensor: Tensor, inputs: tuple[Tensor | None, ...]) -> dict[str, Setting]:
         operation, settings = tensor.operation, dict[str, Setting]()
