@@ -21,6 +21,7 @@ from llama_bindings.errors import (
 from llama_bindings.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
+    from llama_bindings.context import State
     from llama_bindings.model import Model
     from llama_bindings.tensors import Tensor
 
@@ -33,13 +34,14 @@ __all__ = [
     "LoadError",
     "Model",
     "ParameterError",
+    "State",
     "Tensor",
     "TokenRangeError",
     "Tokenizer",
     "UnsupportedError",
 ]
 
-_NEED_NUMPY = {"Model": "model", "Tensor": "tensors"}
+_NEED_NUMPY = {"Model": "model", "State": "context", "Tensor": "tensors"}
 
 
 def __getattr__(name: str) -> Any:

@@ -17,6 +17,11 @@ logger.addHandler(logging.NullHandler())
 
 SPECIAL_TOKENS = ("bos", "eos", "eot", "sep", "nl", "pad", "mask")
 
+
+def _on_the_cache(action: str) -> list[str]:
+    return [f"llama_{cache}_{action}" for cache in ("memory", "kv_self", "kv_cache")]
+
+
 # Each job's names over the years, newest first.
 FUNCTIONS = {
     "init": ["llama_backend_init", "llama_init_backend"],
@@ -48,6 +53,17 @@ FUNCTIONS = {
     "decoder_start": ["llama_model_decoder_start_token"],
     "context_size": ["llama_n_ctx"],
     "clear_cells": ["llama_kv_cache_tokens_rm"],
+    "memory": ["llama_get_memory"],
+    "remove": _on_the_cache("seq_rm"),
+    "copy": _on_the_cache("seq_cp"),
+    "move": [*_on_the_cache("seq_add"), "llama_kv_cache_seq_shift"],
+    "can_shift": _on_the_cache("can_shift"),
+    "state_size": ["llama_state_get_size", "llama_get_state_size"],
+    "get_state": ["llama_state_get_data", "llama_copy_state_data"],
+    "set_state": ["llama_state_set_data", "llama_set_state_data"],
+    "sequence_state_size": ["llama_state_seq_get_size"],
+    "get_sequence_state": ["llama_state_seq_get_data"],
+    "set_sequence_state": ["llama_state_seq_set_data"],
     "logits": ["llama_get_logits_ith"],
     "width": ["llama_model_n_embd_out", "llama_model_n_embd", "llama_n_embd"],
     "classes": ["llama_model_n_cls_out"],

@@ -41,7 +41,7 @@ RARE_MEMORY = re.compile(r"llama-(kv-cache-(dsa|dsv4|msa)|memory-(hybrid|recurre
 """The stems of the units for what few architectures have in place of a plain KV cache."""
 USES_RARE_MEMORY = re.compile(r"dsa|dsv4|msa|hybrid|recurrent|build_rs")
 _RARELY_CALLED = (
-    r"\w*(state_(read|write|[gs]et|save|load|seq)|(save|load)_session|opt_(init|epoch|step))\w*"
+    r"\w*(state_(seq_)?(save|load)|(save|load)_session|opt_(init|epoch|step))\w*"
     r"|llama_meta_device_get_split_state|llama_(model_quantize|apply_lora|lora_adapter_init)\w*"
     r"|gguf_write_\w+|ggml_(opt(?!_free)|graph_(dump|export|import)|compute_backward|build_backward)\w*"
     r"|(llama_)?memory_breakdown\w*|llama_params_fit\w*"
@@ -63,7 +63,7 @@ NOT_CALLED_FOR_TOKENS = re.compile(
     r"|init_mappings|check_tensor_dims|build_arch_graph|graph|llm_build_\w+|llama_sample_\w+"
     r"|llama_(eval|decode|encode)_(internal|impl)|llama_grammar_\w+|llama_beam_search"
     r"|llama_chat_apply_template\w*|llama_kv_cache_\w+|ggml_compute_forward\w*"
-    r"|ggml_backend_sched_\w+|gguf_(set|add)_\w+"
+    r"|\w*state_(read|write|[gs]et|seq)\w*|ggml_backend_sched_\w+|gguf_(set|add)_\w+"
 )
 """Functions that a `vocab_only` load does not call."""
 RUNS_A_MODEL = re.compile(r"load_tensors$|^ggml_compute_forward")
