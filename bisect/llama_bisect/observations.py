@@ -24,6 +24,8 @@ class Outcome(enum.StrEnum):
     """llama.cpp returned an error code."""
     NAN = "nan"
     """The model's output holds NaN or infinity."""
+    INCONSISTENT = "inconsistent"
+    """The model's output is not that of the same ids when they run fresh and alone."""
     LOAD_ERROR = "load-error"
     CONVERSION_ERROR = "conversion-error"
     UNSUPPORTED = "unsupported"

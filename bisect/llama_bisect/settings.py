@@ -24,6 +24,7 @@ class Settings:
     chat_template: str | Path | None = None
     tolerance: float | None = None
     params: Mapping[str, Value] = field(default_factory=dict)
+    workloads: str | Sequence[str] = ()
     add_special: bool = True
     parse_special: bool = True
     overrides: Mapping[str, Value] = field(default_factory=dict)
@@ -55,5 +56,7 @@ class Settings:
         copy.overrides, copy.defines = dict(self.overrides), dict(self.defines)
         copy.params = dict(self.params)
         copy.watch = (self.watch,) if isinstance(self.watch, str) else (*self.watch,)
+        named = (self.workloads,) if isinstance(self.workloads, str) else self.workloads
+        copy.workloads = tuple(name for each in named for name in each.split(","))
         copy.patches = (self.patches,) if isinstance(self.patches, str | Path) else (*self.patches,)
         return copy

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from llama_bisect.oracles import WATCHABLE
+from llama_bisect.oracles import WATCHABLE, WORKLOADS
 
 # Each option's usage and its help. One whose usage ends in "..." can be repeated, and one that
 # has neither a value here nor a type in `_SETTINGS` is a flag.
@@ -48,7 +48,9 @@ SECTIONS = {
     "What is watched": {
         "--watch": "tokens: ids and pieces (default). vocab: stop tokens and special ids."
         " template: the prompt that the server makes of --chat. output: what a model with weights"
-        " computes. It can be repeated.",
+        " computes. consistency: whether that agrees with the same ids run fresh and alone. It can"
+        " be repeated.",
+        "--workload NAME...": f"With --watch output: only these of {', '.join(WORKLOADS)}.",
         "--tolerance X": "With --watch output: compare only the logits, and allow them this"
         " divergence; 0 compares bits.",
         "--param KEY=VALUE...": "With --watch output: a model or context parameter of llama.h, or"
@@ -106,7 +108,7 @@ PROBING = f"""{BUILDING} --full --lean --timeout --scheduler --report
     --model --override --chat-template --reference
     --convert --pre-tokenizer --architecture --keep --trust-remote-code --converter-python
     --text --file --escape --cases --chat --add-special --parse-special"""
-WATCHING = f"{PROBING} --watch --tolerance --param"
+WATCHING = f"{PROBING} --watch --workload --tolerance --param"
 
 
 def _writable(value: str, suffixes: Sequence[str]) -> Path:
@@ -153,6 +155,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "--seed": {"type": int, "default": 0, "show_default": True},
     "--watch": {"type": click.Choice(WATCHABLE), "multiple": True, "default": ["tokens"]},
     "--tolerance": {"type": float},
+    "--workload": {"also": "workloads"},
     "--param": {"also": "params"},
     "--exec": {"also": "line"},
     "--max-runs": {"default": 10_000, "show_default": True},

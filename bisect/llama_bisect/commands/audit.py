@@ -9,14 +9,15 @@ from llama_bisect.auditing.causes import DISPUTED
 from llama_bisect.auditing.hunt import Hunt
 from llama_bisect.commands.subjects import Subject
 from llama_bisect.commands.work import Work
-from llama_bisect.engine.endpoints import scope
+from llama_bisect.engine.coverage import not_watched, passed_over, scope
+from llama_bisect.engine.sampler import Sampler
 from llama_bisect.inputs.cases import Case, Kind
 from llama_bisect.lab import Lab
-from llama_bisect.observations import Probe
+from llama_bisect.observations import Observation, Outcome, Probe
 from llama_bisect.oracles.base import watched
 from llama_bisect.quoting import counted
 from llama_bisect.resources import Cases
-from llama_bisect.results import Audit
+from llama_bisect.results import Audit, Finding
 from llama_build import InputError, Untestable
 
 logger = logging.getLogger(__name__)
@@ -34,6 +35,38 @@ def _named(cases: Sequence[Case]) -> list[Case]:
     return named
 
 
+def _audit_consistency(lab: Lab, revision: str, cases: Cases) -> Audit:
+    work, subject = Work(lab.resources), Subject.parse(lab, revision)
+    given = work.cases(cases)
+    sampler = Sampler(work.without_search([subject.job(given)]), given)
+    sampler.jobs[revision] = subject.job()
+    sampler.add([revision], range(len(given)))
+    probe, left_out = sampler.first[revision], passed_over(sampler, None, revision)
+    if not any(seen.was_tried for seen in probe.results):
+        raise Untestable(f"{revision} cannot be audited ({probe.results[0].summary})", probe.log)
+    right = Observation(Outcome.OK, summary="what the same ids give")
+    findings = [
+        Finding(seen.outcome, case.name or case.workload, case, seen, right, 1)
+        for at, (case, seen) in enumerate(zip(given, probe.results, strict=True))
+        if not seen.ok and at not in left_out
+    ]
+    described = lab.resources.source.describe(subject.revision)
+    result = Audit(
+        subject=revision,
+        against="a fresh run",
+        level=probe.level,
+        cases=len(given) - len(left_out),
+        mismatches=len(findings),
+        findings=findings,
+        model=lab.resources.model_name,
+        proven=not sampler.observer.is_lean,
+        commit=described.upstream or described.id,
+        notes=[] if findings else [scope(sampler.observer, given, left_out)],
+    )
+    result.notes += not_watched(sampler, left_out)
+    return work.finish(result, [probe])
+
+
 def audit(
     lab: Lab,
     revision: str,
@@ -45,11 +78,20 @@ def audit(
 ) -> Audit:
     """Run `cases` and the corpus, judged by the lab's reference or by the revision `against`.
 
+    Where the output is watched, the revision is held against itself in each workload.
     Raises `Untestable` if a revision does not build or cannot load the model.
     """
     work, resources = Work(lab.resources), lab.resources
-    if any(kind.needs_weights for kind in watched(resources.settings).values()) or lab.command:
-        raise InputError("an audit runs too many cases to watch their output")
+    if lab.command:
+        raise InputError("an audit has its own cases, so it takes no command")
+    if any(needs_weights := [it.needs_weights for it in watched(resources.settings).values()]):
+        if against or save or not all(needs_weights):
+            raise InputError(
+                "an audit of output holds a revision against itself, with no --against, --save or"
+                " other --watch: to hold it against another, use compare"
+            )
+        with lab.changed(watch="consistency"):
+            return _audit_consistency(lab, revision, cases)
     if bool(against) == bool(lab.reference):
         raise InputError("an audit needs either --reference or --against")
     subjects = [Subject.parse(lab, name) for name in (revision, against) if name]

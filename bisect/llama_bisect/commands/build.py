@@ -90,6 +90,7 @@ def model(
     }
     trial: dict[str, Any] = {
         "watch": "output",
+        "workloads": "short",
         "tolerance": 0,
         "params": {**(params or {}), "n_predict": 2},
     }

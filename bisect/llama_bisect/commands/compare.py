@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from llama_bisect.commands.subjects import Subject
 from llama_bisect.commands.work import Work
-from llama_bisect.engine.endpoints import forgotten_specials, scope
+from llama_bisect.engine.coverage import not_watched, passed_over, scope
+from llama_bisect.engine.endpoints import forgotten_specials
 from llama_bisect.engine.judging import Effort, Verdict, judge
 from llama_bisect.engine.sampler import Sampler
 from llama_bisect.inputs.cases import Case
@@ -51,9 +52,10 @@ def compare(lab: Lab, revisions: Sequence[str], cases: Cases) -> Comparison:
         for other in keys[keys.index(first) + 1 :]:
             verdicts = judge(sampler, first, other, every, Effort(1, most_pairs=0)).verdicts
             differing |= {it.case for it, verdict in verdicts.items() if verdict != Verdict.SAME}
-            for case in every:
+            for case in set(every).difference(passed_over(sampler, None, first, other)):
                 outcomes = {sampler.typical(key, case).outcome for key in (first, other)}
                 differing |= {case} if len(outcomes) > 1 else set()
+    result.notes += not_watched(sampler, passed_over(sampler, None, *keys))
     if sampler.varying:
         result.notes.append("a revision answered differently twice, which counts as a difference")
     result.differing, result.proven = sorted(differing), not sampler.observer.is_lean
@@ -81,11 +83,13 @@ def check(lab: Lab, cases: Cases, *, good: str | None = None) -> Check:
         raise InputError(f"{source.name} is not a llama.cpp clone")
     subjects = [("good", Subject.parse(lab, good).job())] if good else []
     sampler, columns = _observe(work, given, [*subjects, ("work tree", Job(None))])
-    (right, tree), every, observer = columns, range(len(given)), sampler.observer
+    (right, tree), observer = columns, sampler.observer
+    left_out = passed_over(sampler, right, tree)
+    every = [case for case in range(len(given)) if case not in left_out]
     usual = observer.descriptions[0]
     effort = Effort(2, usual.runs, usual.seconds)
     for number, answer in enumerate(columns[right].probe.results, 1):
-        if not answer.ok:
+        if not answer.ok and number - 1 in every:
             name = columns[right].name
             raise InputError(f"the {name} answer to case {number} is missing ({answer.summary})")
     judgement = judge(sampler, right, tree, every, effort)
@@ -101,7 +105,7 @@ def check(lab: Lab, cases: Cases, *, good: str | None = None) -> Check:
     symptoms += [it for it in unknown if right not in sampler.varying[it]]
     wrong = sorted({it.case for it in symptoms if can_be_judged(it.case)})
     unjudged = [case for case in every if not can_be_judged(case)] + [it.case for it in unknown]
-    verdict, shown, notes = "good", [], [scope(observer)]
+    verdict, shown, notes = "good", [], [scope(observer, given, left_out)]
     if wrong:
         verdict, shown = "bad", wrong[:_MOST_SHOWN]
         sides = (sampler.typical(name, wrong[0]) for name in (tree, right))
@@ -110,6 +114,7 @@ def check(lab: Lab, cases: Cases, *, good: str | None = None) -> Check:
             notes.append(f"{len(wrong)} of {len(given)} cases are wrong")
     elif unjudged:
         verdict, shown, notes = "skip", unjudged[:1], []
+    notes += not_watched(sampler, left_out)
     if sampler.varying:
         notes.append("the answers vary from run to run")
     result = Check(

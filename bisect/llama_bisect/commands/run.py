@@ -16,6 +16,7 @@ from llama_bisect.inputs.cases import Case, Kind
 from llama_bisect.inputs.metric import Metric
 from llama_bisect.lab import Lab
 from llama_bisect.observations import Job
+from llama_bisect.oracles.base import without_a_baseline
 from llama_bisect.oracles.tokens.facts import differences
 from llama_bisect.quoting import short
 from llama_bisect.resources import Cases
@@ -50,7 +51,8 @@ def run(
         if not isinstance(number, int) or number < 1:
             raise InputError(f"{name} takes a whole number from 1 up, not {number!r}")
     named_good, bad, backend = split_range(lab, bad if good is None else good, bad)
-    with lab.changed(backend=backend):
+    watch = lab.watch if good is not None else without_a_baseline(lab.snapshot().watch)
+    with lab.changed(backend=backend, watch=watch):
         work = Work(lab.resources, None if metric is None else Metric(metric))
         given, resources = work.cases(cases), lab.resources
         has_expectation = bool(lab.reference) or any(case.ids is not None for case in given)
@@ -65,8 +67,8 @@ def run(
             result = _between(work, question, prebuilt, words)
         elif metric or not (has_expectation or work.observer().descriptions[0].only_failures):
             raise InputError(
-                "give --good, or say what is right with --expect, --reference, --exit-code or"
-                " --crashes"
+                "give --good, or say what is right with --expect, --reference, --exit-code,"
+                " --crashes or --watch output"
             )
         else:
             result = _from_the_bad(work, question, prebuilt, words)
@@ -171,7 +173,9 @@ def timeline(
         given = work.cases(inputs, may_be_none=True)
         observer = work.prepare([Job(end, given) for end in ends], ends)
         if not inputs:
-            given = [case for case, _ in work.corpus([Job(ends[1])], seed)] or given
+            corpus = [case for case, _ in work.corpus([Job(ends[1])], seed)]
+            with_a_corpus = {case.watch for case in corpus}
+            given = corpus + [case for case in given if case.watch not in with_a_corpus]
         question = Question(ends, given, lab.resources.expected, exhaustive=exhaustive)
         result = answer(question, observer, Timeline)
         result.converted = bool(lab.convert)

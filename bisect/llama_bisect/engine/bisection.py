@@ -11,6 +11,7 @@ from typing import ClassVar
 from llama_bisect.aspects import FAILURE, Weight
 from llama_bisect.engine import changes
 from llama_bisect.engine.behaviours import Behaviours
+from llama_bisect.engine.coverage import not_watched, passed_over
 from llama_bisect.engine.endpoints import Endpoints, Reason, cannot_be_tested
 from llama_bisect.engine.guides import CheaperSearch
 from llama_bisect.engine.judging import RUNS_AGAINST_LUCK, Effort, Judgement, Verdict, judge
@@ -240,14 +241,14 @@ class RangeSearch:
         for change in result.changes:
             [change.expected] = self.question.expected([change.case])
         if unknown := judgement.that_are(Verdict.UNKNOWN):
-            names = ", ".join(dict.fromkeys(symptom.aspect.name for symptom in unknown))
+            names = ", ".join(dict.fromkeys(map(self.sampler.name_of, unknown)))
             result.notes.append(f"not compared, since it varies at an endpoint: {names}")
         own = {at for at, it in enumerate(self.sampler.cases) if it.watch == result.cases[0].watch}
-        if len(own) > 1:
+        if len(own) > 1 and not any(self.sampler.cases[at].is_optional for at in own):
             differing = own.intersection(it.symptom.case for it in found)
             result.notes.append(f"{len(differing)} of {len(own)} cases differ")
         if rivals:
-            result.message = changes.naming_several([cause, *rivals])
+            result.message = changes.naming_several(self.sampler, [cause, *rivals])
             return result
         self.cause, result.culprit = cause, described[cause.boundary]
         result.status = Status.FOUND if cause.boundary.proven else Status.RANGE
@@ -256,6 +257,10 @@ class RangeSearch:
         if runs and runs.is_a_gain:
             result.message += " But by this number, the bad endpoint is the better one."
         return result
+
+    @property
+    def passed_over(self) -> dict[int, str]:
+        return passed_over(self.sampler, *self.ends)
 
     @property
     def order(self) -> list[str]:
@@ -281,7 +286,7 @@ class RangeSearch:
             path=self.path,
             order=self.order if len(self.path) > 2 else [],
             effects=changes.effects(runs, self.judgement) if runs else [],
-            notes=self.notes,
+            notes=self.notes + not_watched(sampler, self.passed_over),
         )
 
     def without_answer(self, reason: Reason) -> Bisection:

@@ -46,7 +46,7 @@ def _change(sampler: Sampler, group: Sequence[Found], ends: Judgement) -> Change
         previous=source.describe(old),
         candidates=candidates,
         level=sampler.first[across.new if across else new].level or sampler.first[old].level,
-        aspects=list(dict.fromkeys(each.symptom.aspect.name for each in group)),
+        aspects=list(dict.fromkeys(sampler.name_of(each.symptom) for each in group)),
         weight=ends.weight(first.symptom),
         changed_cases=sorted({each.symptom.case for each in group}),
         confidence=first.confidence,
@@ -140,11 +140,11 @@ def naming(source: Source, cause: Found, others: int) -> str:
     return f"{message} The search met {counted(others, 'other change')}." if others else message
 
 
-def naming_several(causes: Sequence[Found]) -> str:
+def naming_several(sampler: Sampler, causes: Sequence[Found]) -> str:
     places = defaultdict(list)
     for cause in causes:
         place = "at" if cause.boundary.proven else "at or before"
-        places[f"{place} {short(cause.boundary.after)}"].append(cause.symptom.aspect.name)
+        places[f"{place} {short(cause.boundary.after)}"].append(sampler.name_of(cause.symptom))
     each = [
         f"{' and '.join(dict.fromkeys(names))} changed {place}" for place, names in places.items()
     ]

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from llama_bisect.aspects import BLIND, FAILURE, Number, Weight
+from llama_bisect.engine.coverage import passed_over, scope
 from llama_bisect.engine.judging import Judgement, Verdict
 from llama_bisect.engine.measuring import PairedRuns
-from llama_bisect.engine.observer import Observer
 from llama_bisect.engine.sampler import Sampler, Symptom
 from llama_bisect.observations import NOT_RUN, Observation, Outcome
 from llama_bisect.quoting import counted, short
@@ -42,16 +42,6 @@ def forgotten_specials(seen: Observation, expected: Observation | None) -> str |
     return None
 
 
-def scope(observer: Observer) -> str:
-    """What an all-clear covers, and what it does not."""
-    descriptions = observer.descriptions
-    watched = "; ".join(each.watched for each in descriptions)
-    topics = [each.topic for each in descriptions]
-    unwatched = [item for each in descriptions for item in each.unwatched if item not in topics]
-    unwatched.append("what the runs answer" if observer.is_timed else "speed")
-    return f"watched: {watched}; not watched: {', '.join(dict.fromkeys(unwatched))}"
-
-
 def cannot_be_tested(sampler: Sampler, name: str, role: str) -> Reason | None:
     results = sampler.first[name].results
     if not all(seen.outcome in NOT_RUN for seen in results):
@@ -78,6 +68,10 @@ class Endpoints:
 
     def _sides(self, case: int) -> tuple[Observation, Observation]:
         return self.sampler.typical(self.good, case), self.sampler.typical(self.bad, case)
+
+    @property
+    def _passed_over(self) -> dict[int, str]:
+        return passed_over(self.sampler, self.good, self.bad)
 
     def symptoms(self) -> list[Symptom]:
         """The heaviest first. Where the right ids are known, nothing lighter than they counts."""
@@ -138,7 +132,8 @@ class Endpoints:
 
     def reason(self) -> Reason:
         """Say why endpoints without a symptom leave nothing to find."""
-        objections = filter(None, map(self._objection, range(len(self.expected))))
+        cases = sorted(set(range(len(self.expected))).difference(self._passed_over))
+        objections = filter(None, map(self._objection, cases))
         order = [Status.SWAPPED, Status.NEVER_RIGHT, Status.MODEL_TOO_NEW, Status.GOOD_FAILS]
         if objection := min(objections, key=lambda it: order.index(it.status), default=None):
             return objection
@@ -177,8 +172,10 @@ class Endpoints:
         return Reason(Status.NO_CHANGE, message, notes=notes, runs=runs)
 
     def _agreement(self) -> Reason:
-        observer, runs = self.sampler.observer, int(self.sampler.runs(self.bad, 0))
-        notes = [scope(observer)]
+        observer, left_out = self.sampler.observer, self._passed_over
+        shown = next(case for case in range(len(self.expected)) if case not in left_out)
+        runs = int(self.sampler.runs(self.bad, shown))
+        notes = [scope(observer, self.sampler.cases, left_out)]
         if runs > 1:
             once_in = round(1 / (1 - _CHANCE_TO_MISS ** (1 / runs)))
             notes[0] += (
@@ -191,7 +188,7 @@ class Endpoints:
                 message = f"The endpoints differ only by rounding: {apart}."
                 return Reason(Status.ROUNDING, message, case, notes)
         message = f"Both endpoints behave the same on {self.sampler.first[self.good].level} builds."
-        return Reason(Status.NO_CHANGE, message, notes=notes)
+        return Reason(Status.NO_CHANGE, message, shown, notes)
 
 
 def _course(runs: PairedRuns) -> str:

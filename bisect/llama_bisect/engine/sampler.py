@@ -63,6 +63,10 @@ class Sampler:
         samples = self.samples[name][case]
         return next((seen for seen in samples if not seen.failure), samples[0])
 
+    def name_of(self, symptom: Symptom) -> str:
+        case, name = self.cases[symptom.case], symptom.aspect.name
+        return f"{name} ({case.name})" if case.is_optional else name
+
     def probe(self, name: str, cases: Iterable[int]) -> Probe:
         return replace(self.first[name], results=tuple(self.typical(name, at) for at in cases))
 
@@ -78,7 +82,8 @@ class Sampler:
         if observer.runs_alone and not self._baselines:
             observer.build_ahead([self._job(name, cases) for name in new])
         while new:
-            count = 1 if observer.runs_alone and not self._baselines else len(new)
+            has_baselines = all(self.cases[at] in self._baselines for at in cases)
+            count = 1 if observer.runs_alone and not has_baselines else len(new)
             batch, new, start = new[:count], new[count:], observer.clock()
             probes = observer.observe_all(self._job(name, cases) for name in batch)
             if not self.built.issuperset(batch):

@@ -5,7 +5,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from llama_bisect.engine.endpoints import forgotten_specials, scope
+from llama_bisect.engine.coverage import not_watched, passed_over, scope
+from llama_bisect.engine.endpoints import forgotten_specials
 from llama_bisect.engine.judging import Effort, Verdict, judge
 from llama_bisect.engine.observer import Observer
 from llama_bisect.engine.sampler import Sampler
@@ -67,6 +68,7 @@ def step_back(
     sampler.state(_RIGHT, [it if it and it.ok else Observation(Outcome.OK) for it in expected])
     effort = Effort(1, repeat or usual.runs, math.inf if repeat else usual.seconds, most_pairs=0)
     wrong = _wrong_cases(sampler, bad, effort)
+    wrong.difference_update(left_out := passed_over(sampler, None, bad))
     case = min(wrong, default=0)
     seen, runs = sampler.samples[bad][case][-1], int(sampler.runs(bad, case))
     if all(each.outcome in NOT_RUN for each in sampler.first[bad].results):
@@ -99,6 +101,7 @@ def step_back(
     for revision, probe in list(sampler.first.items())[1:]:
         behaviour, last = 0 if _was_judged(sampler, revision) else None, sampler.samples[revision]
         result.path.append(Step(revision, behaviour, last[case][-1].summary, probe.level))
-    result.notes = [] if wrong else [scope(observer)]
+    result.notes = [] if wrong else [scope(observer, cases, left_out)]
+    result.notes += not_watched(sampler, left_out)
     result.shown_at, result.proven = observer.clock(), not observer.is_lean
     return result

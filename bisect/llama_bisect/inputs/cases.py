@@ -47,6 +47,13 @@ class Case:
     """What an audit calls it."""
     watch: str = ""
     """The oracle that observes it. By default that is the first of those in use."""
+    workload: str = ""
+    """What is done with the model, where its output is watched. Only `short` takes the text."""
+
+    @property
+    def is_optional(self) -> bool:
+        """It is ours and not the user's, so it is passed over where it cannot be judged."""
+        return self.workload not in ("", "short")
 
     def __post_init__(self) -> None:
         if not isinstance(self.text, bytes):

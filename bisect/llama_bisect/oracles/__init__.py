@@ -8,6 +8,8 @@ ORACLES = {
     "vocab": "llama_bisect.oracles.tokens.oracle:VocabularyOracle",
     "template": "llama_bisect.oracles.template.oracle:TemplateOracle",
     "output": "llama_bisect.oracles.output.oracle:OutputOracle",
+    "consistency": "llama_bisect.oracles.output.consistency:ConsistencyOracle",
     "command": "llama_bisect.oracles.command.oracle:CommandOracle",
 }
 WATCHABLE = [name for name in ORACLES if name != "command"]  # which --exec asks for
+WORKLOADS = ("short", "long", "parallel", "reuse", "shift", "restore")

@@ -15,7 +15,7 @@ from typing import ClassVar
 from llama_bisect.inputs.cases import Case
 from llama_bisect.inputs.metric import Metric
 from llama_bisect.observations import Departure, Job, Needs, Observation, Probe
-from llama_bisect.oracles import ORACLES, WATCHABLE
+from llama_bisect.oracles import ORACLES, WATCHABLE, WORKLOADS
 from llama_bisect.resources import Resources
 from llama_bisect.settings import Settings
 from llama_build import Build, InputError
@@ -106,9 +106,18 @@ def watched(settings: Settings) -> dict[str, type[Oracle]]:
         if settings.model or settings.convert or settings.reference or settings.overrides:
             raise InputError("--exec takes no model, reference or override: put those in it")
         names = ["command"]
-    if "output" not in names and (settings.params or settings.tolerance is not None):
-        raise InputError("--param and --tolerance go with --watch output")
-    return {name: pkgutil.resolve_name(ORACLES[name]) for name in names}
+    kinds = {name: pkgutil.resolve_name(ORACLES[name]) for name in names}
+    is_for_outputs = settings.params or settings.workloads or settings.tolerance is not None
+    if is_for_outputs and not any(kind.needs_weights for kind in kinds.values()):
+        raise InputError("--param, --workload and --tolerance go with --watch output")
+    if unknown := [name for name in settings.workloads if name not in WORKLOADS]:
+        raise InputError(f"there is no workload {unknown[0]!r}: choose from {', '.join(WORKLOADS)}")
+    return kinds
+
+
+def without_a_baseline(watch: Sequence[str]) -> list[str]:
+    """With no revision to hold an output against, it is held against itself."""
+    return ["consistency" if name == "output" else name for name in watch]
 
 
 def as_argument(text: bytes) -> str | None:

@@ -32,7 +32,7 @@ def _text(data: bytes | None) -> str | None:
 
 def _case(case: Case) -> Data:
     flags = _copied(case, "add_special parse_special")
-    return {**text_fields(case.text), **flags, "form": case.kind}
+    return {**text_fields(case.text), **flags, "form": case.kind, "workload": case.workload or None}
 
 
 def _number(value: float) -> float | None:

@@ -20,6 +20,7 @@ _TITLES = {
     "decode": "Wrong decoding",
     "vocabulary": "A difference",
     "stop": "A missing stop token",
+    "inconsistent": "Another output",
     "crash": "A crash",
     "timeout": "A hang",
     "error": "An error",
@@ -45,7 +46,7 @@ def _finding(result: Audit, finding: Finding, whole: bool) -> Iterator[Block]:
     sides = [(result.against, finding.expected), (result.subject, finding.seen)]
     yield from views.show(case, sides)
     facts = [("model", result.model), ("llama.cpp commit", result.commit)] if whole else []
-    if case.kind == Kind.TEXT:
+    if case.kind == Kind.TEXT and not case.workload:
         flags = f"add_special={case.add_special}, parse_special={case.parse_special}".lower()
         facts += [("code points", code_points(case.text)), ("flags", flags)]
     if facts:

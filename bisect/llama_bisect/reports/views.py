@@ -11,6 +11,7 @@ from llama_bisect.inputs.cases import Case, Kind
 from llama_bisect.observations import Observation
 from llama_bisect.oracles.output.logits import LOGITS, Candidate, Inference
 from llama_bisect.oracles.output.operations.findings import Operations, short_number
+from llama_bisect.oracles.output.workloads import WORKLOADS
 from llama_bisect.oracles.tokens import facts as vocabulary
 from llama_bisect.quoting import counted, printable, quoted, visible
 from llama_bisect.reports.align import Alignment
@@ -123,10 +124,12 @@ def _generations(named: Inferences) -> Iterator[Block]:
 def _outputs(case: Case, sides: Sides) -> Iterator[Block]:
     named = [(name, inference) for name, seen in sides if (inference := seen.get(LOGITS))]
     facts = [("input", quoted(case.text))]
+    if workload := WORKLOADS.get(case.workload):
+        facts = [("workload", f"{case.workload}: {workload.about}")]
     for name, seen in sides:
         own = seen.get(LOGITS)
         facts += _standing(name, own, named[0][1]) if own else [(name, seen.summary)]
-    if named:
+    if named and (not case.is_optional or any(it.divergence for _, it in named)):
         widest = max((inference for _, inference in named), key=lambda seen: seen.allowance)
         facts.append(("allowance", widest.allowance_in_words))
     for name, inference in named:
@@ -209,7 +212,7 @@ def show(case: Case, sides: Sides) -> Iterator[Block]:
     keys = {key for _, seen in sides for key in seen.values}
     if case.kind == Kind.VOCABULARY:
         return _vocabularies(sides)
-    if LOGITS in keys:
+    if case.workload:
         return _outputs(case, sides)
     if case.kind == Kind.CHAT or PROMPT in keys:
         return _prompts(case, sides)

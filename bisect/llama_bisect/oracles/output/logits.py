@@ -56,6 +56,7 @@ class Inference:
     baseline_name: str
     divergences: dict[str, float]
     allowance: float
+    """It is not measured, and 0, for an optional case that gives the baseline's bits."""
     rounding: float | None
     """The model's own. None if the user gave a tolerance, which then holds to the letter."""
     steps: tuple[tuple[Candidate, ...], ...] = ()
@@ -110,7 +111,8 @@ class _Logits(Aspect[Inference]):
         return self.distance(one, other) <= allowance
 
     def is_slight(self, one: Inference, other: Inference) -> bool:
-        return bool(one.allowance) and self.distance(one, other) <= _STEP * one.allowance
+        allowance = max(one.allowance, other.allowance)
+        return bool(allowance) and self.distance(one, other) <= _STEP * allowance
 
     def rounding(self, one: Inference, other: Inference) -> str:
         if one.numbers == other.numbers:

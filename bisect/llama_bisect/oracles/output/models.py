@@ -1,17 +1,23 @@
 """Work out how to run a model, from its metadata and the user's settings."""
 
+import math
+from dataclasses import replace
 from functools import lru_cache, partial
 
 from llama_bisect.inputs.cases import Case
 from llama_bisect.inputs.gguf_metadata import Metadata, count_tensors
 from llama_bisect.inputs.model import ModelFile
 from llama_bisect.inputs.settings import Value
+from llama_bisect.oracles.output import workloads
 from llama_bisect.oracles.output.tasks import Task
 from llama_bisect.settings import Settings
 from llama_build import InputError
 
 _TO_GENERATE, _MOST_TO_GENERATE = 32, 1024  # every step keeps its logits
 _USUAL_ROPE_BASE = 10_000.0
+_LEAST_CONTEXT = 96  # for any workload but `short`
+_PAST_THE_MICRO_BATCH = 64
+_USUAL_MICRO_BATCH = 512
 _ON = (True, "on", "enabled")
 
 
@@ -53,7 +59,7 @@ def task_for(case: Case, model: ModelFile, settings: Settings, defaults: dict[st
     for name in params.keys() & {"embeddings", "embedding"}:
         embeds = params[name] in _ON
     longest = None if "n_ctx" in params else number("context_length")
-    return Task(
+    task = Task(
         text=case.text,
         add_special=bool(case.add_special),
         parse_special=bool(case.parse_special),
@@ -62,3 +68,38 @@ def task_for(case: Case, model: ModelFile, settings: Settings, defaults: dict[st
         to_generate=0 if embeds else to_generate(settings),
         longest=int(longest) if longest else None,
     )
+    if case.workload in ("", workloads.SHORT):
+        return task
+    task = replace(task, text=workloads.text(), workload=case.workload, length=_LEAST_CONTEXT)
+    return _long(task, model, settings) if case.workload == workloads.LONG else task
+
+
+def _long(task: Task, model: ModelFile, settings: Settings) -> Task:
+    """A model with a short context is given all that it takes, in smaller micro-batches."""
+    params, overrides = dict(task.params), dict(task.overrides)
+    micro_batch, given_context = (_whole(params.get(name)) for name in ("n_ubatch", "n_ctx"))
+    length = max(workloads.LONG_IDS, micro_batch + _PAST_THE_MICRO_BATCH)
+    length = min(length, task.longest or given_context or length)
+    window = "attention.sliding_window"
+    if (_number(model, settings, window) or 0) > min(2 * workloads.WINDOW, length // 2):
+        overrides.setdefault(f"{model.architecture}.{window}", min(workloads.WINDOW, length // 4))
+    if not task.to_generate:  # an embedding is computed in one graph
+        length = min(length, micro_batch or _USUAL_MICRO_BATCH)
+    elif length <= _USUAL_MICRO_BATCH + _PAST_THE_MICRO_BATCH:
+        params.setdefault("n_batch", max(32, length // 3))
+    return replace(task, length=length, params=params, overrides=overrides)
+
+
+def _whole(value: Value | None) -> int:
+    """llama.cpp's own types decide whether a parameter is refused."""
+    return value if type(value) is int and value > 0 else 0
+
+
+def why_it_cannot_run(task: Task) -> str:
+    if task.workload == workloads.SHORT:
+        return ""
+    if not task.to_generate and task.workload not in workloads.FOR_EMBEDDINGS:
+        return "an embedding model keeps no cache"
+    if (task.longest or _whole(task.params.get("n_ctx")) or math.inf) < _LEAST_CONTEXT:
+        return f"the context holds fewer than {_LEAST_CONTEXT} ids"
+    return ""

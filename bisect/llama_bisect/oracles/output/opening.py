@@ -3,14 +3,20 @@
 import hashlib
 import logging
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from llama_bindings import LlamaError, Model, ParameterError, Tensor
+from llama_bindings.library import open_library
+from llama_bindings.model import Floats
 from llama_bisect.inputs.settings import Value
 from llama_bisect.oracles.child import emit, emit_error, serve
+from llama_bisect.oracles.output.steps import Ids
 from llama_bisect.oracles.output.tasks import Task, context_size
+from llama_bisect.oracles.output.workloads import LONG, SHORT, WORKLOADS
 from llama_build.system.limits import confine, end_after
 
 NUMBERS = Path("numbers")
@@ -27,20 +33,45 @@ def open_model(
     hook: Callable[[Tensor], object] | None,
     hook_filter: Callable[[Tensor], bool],
 ) -> Model:
-    length = len(prompt) + task.to_generate
+    """Only the workload `short` has a `prompt`."""
+    length, sequences = task.length, 1
+    if task.workload == SHORT:
+        length = len(prompt) + task.to_generate
+        _require_room(task, prompt)
+    else:
+        sequences = WORKLOADS[task.workload].sequences
+    params: dict[str, Value] = {"n_ctx": sequences * context_size(length)}
+    if task.workload == LONG and _has_a_window_cache(library):
+        params["swa_full"] = False  # as llama.cpp's programs have it
+    params |= task.params
+    if task.rope_base:
+        params["rope_freq_base"] = task.rope_base * (1 + _ROPE_NUDGE / length)
+    hooks: dict[str, Any] = {"hook": hook, "hook_filter": hook_filter}
+    return Model(
+        model, library, overrides=task.overrides, params=params, sequences=sequences, **hooks
+    )
+
+
+def _require_room(task: Task, prompt: Sequence[int]) -> None:
     if not prompt:
         raise ParameterError("the prompt has no tokens")
-    if task.longest and length > task.longest:
+    if task.longest and len(prompt) + task.to_generate > task.longest:
         raise ParameterError(
             f"the prompt has {len(prompt)} tokens, and with {task.to_generate} to"
             f" generate that is more than the model's context of {task.longest}"
         )
-    params: dict[str, Value] = {"n_ctx": context_size(length), **task.params}
-    if task.rope_base:
-        params["rope_freq_base"] = task.rope_base * (1 + _ROPE_NUDGE / length)
-    return Model(
-        model, library, overrides=task.overrides, params=params, hook=hook, hook_filter=hook_filter
-    )
+
+
+def _has_a_window_cache(library: str) -> bool:
+    opened = open_library(Path(library), None)
+    return opened.has("context_params") and hasattr(opened.bind("context_params")(), "swa_full")
+
+
+def outputs_of(model: Model, task: Task, ids: Mapping[int, Ids], last: int) -> Floats:
+    """The logits or vectors of one batch, for the `last` few ids of each sequence."""
+    if task.to_generate:
+        return np.concatenate(list(model.evaluate_batch(ids, last=last).values()))
+    return np.concatenate([np.atleast_2d(it)[-last:] for it in model.embed_batch(ids.values())])
 
 
 def digest_of_numbers() -> str:

@@ -1,5 +1,6 @@
 """The logits and generated tokens, or the embedding, that a revision makes of each case."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -9,6 +10,7 @@ from llama_bisect.aspects import IDS, PIECES, Key
 from llama_bisect.inputs.cases import Case
 from llama_bisect.inputs.model import ModelFile
 from llama_bisect.observations import Departure, Job, Needs, Observation, Outcome, Probe
+from llama_bisect.oracles import WORKLOADS
 from llama_bisect.oracles.base import Description, Oracle, case_options
 from llama_bisect.oracles.output import models
 from llama_bisect.oracles.output.logits import LOGITS, MARGIN, Candidate, Inference, divergences
@@ -17,12 +19,30 @@ from llama_bisect.oracles.output.reproduction import upstream_command
 from llama_bisect.oracles.output.rounding import measure_rounding
 from llama_bisect.oracles.output.running import Run, Runs, WrongInput, threads_on
 from llama_bisect.oracles.output.tasks import Task
+from llama_bisect.oracles.output.workloads import LONG, LONG_IDS, SHORT
+from llama_bisect.quoting import counted
 from llama_build import Build, InputError, upstream
+
+logger = logging.getLogger(__name__)
 
 _DEFAULT_PROMPT = "Once upon a time, in a land far away, there lived a young engineer who"
 _LONGEST_PROMPT = 1 << 20
 _ALL_LAYERS = 999
+_IDS_OF_A_WORKLOAD = 60  # but for `long`, and with a single one counted as ten
+_PASSES = 4  # the run, and those that measure its rounding and compare its operations
+_WORTH_TELLING = 60  # seconds
 RUN: Key[Run] = Key("run")
+
+
+def _tell_the_cost(first: Run, rest: Sequence[Case]) -> None:
+    names = [case.workload for case in rest if case.workload != SHORT]
+    ids = sum(LONG_IDS if name == LONG else _IDS_OF_A_WORKLOAD for name in names)
+    if (seconds := _PASSES * ids * first.answer.seconds_for_an_id) > _WORTH_TELLING:
+        logger.warning(
+            "The workloads %s will take about %s for each endpoint; --workload narrows them",
+            ", ".join(names),
+            counted(round(seconds / 60), "minute"),
+        )
 
 
 class OutputOracle(Oracle):
@@ -46,10 +66,19 @@ class OutputOracle(Oracle):
         models.to_generate(self.settings)
         if isinstance(model := self.resources.model, ModelFile):
             models.require_weights(model, self.settings.model)
-        return [self.resources.rendered(case) for case in given]
+        prompts = list(map(self.resources.rendered, given)) or self.resources.complete(
+            _DEFAULT_PROMPT
+        )
+        if given and SHORT not in self._workloads:
+            raise InputError("only the workload short takes an input: add --workload short")
+        cases = [replace(case, workload=SHORT) for case in prompts if SHORT in self._workloads]
+        others = [name for name in self._workloads if name != SHORT]
+        return cases + self.resources.complete(Case(b"", name=it, workload=it) for it in others)
 
-    def corpus(self, jobs: Sequence[Job], seed: int) -> list[tuple[Case, float]]:
-        return [(case, 1) for case in self.resources.complete(_DEFAULT_PROMPT)]
+    @property
+    def _workloads(self) -> list[str]:
+        wanted = self.settings.workloads or ([SHORT] if self.metric else WORKLOADS)
+        return [name for name in WORKLOADS if name in wanted]
 
     def needs(self, job: Job) -> Needs:
         model, notes = self.resources.model_for(job)
@@ -57,25 +86,8 @@ class OutputOracle(Oracle):
 
     def observe(self, build: Build, job: Job, needs: Needs) -> Probe:
         assert needs.model
-        results, is_recalled = [], False
-        for case in job.cases:
-            task = self._task(build, needs.model, case)
-            baseline = job.baselines[case].get(RUN) if case in job.baselines else None
-            if baseline:
-                script = baseline.answer.script
-                task = replace(task, script=script, to_generate=len(script.generated))
-            try:
-                run = self.runs.run(build, needs.model, task, job.is_repeat, self.metric)
-            except WrongInput as error:
-                if not job.baselines:
-                    raise InputError(str(error)) from None
-                run = Observation(Outcome.UNSUPPORTED, detail=str(error))
-            is_recalled |= isinstance(run, Observation) and not job.is_repeat
-            if isinstance(run, Run):
-                is_recalled |= run.is_recalled
-                run = replace(run, name=job.name)
-                run = self._against(baseline or run, run, job.is_repeat)
-            results.append(run)
+        observed = [self._observe(build, job, needs.model, case) for case in job.cases]
+        results, is_recalled = [it for it, _ in observed], any(it for _, it in observed)
         notes = [
             f"the operations were not compared ({it.why_no_operations}), so a fault shows only if"
             f" it moves the output by more than the allowance of {it.allowance:.2g}"
@@ -84,21 +96,50 @@ class OutputOracle(Oracle):
         ]
         return Probe(tuple(results), build.level, tuple(notes[:1]), is_recalled=is_recalled)
 
+    def _observe(
+        self, build: Build, job: Job, model: ModelFile, case: Case
+    ) -> tuple[Observation, bool]:
+        """The observation, and whether it may have come from the cache."""
+        task = self._task(build, model, case)
+        if reason := models.why_it_cannot_run(task):
+            return Observation(Outcome.UNSUPPORTED, detail=reason), False
+        baseline = job.baselines[case].get(RUN) if case in job.baselines else None
+        if baseline:
+            task = replace(
+                task, script=baseline.answer.script, to_generate=baseline.task.to_generate
+            )
+        try:
+            run = self.runs.run(build, model, task, job.is_repeat, self.metric)
+        except WrongInput as error:
+            if not job.baselines:
+                raise InputError(str(error)) from None
+            run = Observation(Outcome.UNSUPPORTED, detail=str(error))
+        if isinstance(run, Observation):
+            return run, not job.is_repeat
+        if not job.baselines and case == job.cases[0] and not job.is_repeat:
+            _tell_the_cost(run, job.cases[1:])
+        run = replace(run, name=job.name)
+        if paths := run.answer.not_finite:
+            return Observation(Outcome.NAN, {RUN: run}, detail=" and ".join(paths)), run.is_recalled
+        return self._judged(case, baseline or run, run, job.is_repeat), run.is_recalled
+
     def _task(self, build: Build, model: ModelFile, case: Case) -> Task:
         cores = self.resources.provider.run_beside(build, partial(threads_on, self.resources.host))
         layers = 0 if build.backend == "cpu" else _ALL_LAYERS
         defaults = {"n_gpu_layers": layers, "n_threads": cores, "n_threads_batch": cores}
         return models.task_for(case, model, self.settings, defaults)
 
-    def _against(self, baseline: Run, run: Run, is_repeat: bool) -> Observation:
-        answer = run.answer
-        if answer.not_finite:
-            return Observation(Outcome.NAN, {RUN: run}, detail=" and ".join(answer.not_finite))
-        rounding, allowance = None, self.settings.tolerance
-        if allowance is None:
-            rope_base = models.rope_base(baseline.model, self.settings)
-            rounding = measure_rounding(self.runs, baseline, run.build.backend, rope_base)
-            allowance = MARGIN * rounding
+    def _allowance(self, baseline: Run, run: Run) -> tuple[float, float | None]:
+        """It comes with the model's own rounding, unless the user has given a tolerance."""
+        if self.settings.tolerance is not None:
+            return self.settings.tolerance, None
+        rope_base = models.rope_base(baseline.model, self.settings)
+        rounding = measure_rounding(self.runs, baseline, run.build.backend, rope_base)
+        return MARGIN * rounding, rounding
+
+    def _judged(self, case: Case, baseline: Run, run: Run, is_repeat: bool) -> Observation:
+        answer, is_needless = run.answer, case.is_optional and run.numbers == baseline.numbers
+        allowance, rounding = (0.0, 0.0) if is_needless else self._allowance(baseline, run)
         apart = divergences(baseline.numbers, run.numbers)
         steps = tuple(tuple(Candidate(*token) for token in step) for step in answer.steps)
         against = baseline.numbers, baseline.name, apart, allowance, rounding
@@ -111,8 +152,9 @@ class OutputOracle(Oracle):
                 inference = replace(
                     inference, why_no_operations=compared.detail or compared.summary
                 )
-        values: dict[Key[Any], Any] = {LOGITS: inference, IDS: answer.ids, RUN: run}
-        values[Key(PIECES.name)] = answer.pieces  # they are shown here, and --watch tokens compares
+        values: dict[Key[Any], Any] = {LOGITS: inference, RUN: run}
+        if case.workload == SHORT:  # pieces are shown here, and --watch tokens compares them
+            values |= {IDS: answer.ids, Key(PIECES.name): answer.pieces}
         if inference.operations:
             values[OPERATIONS] = inference.operations
         return Observation(Outcome.OK, values, summary=inference.summary)
@@ -139,12 +181,11 @@ class OutputOracle(Oracle):
         operations = ", and each operation on the way" if self.settings.tolerance is None else ""
         return Description(
             topic="generated text",
-            watched="the prompt's ids, and its embedding or the logits for it and for"
-            f" {models.to_generate(self.settings)} more tokens, in a batch and one by one"
-            + operations,
+            watched=f"the prompt's ids, and the model's logits or embeddings{operations}",
             unwatched=[
+                *(f"the workload {name}" for name in WORKLOADS if name not in self._workloads),
                 *("other inputs", "later tokens", "sampling", "stop tokens", "chat templates"),
-                *("several sequences at once", "a reused cache", "the programs' own defaults"),
+                "the programs' own defaults",
             ],
             advice=advice,
             if_unstable="If that is only noise, raise --tolerance.",
@@ -159,6 +200,9 @@ class OutputOracle(Oracle):
             words += ["--tolerance", f"{self.settings.tolerance:g}"]
         for name, value in self.settings.params.items():
             words += ["--param", f"{name}={str(value).lower()}"]
+        words += ["--workload", case.workload]
+        if case.workload != SHORT:
+            return words, ""
         model, run = str(self.settings.model or "CONVERTED.gguf"), seen.get(RUN)
         theirs = run and upstream_command(model, case, run.task, len(run.answer.script.prompt))
         return [*words, *case_options(case)], theirs or ""

@@ -29,7 +29,7 @@ def noise_between(baseline: str, other: str) -> Noise:
 def measure_rounding(runs: Runs, baseline: Run, backend: str, rope_base: float) -> float:
     """Only the first call runs the model: later ones find that run in the cache."""
     noise, least = noise_between(baseline.build.backend, backend), 0.0
-    task = replace(baseline.task, script=baseline.answer.script)
+    task = replace(baseline.task, script=baseline.answer.script, checks_itself=False)
     run = runs.run(baseline.build, baseline.model, replace(task, noise=noise))
     if isinstance(run, Observation) and run.outcome == Outcome.UNSUPPORTED:  # it has no hook
         run = runs.run(baseline.build, baseline.model, replace(task, rope_base=rope_base))

@@ -112,7 +112,7 @@ class Runs:
     ) -> list[probing.Record]:
         """The files that the child leaves become an entry of this `kind` in the cache."""
         host, timeout, task = self.resources.host, self.resources.settings.timeout, request["task"]
-        ids = len(task.text) / _BYTES_PER_ID + 4 * task.to_generate
+        ids = 2 * task.length or len(task.text) / _BYTES_PER_ID + 4 * task.to_generate
         seconds = _SECONDS + _SECONDS_PER_GB_AND_ID * ids * model.size / 1e9
         if child == _COMPARING_CHILD:
             seconds *= _PASSES

@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 
 from llama_bisect.inputs.settings import Value
+from llama_bisect.oracles.output.steps import Step
 
 BATCH, STEPS = "in a batch", "token by token"
 """The ways of feeding ids. Backends have different kernels for them."""
+ALL_STEPS = "over all steps"
+"""The other workloads have too few outputs to be told apart by the way of feeding."""
 INDEX, VALUES = "index", "values"
 """The files of a recording."""
 
@@ -25,6 +28,8 @@ class Script:
 
     prompt: tuple[int, ...]
     generated: tuple[int, ...] = ()
+    steps: tuple[Step, ...] = ()
+    """What a workload other than `short` does, in place of those."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,10 @@ class Task:
     """0 for an embedding model."""
     longest: int | None
     """How many ids the model can take, unless the user has set the context's size."""
+    workload: str = "short"
+    length: int = 0
+    """For the other workloads, the most ids that a sequence may hold."""
+    checks_itself: bool = False
     script: Script | None = None
     """None lets this run make it."""
     noise: Noise | None = None
@@ -49,20 +58,25 @@ class Task:
 class Answer:
     """The numbers go into files beside it: PATH.npy for each way of feeding."""
 
-    ids: tuple[int, ...]
-    pieces: tuple[bytes, ...]
     script: Script
-    steps: tuple[tuple[tuple[int, bytes, float], ...], ...]
-    """For each step of its own generation: the id, piece and chance of the likeliest tokens."""
     bits: str
     paths: tuple[str, ...]
     not_finite: tuple[str, ...]
     """The paths that gave NaN."""
+    seconds: float
+    """The time of evaluating, without that of loading."""
+    peak_bytes: int
+    inconsistency: float = 0
+    """If the task asks, the divergence from the same ids when they run fresh and alone."""
+    # The rest is only for `short`.
+    ids: tuple[int, ...] = ()
+    pieces: tuple[bytes, ...] = ()
+    steps: tuple[tuple[tuple[int, bytes, float], ...], ...] = ()
+    """For each step of its own generation: the id, piece and chance of the likeliest tokens."""
     vector: tuple[float, ...] = ()
     """The start of an embedding."""
-    seconds: float = 0
-    """The time of evaluating, without that of loading."""
-    peak_bytes: int = 0
+    seconds_for_an_id: float = 0
+    """In a batch."""
 
 
 def context_size(ids: int) -> int:

@@ -8,8 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
-import numpy as np
-
 from llama_bindings import Tensor, UnsupportedError
 from llama_bindings.operation import Operation
 from llama_bisect.inputs.gguf_metadata import Weight, read_weights
@@ -18,6 +16,7 @@ from llama_bisect.oracles.output.opening import (
     NUMBERS,
     digest_of_numbers,
     open_model,
+    outputs_of,
     serve_a_model,
 )
 from llama_bisect.oracles.output.operations.bounds import Bounds
@@ -26,16 +25,18 @@ from llama_bisect.oracles.output.operations.forcing import Forcing, Kernel
 from llama_bisect.oracles.output.operations.fusion import Fusing
 from llama_bisect.oracles.output.operations.graph import does_work
 from llama_bisect.oracles.output.operations.recording import (
-    MOST_BYTES,
     Feed,
     Recorder,
     Recording,
 )
 from llama_bisect.oracles.output.operations.saved import Saved, operation_of
-from llama_bisect.oracles.output.tasks import BATCH, STEPS, VALUES, Task
+from llama_bisect.oracles.output.steps import Batch, Edit, Step
+from llama_bisect.oracles.output.tasks import VALUES, Task
+from llama_bisect.oracles.output.workloads import LONG, SHORT
 
 _MOST_IDS = 4096
-_MOST_KEPT = 128  # tokens of a batch
+_MOST_BYTES, _MOST_BYTES_OF_ANOTHER = 700 << 20, 128 << 20  # for `short`, and any other workload
+_MOST_KEPT = {SHORT: 128, LONG: 16}  # tokens of a batch; the other workloads keep all
 _STEPS = 2
 _MOST_PASSES = 4
 _ROOM = 0.8  # of a recording's bytes; the rest is for tensors that grow faster than the tokens
@@ -110,37 +111,58 @@ class _Runner:
         self._pass, model = each, self._model
         model.reset()
         for feed in feeds:
-            if len(feed.ids) > model.graph_size:
+            if feed.size > model.graph_size:
                 raise UnsupportedError("it computes fewer ids at once than the baseline does")
             each.start(feed)
+            for edit in feed.edits:
+                edit.apply(model)
             output = None
             if feed.is_for_the_encoder:
-                model.encode(feed.ids)
-            elif self._task.to_generate:
-                output = model.evaluate(feed.ids, last=feed.outputs)
+                model.encode(feed.sequences[0])
             else:
-                output = np.atleast_2d(model.embed(feed.ids))[-feed.kept :]
+                last = feed.outputs // len(feed.sequences)
+                output = outputs_of(model, self._task, feed.sequences, last)
             each.finish(output)
 
-    def plan(self) -> list[Feed]:
-        """The ids in batches and then a few one by one, with as many tokens kept as fit."""
-        prompt, model, size = self._script.prompt, self._model, self._model.graph_size
-        feeds, ids = [], prompt + self._script.generated[:-1]
-        if model.is_encoder_decoder and self._task.to_generate:
-            feeds.append(Feed(prompt, 1, BATCH, is_for_the_encoder=True))
-            ids = (model.encode(prompt[:1]), *self._script.generated[:-1])
-        weighing = _Weighing()
-        self.run(
-            weighing, [*(replace(it, ids=it.ids[:1]) for it in feeds), Feed(ids[:1], 1, BATCH)]
-        )
-        room = max(1, int(_ROOM * MOST_BYTES / max(1, weighing.size)) - _STEPS)
+    @property
+    def most_bytes(self) -> int:
+        return _MOST_BYTES if self._task.workload == SHORT else _MOST_BYTES_OF_ANOTHER
 
-        steps = min(_STEPS, len(ids) - 1) if self._task.to_generate else 0
-        count = min(len(ids) - steps, _MOST_IDS, room * size)
-        feeds += [Feed(ids[at : min(at + size, count)], 1, BATCH) for at in range(0, count, size)]
-        kept = max(1, min(_MOST_KEPT, room // len(feeds)))
-        feeds = [replace(feed, kept=min(kept, len(feed.ids))) for feed in feeds]
-        return feeds + [Feed((token,), 1, STEPS) for token in ids[count : count + steps]]
+    def plan(self) -> list[Feed]:
+        """One graph for each feed, with as many of its tokens kept as fit."""
+        workload, feeds, edits = self._task.workload, [], list[Edit]()
+        if self._model.is_encoder_decoder and self._task.to_generate:
+            feeds.append(Feed({0: self._script.prompt}, 1, is_for_the_encoder=True))
+        room = self._room(has_an_encoder=bool(feeds))
+        for step in self._script.steps or self._steps_of_the_prompt(room):
+            if not isinstance(step, Batch):
+                edits.append(step)
+                continue
+            for sequences in step.in_graphs(self._model.graph_size):
+                feeds.append(Feed(sequences, 1, tuple(edits)))
+                edits = []
+        if workload not in _MOST_KEPT:
+            return [replace(feed, kept=feed.size) for feed in feeds]
+        batches = max(1, sum(feed.size > 1 for feed in feeds))
+        kept = max(1, min(_MOST_KEPT[workload], room // batches))
+        return [replace(feed, kept=min(kept, feed.size)) for feed in feeds]
+
+    def _room(self, has_an_encoder: bool) -> int:
+        """How many tokens of batches can be kept, by the weight of one."""
+        weighing, feed = _Weighing(), Feed({0: (0,)}, 1)
+        self.run(weighing, [replace(feed, is_for_the_encoder=True)] * has_an_encoder + [feed])
+        return max(1, int(_ROOM * self.most_bytes / max(1, weighing.size)) - _STEPS)
+
+    def _steps_of_the_prompt(self, room: int) -> list[Step]:
+        """The ids in a batch, and then a few one by one."""
+        model, prompt = self._model, self._script.prompt
+        if model.is_encoder_decoder and self._task.to_generate:
+            prompt = (model.encode(prompt[:1]),)
+        ids = prompt + self._script.generated[:-1]
+        singles = min(_STEPS, len(ids) - 1) if self._task.to_generate else 0
+        count = min(len(ids) - singles, _MOST_IDS, room * model.graph_size)
+        parts = [ids[:count], *((token,) for token in ids[count : count + singles])]
+        return [Batch({0: part}) for part in parts]
 
 
 def _weights(files: list[Path]) -> dict[str, Weight]:
@@ -151,9 +173,10 @@ def _record(runner: _Runner, files: list[Path]) -> str:
     """Returns the recording's digest."""
     from llama_bisect.oracles.output.operations.textbook import Textbook  # gguf is slow to import
 
+    feeds = runner.plan()
     with (NUMBERS / VALUES).open("wb") as values:
-        recorder = Recorder(values, Textbook(_weights(files)).result)
-        runner.run(recorder, runner.plan())
+        recorder = Recorder(values, Textbook(_weights(files)).result, feeds, runner.most_bytes)
+        runner.run(recorder, feeds)
     recorder.save(NUMBERS)
     return digest_of_numbers()
 

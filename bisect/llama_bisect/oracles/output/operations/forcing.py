@@ -96,7 +96,7 @@ class Forcing:
         self._has_unkept_tokens |= not feed.is_whole
         self._feed, self._twins = feed, Twins(self._recording, self._number)
         self._first = len(self._walker.nodes)
-        self._walker.start_graph(len(feed.ids))
+        self._walker.start_graph(feed.size)
 
     def wants(self, tensor: Tensor) -> bool:
         self._asked += 1

@@ -117,9 +117,7 @@ class Walker:
         weights, sources, cached = [], [], []
         for source in filter(None, inputs):
             base = source.base
-            address = base.address
-            if base.operation == _LEAF and "#" in base.name:
-                address = self._address_of.get(_COPY.sub("", base.name), address)
+            address = self._origin(base)
             if weight := weight_name(base):
                 weights.append(weight)
             elif address in self._by_address:
@@ -165,6 +163,12 @@ class Walker:
         else:
             self._by_address[base.address] = index
         return node
+
+    def _origin(self, base: Tensor) -> int | None:
+        """An input has none, although it may lie where a node of a cache's shift lay before."""
+        if base.operation != _LEAF:
+            return base.address
+        return self._address_of.get(_COPY.sub("", base.name)) if "#" in base.name else None
 
     def _link(self, index: int, sources: list[int], is_product: bool) -> None:
         own = 1 << (index - self._first)
@@ -214,7 +218,9 @@ class Walker:
 
     def _visible_keys(self, mask: Tensor) -> Setting:
         """A count does not depend on where the cache keeps the keys, or on the mask's padding."""
-        return tuple(np.isfinite(mask.read()[0, 0, : self._tokens]).sum(axis=1).tolist())
+        streams = mask.read()[:, 0]  # a cache may have one for each sequence
+        counts = np.isfinite(streams[:, : self._tokens // len(streams)]).sum(axis=2)
+        return tuple(counts.ravel().tolist())
 
 
 def _cache_name(tensor: Tensor) -> str:

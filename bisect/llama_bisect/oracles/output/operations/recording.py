@@ -7,8 +7,9 @@ block with the same values.
 
 import math
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -18,10 +19,9 @@ from llama_bindings import Tensor
 from llama_bisect.oracles.output.divergence import Numbers
 from llama_bisect.oracles.output.operations.graph import Node, Walker, does_work, outermost_axis
 from llama_bisect.oracles.output.operations.precision import Exact
-from llama_bisect.oracles.output.tasks import INDEX
+from llama_bisect.oracles.output.steps import Edit, Ids
+from llama_bisect.oracles.output.tasks import BATCH, INDEX, STEPS
 
-MOST_BYTES = 700 << 20
-"""A bisect with `--explain` makes two recordings."""
 _LARGEST = 16 << 20  # bytes of one tensor; a larger one's error shows in those that read it
 _LARGEST_IF_NOT_BY_TOKEN = 1 << 20
 _MOST_OUTPUTS = 8  # a row of logits can take a megabyte
@@ -31,25 +31,36 @@ WorkOut = Callable[[Node, Tensor, Callable[[Tensor], Numbers | None]], Exact | N
 
 @dataclass(frozen=True)
 class Feed:
-    """Ids that llama.cpp computes in one graph."""
+    """Ids that llama.cpp computes in one graph. Several sequences are always kept whole."""
 
-    ids: tuple[int, ...]
+    sequences: Mapping[int, Ids]
     kept: int
-    path: str
+    edits: tuple[Edit, ...] = ()
+    """What is done to the cache first."""
     is_for_the_encoder: bool = False
+
+    @cached_property
+    def size(self) -> int:
+        return sum(map(len, self.sequences.values()))
+
+    @property
+    def path(self) -> str:
+        return STEPS if self.size == len(self.sequences) else BATCH
 
     def _axis(self, shape: tuple[int, ...]) -> int | None:
         """Results are nearly always laid out token by token."""
         axis = outermost_axis(shape)
-        return axis if shape[axis] == len(self.ids) else None
+        return axis if shape[axis] == self.size else None
 
     @property
     def is_whole(self) -> bool:
-        return self.kept == len(self.ids)
+        return self.kept == self.size
 
     @property
     def outputs(self) -> int:
-        return min(self.kept, _MOST_OUTPUTS)
+        """The same number for each sequence."""
+        count = len(self.sequences)
+        return min(self.kept, _MOST_OUTPUTS) // count * count
 
     def rows(self, shape: tuple[int, ...]) -> int:
         """The number of tokens in the kept part of a tensor, or 1 if its layout hides it."""
@@ -60,7 +71,7 @@ class Feed:
         """The part of a tensor that is kept."""
         largest = _LARGEST
         if not self.is_whole and (axis := self._axis(tensor.shape)) is not None:
-            tensor = tensor.part(len(self.ids) - self.kept, self.kept, axis)
+            tensor = tensor.part(self.size - self.kept, self.kept, axis)
         elif not self.is_whole and self.rows(tensor.shape) == 1:
             largest = _LARGEST_IF_NOT_BY_TOKEN
         return tensor if tensor.is_readable and 4 * math.prod(tensor.shape) <= largest else None
@@ -74,7 +85,7 @@ class Feed:
         assert part
         values = values.reshape(part.shape)
         if all_tokens and not self.is_whole and axis is not None:
-            tensor.write(values.take(np.arange(-len(self.ids), 0) % self.kept, axis))
+            tensor.write(values.take(np.arange(-self.size, 0) % self.kept, axis))
         else:
             part.write(values)
 
@@ -103,15 +114,21 @@ class Index:
 
 
 class Recorder:
-    def __init__(self, file: BinaryIO, exact: WorkOut) -> None:
+    """Each feed has its share of the bytes. Beyond that, only the ends of its blocks are kept."""
+
+    def __init__(
+        self, file: BinaryIO, exact: WorkOut, feeds: Sequence[Feed], most_bytes: int
+    ) -> None:
         self._file, self._exact = file, exact
+        self._bytes_for_a_token, self._limit = most_bytes // sum(it.kept for it in feeds), 0
         self._walker = Walker()
         self.index = Index(nodes=self._walker.nodes)
         self._node: Node | None = None
 
     def start(self, feed: Feed) -> None:
         self._feed = feed
-        self._walker.start_graph(len(feed.ids))
+        self._limit += feed.kept * self._bytes_for_a_token
+        self._walker.start_graph(feed.size)
         self.index.feeds.append(feed)
         self.index.starts.append(len(self.index.nodes))
 
@@ -143,7 +160,7 @@ class Recorder:
 
     @property
     def _has_room(self) -> bool:
-        return self._file.tell() < MOST_BYTES
+        return self._file.tell() < self._limit
 
     def _store(self, values: Numbers) -> Stored:
         stored = Stored(self._file.tell(), values.shape, values.dtype.str)
