@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from llama_bindings.devices import LISTS
 from llama_bindings.errors import LlamaError, ParameterError, UnsupportedError
 from llama_bindings.library import open_library
 from llama_bindings.loaded import Loaded
@@ -35,8 +36,9 @@ class State:
 class Context(Loaded):
     """Calls from several threads take turns.
 
-    `params` sets fields of `llama_model_params` and `llama_context_params`; all others keep the
-    library's defaults. `hook` is called with each tensor once it is computed, or with those that
+    `params` sets fields of `llama_model_params` and `llama_context_params`, and `lora` and
+    `lora_scale`; all others keep the library's defaults.
+    `hook` is called with each tensor once it is computed, or with those that
     `hook_filter` accepts. `header` and `overrides` are as for a `Tokenizer`.
     """
 
@@ -58,7 +60,15 @@ class Context(Loaded):
         if type(sequences) is not int or not 0 < sequences < 1 << 16:
             raise ParameterError(f"sequences takes a whole number from 1 up, not {sequences!r}")
         model_params, self._params = lib.bind("params")(), lib.bind("context_params")()
-        set_parameters(lib.ffi, [model_params, self._params], params or {})
+        plain = dict(params or {})
+        lora, self._lora_scale = plain.pop("lora", None), plain.pop("lora_scale", 1.0)
+        if isinstance(self._lora_scale, bool | str):
+            raise ParameterError(f"lora_scale takes a number, not {self._lora_scale!r}")
+        self._lists = []  # which must outlive the model
+        for name in [name for name in LISTS if name in plain and hasattr(model_params, name)]:
+            self._lists.append(LISTS[name](lib, str(plain.pop(name))))
+            setattr(model_params, name, self._lists[-1][0])
+        set_parameters(lib.ffi, [model_params, self._params], plain)
         if hasattr(self._params, "n_seq_max"):
             self._params.n_seq_max = max(sequences, self._params.n_seq_max)
         self._batch_size: int = max(1, self._params.n_batch)
@@ -69,6 +79,7 @@ class Context(Loaded):
         self._turn = threading.RLock()
         self._positions = [0] * sequences
         try:
+            self._lora = None if lora is None else self._load_lora(str(lora))
             self._new_context()
         except LlamaError:
             self.close()
@@ -184,12 +195,23 @@ class Context(Loaded):
                     " raise the parameter n_ctx"
                 )
 
+    def _load_lora(self, path: str) -> Any:
+        with complaints_of(self._library) as complaints:
+            adapter = self._bind("load_lora", "path_lora")(os.fsencode(path))
+        if not adapter:
+            raise refusal(complaints, f"llama.cpp could not load {path}")
+        return adapter
+
     def _new_context(self) -> None:
         free(self._library, {"context": self._handles.pop("context", None)})
         with complaints_of(self._library) as complaints:
             self._handles["context"] = self._bind("new_context", "params")(self._params)
         if not self._handles["context"]:
             raise refusal(complaints[::-1], "llama.cpp could not make a context")
+        if self._lora:
+            use = self._bind("use_lora", "adapter", "scale", "adapters", "n_adapters", "scales")
+            if use(self._lora, self._lora_scale, [self._lora], 1, [self._lora_scale]):
+                raise LlamaError("llama.cpp could not apply the LoRA")
         self._positions = [0] * len(self._positions)
         if self._library.has("clear_cells"):
             self._overwrite_first_cells()

@@ -119,7 +119,8 @@ def translate(texts: dict[str, bytes], wanted: Collection[str]) -> tuple[str, di
     ffi = cffi.FFI()
     module = io.StringIO()
     try:
-        ffi.cdef("\n".join(f"{statements[index]};" for index in sorted(needed)))
+        # C lets a typedef be repeated, and cffi does not.
+        ffi.cdef("\n".join(dict.fromkeys(f"{statements[index]};" for index in sorted(needed))))
         cffi.recompiler.make_py_source(ffi, "llama", module)
     except (cffi.CDefError, cffi.FFIError, cffi.VerificationError) as error:
         raise HeaderError(f"cannot understand llama.h: {error}") from error

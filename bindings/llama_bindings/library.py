@@ -64,6 +64,10 @@ FUNCTIONS = {
     "sequence_state_size": ["llama_state_seq_get_size"],
     "get_sequence_state": ["llama_state_seq_get_data"],
     "set_sequence_state": ["llama_state_seq_set_data"],
+    "load_lora": ["llama_adapter_lora_init", "llama_lora_adapter_init"],
+    "use_lora": ["llama_set_adapters_lora", "llama_set_adapter_lora", "llama_lora_adapter_set"],
+    "quantise": ["llama_model_quantize"],
+    "quantise_params": ["llama_model_quantize_default_params"],
     "logits": ["llama_get_logits_ith"],
     "width": ["llama_model_n_embd_out", "llama_model_n_embd", "llama_n_embd"],
     "classes": ["llama_model_n_cls_out"],
@@ -73,7 +77,8 @@ FUNCTIONS = {
     "only_embedding": ["llama_get_embeddings"],
 }
 _NAMES = [name for names in FUNCTIONS.values() for name in names]
-_TYPES = ["struct llama_model_kv_override"]  # which the functions only have pointers to
+_TYPES = ["struct llama_model_kv_override", "struct llama_model_tensor_buft_override"]
+"""The functions only have pointers to these."""
 _REQUIRED = ("params", "tokenize", "piece", "size")
 _LEVELS = {"error": logging.ERROR, "warn": logging.WARNING, "info": logging.INFO}
 

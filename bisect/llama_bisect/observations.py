@@ -9,7 +9,9 @@ from typing import Any, TypeVar
 
 from llama_bisect.aspects import FAILURE, IDS, PIECES, Aspect, Key
 from llama_bisect.inputs.cases import Case
+from llama_bisect.inputs.flags import as_flags
 from llama_bisect.inputs.model import ModelFile
+from llama_bisect.inputs.settings import Value
 from llama_bisect.quoting import counted, short
 from llama_build import Level, Patch, Tree, Untestable
 
@@ -132,6 +134,8 @@ class Job:
     backend: str | None = None
     patch: Patch | None = None
     """It is applied on top of the patches that every revision gets."""
+    params: Mapping[str, Value] = field(default_factory=dict)
+    """They go before the parameters that every revision gets."""
     converter_from: str | None = None
     """The model is converted by this revision, and not by the subject."""
     configured_as: Tree | None = None
@@ -141,7 +145,8 @@ class Job:
     def name(self) -> str:
         if isinstance(self.subject, Tree):
             return "a trial tree"
-        return short(self.subject) if self.subject else "the work tree"
+        name = short(self.subject) if self.subject else "the work tree"
+        return " ".join([name, *as_flags(self.params)])
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from llama_bisect.inputs.cases import Case, Kind
 from llama_bisect.inputs.chat import ChatTemplate, messages_of, read_template
 from llama_bisect.inputs.gguf_metadata import architecture, read_metadata
 from llama_bisect.inputs.model import ModelFile, open_model
+from llama_bisect.inputs.random_model import RandomModel, is_random
 from llama_bisect.observations import ConversionFailed, Job, Observation, Outcome, Probe
 from llama_bisect.providers import Provider, open_provider
 from llama_bisect.quoting import short
@@ -29,6 +30,7 @@ from llama_build.convert.weights import open_weights
 from llama_build.urls import without_secrets
 
 Cases = Iterable[Case | str | bytes] | Case | str | bytes
+Model = ModelFile | Converter | RandomModel
 
 
 def _keep(model: Path, folder: Path, job: Job) -> None:
@@ -62,7 +64,7 @@ class Resources:
         if settings.scheduler:
             self.provider = _on_a_cluster(host, settings, self.provider)
         self._folder = lru_cache(partial(open_folder, host, trusted=settings.trust_remote_code))
-        self._model: ModelFile | Converter | None = None
+        self._model: Model | None = None
         self._reference: Reference | None = None
         self._converted: dict[str, ModelFile] = {}
 
@@ -91,7 +93,7 @@ class Resources:
         return self._reference
 
     @property
-    def model(self) -> ModelFile | Converter:
+    def model(self) -> Model:
         """The file that every revision loads, or what converts one for each."""
         return self._model or self.reopen_model()
 
@@ -100,13 +102,15 @@ class Resources:
         """The model as a report names it."""
         return without_secrets(str(self.settings.model or self.settings.convert or ""))
 
-    def reopen_model(self) -> ModelFile | Converter:
+    def reopen_model(self) -> Model:
         """Take up a model file that has changed. Within a command that would mix two models."""
         if not self._model or self._model.has_changed:
             self._model = self._open_model()
         return self._model
 
-    def _open_model(self) -> ModelFile | Converter:
+    def _open_model(self) -> Model:
+        if is_random(self.settings.model):
+            return RandomModel.parse(str(self.settings.model))
         if self.settings.model:
             return open_model(self.host, self.settings.model, self._wants_weights)
         if not self.settings.convert:
@@ -122,6 +126,8 @@ class Resources:
         """The file that a job loads, with notes on its conversion. May raise `Untestable`."""
         if isinstance(self.model, ModelFile):
             return self.model, []
+        if isinstance(self.model, RandomModel):
+            return next(case.model for case in job.cases if case.model), []
         converting = Job(job.converter_from) if job.converter_from else job
         conversion = self.model.convert(self.provider.tree(converting))
         if not conversion.path:
@@ -141,7 +147,9 @@ class Resources:
     def _own_template(self) -> ChatTemplate:
         if isinstance(self.model, Converter):
             return ChatTemplate.from_folder(self.model.folder)
-        return ChatTemplate.from_metadata(self.model.metadata())
+        return ChatTemplate.from_metadata(
+            self.model.metadata() if isinstance(self.model, ModelFile) else {}
+        )
 
     def template(self) -> ChatTemplate:
         """The model's, or failing that the reference's. The user's replaces either."""

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 from llama_bisect.inputs.command import Command
+from llama_bisect.inputs.flags import by_the_headers_names
+from llama_bisect.inputs.random_model import is_random
 from llama_bisect.inputs.settings import Value
 from llama_build import InputError, Source
 
@@ -54,8 +56,10 @@ class Settings:
                 raise InputError(f"--{name} takes a number from 0 up, not {number!r}")
         copy = Settings(**{item.name: getattr(self, item.name) for item in fields(Settings)})
         copy.overrides, copy.defines = dict(self.overrides), dict(self.defines)
-        copy.params = dict(self.params)
+        copy.params = by_the_headers_names(self.params.items())
         copy.watch = (self.watch,) if isinstance(self.watch, str) else (*self.watch,)
+        if is_random(self.model) and copy.watch == ("tokens",):  # it has no tokens worth watching
+            copy.watch = ("output",)
         named = (self.workloads,) if isinstance(self.workloads, str) else self.workloads
         copy.workloads = tuple(name for each in named for name in each.split(","))
         copy.patches = (self.patches,) if isinstance(self.patches, str | Path) else (*self.patches,)

@@ -67,6 +67,9 @@ NOT_CALLED_FOR_TOKENS = re.compile(
 )
 """Functions that a `vocab_only` load does not call."""
 RUNS_A_MODEL = re.compile(r"load_tensors$|^ggml_compute_forward")
+ALL_ARCHITECTURES = "all"
+"""It stands in for an architecture's name where a build must load models of any."""
+UNKNOWN_ARCHITECTURE = re.compile(r"unknown (model )?architecture")
 MODELS_HEADER = "src/models/models.h"
 KERNELS = re.compile(r"(ggml-|k_)quants|ggml-aarch64|sgemm")
 """The stems of the units that compute, besides those in the CPU backend's folder."""
@@ -154,6 +157,8 @@ def may_be_built(path: str, backend: str, with_programs: bool) -> bool:
 
 def architecture_file(architecture: str) -> re.Pattern[str]:
     """Its name may be punctuated otherwise than the architecture's."""
+    if architecture == ALL_ARCHITECTURES:
+        return re.compile(r"src/models/")
     letters = map(re.escape, re.sub(r"[-_.]", "", architecture))
     return re.compile(rf"src/models/{'[-_.]?'.join(letters)}\.cpp$")
 

@@ -16,6 +16,7 @@ from llama_bisect.cli.progress import Terminal, showing_progress
 from llama_bisect.commands.subjects import split_subject
 from llama_bisect.inputs.cases import Case, is_pair, process_escapes, read_cases, read_prompt
 from llama_bisect.inputs.chat import read_request
+from llama_bisect.inputs.flags import parse_params
 from llama_bisect.inputs.ids import read_ids
 from llama_bisect.inputs.settings import parse_pairs, parse_value
 from llama_bisect.lab import Lab
@@ -109,9 +110,9 @@ def invoke(options: dict[str, Any], work: Callable[[Lab, list[Case]], R]) -> R:
     if given and given != count:
         raise InputError(f"there are {count} inputs but {given} --expect: give one for each")
     options["defines"] = parse_pairs(options["defines"])
-    for name in ("overrides", "params"):
-        pairs = parse_pairs(options.get(name, ()))
-        options[name] = {key: parse_value(text) for key, text in pairs.items()}
+    overrides = parse_pairs(options.get("overrides", ()))
+    options["overrides"] = {key: parse_value(text) for key, text in overrides.items()}
+    options["params"] = parse_params(options.get("params", ()))
     with showing_progress(quiet), Lab(**options) as lab:
         cases += [replace(lab.chat(messages), origin=("--chat", path)) for path, messages in chats]
         if expected:

@@ -24,8 +24,8 @@ SECTIONS = {
         "--exhaustive": "Test every revision of the main line.",
     },
     "Model": {
-        "--model FILE": "A GGUF or pre-GGUF file, user/repo:QUANT, a URL, an Ollama name, or"
-        " vocab:NAME.",
+        "--model FILE": "A GGUF or pre-GGUF file, user/repo:QUANT, a URL, an Ollama name,"
+        " vocab:NAME, random:ARCHITECTURE[:TYPE] or random:all.",
         "--override KEY=VALUE...": "Replace metadata at load.",
         "--chat-template FILE": "A Jinja file to replace the model's chat template.",
     },
@@ -53,8 +53,8 @@ SECTIONS = {
         "--workload NAME...": f"With --watch output: only these of {', '.join(WORKLOADS)}.",
         "--tolerance X": "With --watch output: compare only the logits, and allow them this"
         " divergence; 0 compares bits.",
-        "--param KEY=VALUE...": "With --watch output: a model or context parameter of llama.h, or"
-        " n_predict.",
+        "--param KEY=VALUE...": "With --watch output: a parameter of llama.h, or llama.cpp's own"
+        " flags, such as '-fa on -ub 64'.",
     },
     "A command of your own": {
         "--exec COMMAND": "Bisect this shell command's output and exit status, not tokens.",

@@ -37,7 +37,7 @@ def _named(cases: Sequence[Case]) -> list[Case]:
 
 def _audit_consistency(lab: Lab, revision: str, cases: Cases) -> Audit:
     work, subject = Work(lab.resources), Subject.parse(lab, revision)
-    given = work.cases(cases)
+    given = work.with_models(work.cases(cases), [subject.job()], may_be_lean=False)
     sampler = Sampler(work.without_search([subject.job(given)]), given)
     sampler.jobs[revision] = subject.job()
     sampler.add([revision], range(len(given)))

@@ -10,6 +10,8 @@ from llama_bindings.loading import Overrides
 from llama_bindings.parameters import Parameters
 from llama_bisect.commands.subjects import Subject
 from llama_bisect.commands.work import Work
+from llama_bisect.inputs.flags import by_the_headers_names
+from llama_bisect.inputs.random_model import RandomModel, is_random
 from llama_bisect.lab import Lab
 from llama_bisect.observations import Needs, Outcome
 from llama_build import Build, InputError, Untestable
@@ -96,8 +98,10 @@ def model(
     }
     with Lab(repo=repo, model=name, jobs=jobs, cache=cache, **settings, **trial) as lab:
         file, library = _tried(lab, revision, "a")
-        if Subject.parse(lab, revision).backend == "cpu":
-            params = {"n_gpu_layers": 0, **(params or {})}
+        subject = Subject.parse(lab, revision)
+        params = {**by_the_headers_names((params or {}).items()), **subject.params}
+        if subject.backend == "cpu":
+            params.setdefault("n_gpu_layers", 0)
         hooks: dict[str, Any] = {"hook": hook, "hook_filter": hook_filter}
         return Model(file, library, overrides=overrides, params=params, **hooks)
 
@@ -107,7 +111,10 @@ def _tried(lab: Lab, revision: str, text: str) -> tuple[Path, Path]:
     if not isinstance(revision, str):
         raise TypeError(f"a revision is a str, such as 'b9222', not {revision!r}")
     work = Work(lab.resources)
-    job = Subject.parse(lab, revision).job(work.cases([text]))
+    subject = Subject.parse(lab, revision)
+    if is_random(lab.model) and RandomModel.parse(str(lab.model)).is_all:
+        raise InputError("random:all is many models: name one architecture")
+    job = subject.job(work.with_models(work.cases([text]), [subject.job()], may_be_lean=False))
     file, _ = lab.resources.model_for(job)  # a wrong name shows before a long build
     library = build(lab, revision).library
     [trial] = work.prepare([job]).observe(job).results

@@ -20,9 +20,10 @@ _MOST_SHOWN = 20
 
 
 def _observe(
-    work: Work, cases: Sequence[Case], subjects: Sequence[tuple[str, Job]]
+    work: Work, cases: list[Case], subjects: Sequence[tuple[str, Job]]
 ) -> tuple[Sampler, dict[str, Column]]:
     """A column for each subject, after one for what is known to be right, if anything is."""
+    cases = work.with_models(cases, [job for _, job in subjects], may_be_lean=False)
     resources, every = work.resources, range(len(cases))
     jobs = {f"{at} {name}": replace(job, cases=cases) for at, (name, job) in enumerate(subjects)}
     sampler, columns = Sampler(work.without_search(list(jobs.values())), cases), {}
@@ -45,6 +46,7 @@ def compare(lab: Lab, revisions: Sequence[str], cases: Cases) -> Comparison:
     given = work.cases(cases)
     subjects = [(name, Subject.parse(lab, name).job()) for name in names]
     sampler, columns = _observe(work, given, subjects)
+    given = list(sampler.cases)
     result = Comparison(cases=given, columns=list(columns.values()))
     every, differing, keys = range(len(given)), set(), list(columns)
     # A reference states only ids, so the revisions are held against the first of them too.
@@ -83,7 +85,7 @@ def check(lab: Lab, cases: Cases, *, good: str | None = None) -> Check:
         raise InputError(f"{source.name} is not a llama.cpp clone")
     subjects = [("good", Subject.parse(lab, good).job())] if good else []
     sampler, columns = _observe(work, given, [*subjects, ("work tree", Job(None))])
-    (right, tree), observer = columns, sampler.observer
+    (right, tree), observer, given = columns, sampler.observer, list(sampler.cases)
     left_out = passed_over(sampler, right, tree)
     every = [case for case in range(len(given)) if case not in left_out]
     usual = observer.descriptions[0]

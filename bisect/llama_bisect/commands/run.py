@@ -14,6 +14,7 @@ from llama_bisect.engine.stepping_back import step_back
 from llama_bisect.engine.timeline import Timeline
 from llama_bisect.inputs.cases import Case, Kind
 from llama_bisect.inputs.metric import Metric
+from llama_bisect.inputs.random_model import is_random
 from llama_bisect.lab import Lab
 from llama_bisect.observations import Job
 from llama_bisect.oracles.base import without_a_baseline
@@ -59,6 +60,10 @@ def run(
         if metric and (len(given) > 1 or has_expectation):
             raise InputError("--metric takes one input, and no --expect or --reference")
         ends = resources.source.resolve(named_good), resources.source.resolve(bad)
+        if is_random(lab.model):
+            is_a_fix = resources.source.merge_base(*ends) != ends[0]
+            jobs = [Job(end) for end in dict.fromkeys(ends[::-1] if is_a_fix else ends)]
+            given = work.with_models(given, jobs, may_be_lean=True)
         question = Question(ends, given, resources.expected, repeat, max_runs)
         question = replace(question, budget=budget if explain else None)
         options = {"--metric": metric, "--repeat": repeat}
@@ -171,6 +176,7 @@ def timeline(
         ends = old, last if old == first else first
         inputs: Sequence[Case] = lab.resources.complete(cases)
         given = work.cases(inputs, may_be_none=True)
+        given = work.with_models(given, list(map(Job, ends)), may_be_lean=not exhaustive)
         observer = work.prepare([Job(end, given) for end in ends], ends)
         if not inputs:
             corpus = [case for case, _ in work.corpus([Job(ends[1])], seed)]

@@ -1,13 +1,16 @@
-"""A revision as a column names it: `REV`, with any of `+FILE.diff` and `@BACKEND` after it."""
+"""A revision as a column names it: `REV`, and then any of `+FILE.diff`, `@BACKEND` and flags."""
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from llama_bisect.inputs.cases import Case
+from llama_bisect.inputs.flags import parse_params
+from llama_bisect.inputs.settings import Value
 from llama_bisect.lab import Lab
 from llama_bisect.observations import Job
+from llama_bisect.oracles.base import watched
 from llama_build import InputError, Patch, backends
 
 
@@ -26,9 +29,14 @@ def split_range(lab: Lab, one: str, other: str) -> tuple[str, str, str]:
     return one, other, first or lab.backend
 
 
+def _split_flags(name: str) -> tuple[str, str]:
+    flag = re.search(r"\s+(?=--?[a-z][\w-]*(?:[\s=]|$))", name)
+    return (name[: flag.start()], name[flag.end() :]) if flag else (name, "")
+
+
 def split_subject(name: str) -> tuple[str, str | None, str | None]:
     """The revision, the patch's path and the backend."""
-    rest, backend = split_backend(name)
+    rest, backend = split_backend(_split_flags(name)[0])
     for plus in re.finditer(r"\+", rest):  # a branch's name can hold one too
         path = os.path.expanduser(rest[plus.end() :])
         if os.path.exists(path) or ("+" not in path and path.endswith((".diff", ".patch"))):
@@ -42,12 +50,17 @@ class Subject:
     revision: str
     patch: Patch | None
     backend: str
+    params: Mapping[str, Value]
 
     @classmethod
     def parse(cls, lab: Lab, name: str) -> "Subject":
         revision, path, backend = split_subject(name)
+        params = parse_params(filter(None, _split_flags(name)[1:]))
+        if params and not any(it.needs_weights for it in watched(lab.snapshot()).values()):
+            raise InputError(f"the flags in {name!r} go with --watch output")
         resolved = lab.resources.source.resolve(revision)
-        return cls(name, resolved, Patch.read(path) if path else None, backend or lab.backend)
+        patch = Patch.read(path) if path else None
+        return cls(name, resolved, patch, backend or lab.backend, params)
 
     def job(self, cases: Sequence[Case] = ()) -> Job:
-        return Job(self.revision, cases, backend=self.backend, patch=self.patch)
+        return Job(self.revision, cases, backend=self.backend, patch=self.patch, params=self.params)

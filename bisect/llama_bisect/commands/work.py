@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,9 +12,12 @@ from llama_bisect.engine.observer import Observer
 from llama_bisect.inputs.cases import Case, Kind
 from llama_bisect.inputs.chat import needs_a_server
 from llama_bisect.inputs.metric import Metric
+from llama_bisect.inputs.random_model import RandomModel
 from llama_bisect.inputs.settings import keys_in_library, refuse_ignored
 from llama_bisect.observations import Job, Probe
 from llama_bisect.oracles.base import Oracle, watched
+from llama_bisect.oracles.output.making.maker import Maker
+from llama_bisect.oracles.output.running import Runs
 from llama_bisect.resources import Cases, Resources
 from llama_bisect.results import Bisection, Result
 from llama_build import InputError, Untestable
@@ -29,6 +33,7 @@ class Work:
     def __init__(self, resources: Resources, metric: Metric | None = None) -> None:
         self.resources, self._metric = resources, metric
         self._start, self._counts = time.monotonic(), resources.host.counts.copy()
+        self._notes: list[str] = []
 
     def _oracles(self, resources: Resources, ends: Sequence[str] = ()) -> dict[str, Oracle]:
         kinds = watched(resources.settings).items()
@@ -67,6 +72,29 @@ class Work:
             cases += own
         return cases
 
+    def with_models(self, cases: list[Case], jobs: Sequence[Job], may_be_lean: bool) -> list[Case]:
+        """Where the model is random, each case once for every model that these builds make."""
+        resources, settings = self.resources, self.resources.settings
+        if settings.command or not isinstance(wanted := resources.model, RandomModel):
+            return cases
+        resources.provider.prepare(job.backend or settings.backend for job in jobs)
+        observer = self.observer()
+        if settings.lean or (may_be_lean and not settings.full):
+            observer = observer.lean() or observer
+        observer.build_ahead(jobs)
+        revisions = [partial(observer.with_build, job) for job in jobs if observer.build(job)]
+        revisions = revisions or [partial(observer.with_build, jobs[0])]  # which says why not
+        made, not_made = [], defaultdict(list)
+        for name, model in Maker(Runs(resources), wanted, revisions).make().items():
+            if isinstance(model, str):
+                not_made[model].append(name)
+            else:
+                made += [replace(it, model=model, name=f"{name} {it.workload}") for it in cases]
+        self._notes = [f"not made: {', '.join(its)} ({why})" for why, its in not_made.items()]
+        if not made:
+            raise InputError(f"no model could be made: {self._notes[0]}")
+        return made
+
     def corpus(self, jobs: Sequence[Job], seed: int) -> list[tuple[Case, float]]:
         oracles = self._oracles(self.resources).items()
         corpora = [(name, oracle.corpus(jobs, seed)) for name, oracle in oracles]
@@ -100,7 +128,7 @@ class Work:
 
     def finish(self, result: R, probes: Iterable[Probe]) -> R:
         done = self.resources.host.counts - self._counts
-        result.notes += self.resources.notes(probes)
+        result.notes += self.resources.notes(probes) + self._notes
         result.versions = self.resources.versions
         result.stats = {name: done[name] for name in _COUNTED}
         result.stats["seconds"] = round(time.monotonic() - self._start, 2)

@@ -33,10 +33,10 @@ def not_watched(sampler: Sampler, reasons: Mapping[int, str]) -> list[str]:
     names = defaultdict(list)
     for at, reason in reasons.items():
         names[reason].append(sampler.cases[at].name or sampler.cases[at].workload)
-    return [f"not watched: {_listed(its)} ({reason})" for reason, its in names.items()]
+    return [f"not watched: {listed(its)} ({reason})" for reason, its in names.items()]
 
 
-def _listed(names: list[str]) -> str:
+def listed(names: list[str]) -> str:
     more = len(names) - _MOST_NAMED
     return ", ".join(names[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
 

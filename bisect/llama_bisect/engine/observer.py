@@ -84,8 +84,12 @@ class Observer:
     def build(self, job: Job) -> Build | None:
         """None if there is none. Observing the job will say why."""
         with contextlib.suppress(Untestable):
-            return self._on_cheapest_build(job, lambda build, _: build)
+            return self.with_build(job, lambda build: build)
         return None
+
+    def with_build(self, job: Job, use: Callable[[Build], T]) -> T:
+        """May raise `Untestable`."""
+        return self._on_cheapest_build(job, lambda build, _: use(build))
 
     def _needs(self, job: Job) -> Needs:
         """Those of all oracles together, so that they share a build."""

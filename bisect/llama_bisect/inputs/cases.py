@@ -13,6 +13,7 @@ from typing import Any
 
 from llama_bisect.inputs.files import StrPath, parse_json, read_bytes, read_stdin, read_text
 from llama_bisect.inputs.ids import parse_ids
+from llama_bisect.inputs.model import ModelFile
 from llama_build import InputError
 
 CASE_LIMIT = 64 << 20
@@ -49,11 +50,13 @@ class Case:
     """The oracle that observes it. By default that is the first of those in use."""
     workload: str = ""
     """What is done with the model, where its output is watched. Only `short` takes the text."""
+    model: ModelFile | None = field(default=None, repr=False)
+    """A model of random weights that was made for this case."""
 
     @property
     def is_optional(self) -> bool:
         """It is ours and not the user's, so it is passed over where it cannot be judged."""
-        return self.workload not in ("", "short")
+        return self.workload not in ("", "short") or bool(self.model)
 
     def __post_init__(self) -> None:
         if not isinstance(self.text, bytes):

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from llama_build import InputError
+from llama_build.errors import InputError
 
 # struct's codes by GGUFValueType. Importing gguf for these would load numpy on every run.
 _SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}

@@ -14,6 +14,7 @@ from typing import ClassVar
 
 from llama_bisect.inputs.cases import Case
 from llama_bisect.inputs.metric import Metric
+from llama_bisect.inputs.random_model import is_random
 from llama_bisect.observations import Departure, Job, Needs, Observation, Probe
 from llama_bisect.oracles import ORACLES, WATCHABLE, WORKLOADS
 from llama_bisect.resources import Resources
@@ -110,6 +111,8 @@ def watched(settings: Settings) -> dict[str, type[Oracle]]:
     is_for_outputs = settings.params or settings.workloads or settings.tolerance is not None
     if is_for_outputs and not any(kind.needs_weights for kind in kinds.values()):
         raise InputError("--param, --workload and --tolerance go with --watch output")
+    if is_random(settings.model) and not all(kind.needs_weights for kind in kinds.values()):
+        raise InputError("a random model goes with --watch output alone")
     if unknown := [name for name in settings.workloads if name not in WORKLOADS]:
         raise InputError(f"there is no workload {unknown[0]!r}: choose from {', '.join(WORKLOADS)}")
     return kinds

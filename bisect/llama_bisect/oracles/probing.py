@@ -122,7 +122,7 @@ def failure(record: Record) -> Observation:
 def run_child(
     host: Host,
     build: Build,
-    model: ModelFile,
+    model: ModelFile | None,
     script: str,
     request: dict[str, Any],
     folder: Path,
@@ -133,16 +133,17 @@ def run_child(
         raise Untestable("it has no shared libllama, so only --exec can watch it")
     env = {**build.environment(), **import_path(), "LLAMA_BISECT_CACHE": str(host.cache.root)}
     command = [sys.executable, "-P", script, "request", "records"]
-    paths = {"library": str(build.library), "model": str(model.path)}
+    paths = {"library": str(build.library), "model": model and str(model.path)}
     (folder / "request").write_bytes(pickle.dumps(request | paths))
     done = host.runner.run(command, cwd=folder, env=env, patience=patience)
     blame_signal("a probe", done.status)
     if done.status == OUR_FAULT or not (folder / "records").exists():
         raise HostError(f"the probe itself failed: {first_error(done.log)}")
-    model.require_unchanged()
+    if model:
+        model.require_unchanged()
     records = list(_read_records(folder / "records")) or [death(None, done)]
     kind, _, detail, *_ = records[0]
-    if kind == "load-error" and str(model.path) in detail and done.log.strip():
+    if kind == "load-error" and model and str(model.path) in detail and done.log.strip():
         return [(kind, None, first_error(done.log))], done  # the log callback did not hear why
     return records, done
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from llama_build import backends
+from llama_build import backends, upstream
 from llama_build.cache import digest
 from llama_build.errors import LeftOut, Untestable
 from llama_build.host import Host
@@ -76,6 +76,8 @@ class Builder:
         lacks_programs = programs and not for_a_command
         if level != Level.FULL and (lacks_programs or self.lowest_level == Level.FULL):
             raise LeftOut("only a full build can do this")
+        if level == Level.LEAN and architecture == upstream.ALL_ARCHITECTURES:
+            raise LeftOut("it must run every architecture")
         if not tree.is_llama_cpp:
             raise Untestable("it is not a llama.cpp tree")
 

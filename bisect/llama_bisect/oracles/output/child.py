@@ -14,7 +14,6 @@ from llama_bindings.model import Floats
 from llama_bisect.oracles.output import divergence, workloads
 from llama_bisect.oracles.output.opening import (
     NUMBERS,
-    digest_of_numbers,
     open_model,
     outputs_of,
     serve_a_model,
@@ -79,13 +78,12 @@ class _Run:
 
     def _answer(self, script: Script, numbers: dict[str, Floats], start: float) -> Answer:
         seconds, peak = time.perf_counter() - start, peak_bytes(os.getpid())
-        NUMBERS.mkdir()
         for path, rows in numbers.items():
             np.save(NUMBERS / f"{path}.npy", rows)
         paths = tuple(sorted(numbers))
         # A model may rule a token out with minus infinity.
         not_finite = tuple(path for path in paths if not np.isfinite(numbers[path].max(1)).all())
-        return Answer(script, digest_of_numbers(), paths, not_finite, seconds, peak)
+        return Answer(script, paths, not_finite, seconds, peak)
 
 
 class _Prompt(_Run):

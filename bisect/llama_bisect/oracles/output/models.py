@@ -6,12 +6,12 @@ from functools import lru_cache, partial
 
 from llama_bisect.inputs.cases import Case
 from llama_bisect.inputs.gguf_metadata import Metadata, count_tensors
-from llama_bisect.inputs.model import ModelFile
+from llama_bisect.inputs.model import ModelFile, open_model
 from llama_bisect.inputs.settings import Value
 from llama_bisect.oracles.output import workloads
 from llama_bisect.oracles.output.tasks import Task
 from llama_bisect.settings import Settings
-from llama_build import InputError
+from llama_build import Host, InputError
 
 _TO_GENERATE, _MOST_TO_GENERATE = 32, 1024  # every step keeps its logits
 _USUAL_ROPE_BASE = 10_000.0
@@ -35,6 +35,13 @@ def require_weights(model: ModelFile, name: object) -> None:
         raise InputError(f"{name} has no weights, which --watch output needs")
 
 
+def open_lora(host: Host, name: str) -> ModelFile:
+    adapter = open_model(host, name, with_weights=True)
+    if adapter.metadata().get("general.type") != b"adapter":
+        raise InputError(f"{name} is not a LoRA adapter in GGUF")
+    return adapter
+
+
 @lru_cache(maxsize=16)
 def _numbers_of(model: ModelFile) -> Metadata:
     return {key: value for key, value in model.metadata().items() if isinstance(value, int | float)}
@@ -50,10 +57,11 @@ def rope_base(model: ModelFile, settings: Settings) -> float:
     return base if base and isinstance(base, int | float) else _USUAL_ROPE_BASE
 
 
-def task_for(case: Case, model: ModelFile, settings: Settings, defaults: dict[str, int]) -> Task:
+def task_for(case: Case, model: ModelFile, settings: Settings, defaults: dict[str, Value]) -> Task:
     params: dict[str, Value] = {**defaults, **settings.params}
     number = partial(_number, model, settings)
     params.pop("n_predict", None)
+    params.pop("lora", None)
     embeds = number("attention.causal") is False or bool(number("pooling_type"))
     embeds |= model.architecture == "t5encoder"
     for name in params.keys() & {"embeddings", "embedding"}:

@@ -12,7 +12,7 @@ import numpy as np
 from llama_bindings import LlamaError, Model, ParameterError, Tensor
 from llama_bindings.library import open_library
 from llama_bindings.model import Floats
-from llama_bisect.inputs.settings import Value
+from llama_bindings.parameters import Value
 from llama_bisect.oracles.child import emit, emit_error, serve
 from llama_bisect.oracles.output.steps import Ids
 from llama_bisect.oracles.output.tasks import Task, context_size
@@ -43,7 +43,7 @@ def open_model(
     params: dict[str, Value] = {"n_ctx": sequences * context_size(length)}
     if task.workload == LONG and _has_a_window_cache(library):
         params["swa_full"] = False  # as llama.cpp's programs have it
-    params |= task.params
+    params |= task.params | ({"lora": str(task.lora.path)} if task.lora else {})
     if task.rope_base:
         params["rope_freq_base"] = task.rope_base * (1 + _ROPE_NUDGE / length)
     hooks: dict[str, Any] = {"hook": hook, "hook_filter": hook_filter}
@@ -74,7 +74,10 @@ def outputs_of(model: Model, task: Task, ids: Mapping[int, Ids], last: int) -> F
     return np.concatenate([np.atleast_2d(it)[-last:] for it in model.embed_batch(ids.values())])
 
 
-def digest_of_numbers() -> str:
+def _digest_of_numbers() -> str:
+    """It is empty if there are none."""
+    if not any(NUMBERS.iterdir()):
+        return ""
     total = hashlib.sha256()
     for path in sorted(NUMBERS.iterdir()):
         with path.open("rb") as file:
@@ -87,8 +90,9 @@ def serve_a_model(answer: Callable[[dict[str, Any]], object]) -> None:
         logging.basicConfig(level=logging.DEBUG, format="%(message)s")
         confine(sys.maxsize)
         end_after(request["timeout"])
+        NUMBERS.mkdir()
         try:
-            emit("answer", None, answer(request))
+            emit("answer", None, answer(request), _digest_of_numbers())
         except LlamaError as error:
             emit_error(error)
 

@@ -1,33 +1,41 @@
 """The logits and generated tokens, or the embedding, that a revision makes of each case."""
 
 import logging
+import threading
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, partial
 from typing import Any
 
 from llama_bisect.aspects import IDS, PIECES, Key
 from llama_bisect.inputs.cases import Case
+from llama_bisect.inputs.flags import ALL_LAYERS, PLACES
+from llama_bisect.inputs.gguf_metadata import read_weights
+from llama_bisect.inputs.metric import Metric
 from llama_bisect.inputs.model import ModelFile
+from llama_bisect.inputs.random_model import RandomModel
+from llama_bisect.inputs.settings import Value
 from llama_bisect.observations import Departure, Job, Needs, Observation, Outcome, Probe
 from llama_bisect.oracles import WORKLOADS
 from llama_bisect.oracles.base import Description, Oracle, case_options
 from llama_bisect.oracles.output import models
 from llama_bisect.oracles.output.logits import LOGITS, MARGIN, Candidate, Inference, divergences
 from llama_bisect.oracles.output.operations.findings import FUSED, OPERATIONS, Operations
+from llama_bisect.oracles.output.placement import fit
 from llama_bisect.oracles.output.reproduction import upstream_command
 from llama_bisect.oracles.output.rounding import measure_rounding
 from llama_bisect.oracles.output.running import Run, Runs, WrongInput, threads_on
 from llama_bisect.oracles.output.tasks import Task
 from llama_bisect.oracles.output.workloads import LONG, LONG_IDS, SHORT
 from llama_bisect.quoting import counted
+from llama_bisect.resources import Resources
 from llama_build import Build, InputError, upstream
 
 logger = logging.getLogger(__name__)
 
 _DEFAULT_PROMPT = "Once upon a time, in a land far away, there lived a young engineer who"
 _LONGEST_PROMPT = 1 << 20
-_ALL_LAYERS = 999
+_PLACING = {"n_gpu_layers", "tensor_split", "split_mode", "devices", PLACES}
 _IDS_OF_A_WORKLOAD = 60  # but for `long`, and with a single one counted as ten
 _PASSES = 4  # the run, and those that measure its rounding and compare its operations
 _WORTH_TELLING = 60  # seconds
@@ -51,9 +59,14 @@ class OutputOracle(Oracle):
     needs_weights = True
     runs_alone = True
 
-    @cached_property
-    def runs(self) -> Runs:
-        return Runs(self.resources)
+    def __init__(
+        self, resources: Resources, ends: Sequence[str] = (), metric: Metric | None = None
+    ) -> None:
+        super().__init__(resources, ends, metric)
+        self.runs = Runs(resources)
+        self._lora = cache(partial(models.open_lora, resources.host))
+        self._free: dict[str, list[int]] = {}
+        self._asking = threading.Lock()
 
     def cases(self, given: Sequence[Case]) -> list[Case]:
         if self.settings.reference:
@@ -64,6 +77,8 @@ class OutputOracle(Oracle):
             if len(case.text) > _LONGEST_PROMPT:
                 raise InputError("a prompt for --watch output is larger than the limit of 1 MiB")
         models.to_generate(self.settings)
+        if lora := self.settings.params.get("lora"):
+            self._lora(str(lora))
         if isinstance(model := self.resources.model, ModelFile):
             models.require_weights(model, self.settings.model)
         prompts = list(map(self.resources.rendered, given)) or self.resources.complete(
@@ -81,12 +96,23 @@ class OutputOracle(Oracle):
         return [name for name in WORKLOADS if name in wanted]
 
     def needs(self, job: Job) -> Needs:
+        if isinstance(wanted := self.resources.model, RandomModel):
+            names = {case.model.architecture for case in job.cases if case.model}
+            architecture = names.pop() if len(names) == 1 else wanted.architecture
+            return Needs(architecture=architecture, inference=True)
         model, notes = self.resources.model_for(job)
         return Needs(model=model, architecture=model.architecture, inference=True, notes=notes)
 
     def observe(self, build: Build, job: Job, needs: Needs) -> Probe:
-        assert needs.model
-        observed = [self._observe(build, job, needs.model, case) for case in job.cases]
+        def observe(case: Case) -> tuple[Observation, bool]:
+            model = case.model or needs.model
+            assert model
+            return self._observe(build, job, model, case)
+
+        if needs.model:
+            observed = list(map(observe, job.cases))
+        else:  # a random model is too small to keep several cores busy
+            observed = self.resources.host.each(observe, job.cases, tidily=True)
         results, is_recalled = [it for it, _ in observed], any(it for _, it in observed)
         notes = [
             f"the operations were not compared ({it.why_no_operations}), so a fault shows only if"
@@ -100,7 +126,7 @@ class OutputOracle(Oracle):
         self, build: Build, job: Job, model: ModelFile, case: Case
     ) -> tuple[Observation, bool]:
         """The observation, and whether it may have come from the cache."""
-        task = self._task(build, model, case)
+        task = self._task(build, model, case, job)
         if reason := models.why_it_cannot_run(task):
             return Observation(Outcome.UNSUPPORTED, detail=reason), False
         baseline = job.baselines[case].get(RUN) if case in job.baselines else None
@@ -115,19 +141,42 @@ class OutputOracle(Oracle):
                 raise InputError(str(error)) from None
             run = Observation(Outcome.UNSUPPORTED, detail=str(error))
         if isinstance(run, Observation):
+            if case.model and upstream.UNKNOWN_ARCHITECTURE.search(run.detail):
+                detail = f"{job.name} lacks the architecture"
+                run = Observation(Outcome.UNSUPPORTED, detail=detail)
             return run, not job.is_repeat
-        if not job.baselines and case == job.cases[0] and not job.is_repeat:
+        if case == job.cases[0] and not (job.baselines or job.is_repeat or case.model):
             _tell_the_cost(run, job.cases[1:])
         run = replace(run, name=job.name)
         if paths := run.answer.not_finite:
             return Observation(Outcome.NAN, {RUN: run}, detail=" and ".join(paths)), run.is_recalled
         return self._judged(case, baseline or run, run, job.is_repeat), run.is_recalled
 
-    def _task(self, build: Build, model: ModelFile, case: Case) -> Task:
+    def _task(self, build: Build, model: ModelFile, case: Case, job: Job) -> Task:
+        settings = replace(self.settings, params={**self.settings.params, **job.params})
         cores = self.resources.provider.run_beside(build, partial(threads_on, self.resources.host))
-        layers = 0 if build.backend == "cpu" else _ALL_LAYERS
-        defaults = {"n_gpu_layers": layers, "n_threads": cores, "n_threads_batch": cores}
-        return models.task_for(case, model, self.settings, defaults)
+        cores = 1 if case.model else cores
+        defaults: dict[str, Value] = {"n_threads": cores, "n_threads_batch": cores}
+        if build.backend == "cpu":
+            defaults["n_gpu_layers"] = 0
+        elif settings.params.keys() & _PLACING:
+            defaults["n_gpu_layers"] = ALL_LAYERS
+        else:
+            defaults |= self._placement(build, model)
+        task = models.task_for(case, model, settings, defaults)
+        lora = settings.params.get("lora")
+        return replace(task, lora=self._lora(str(lora))) if lora else task
+
+    def _placement(self, build: Build, model: ModelFile) -> dict[str, Value]:
+        """The devices are asked only once, so that every revision gets the same placement."""
+        with self._asking:
+            if build.backend not in self._free:
+                reply = self.runs.ask(
+                    build, None, "memory_child.py", {"timeout": 600}, is_repeat=True
+                )
+                self._free[build.backend] = list((reply.value or {}).values())
+        sizes = {name: it.size for file in model.files for name, it in read_weights(file).items()}
+        return fit(sizes, self._free[build.backend])
 
     def _allowance(self, baseline: Run, run: Run) -> tuple[float, float | None]:
         """It comes with the model's own rounding, unless the user has given a tolerance."""
@@ -173,7 +222,7 @@ class OutputOracle(Oracle):
 
     def describe(self, reached: frozenset[str] | None) -> Description:
         likely = [upstream.INFERENCE, upstream.backend_files(self.settings.backend)]
-        if isinstance(model := self.resources.model, ModelFile):
+        if isinstance(model := self.resources.model, ModelFile | RandomModel):
             likely.append(upstream.architecture_file(model.architecture))
         else:
             likely.append(upstream.CONVERTER)
@@ -199,11 +248,15 @@ class OutputOracle(Oracle):
         if self.settings.tolerance is not None:
             words += ["--tolerance", f"{self.settings.tolerance:g}"]
         for name, value in self.settings.params.items():
-            words += ["--param", f"{name}={str(value).lower()}"]
+            words += [
+                "--param",
+                f"{name}={str(value).lower() if isinstance(value, bool) else value}",
+            ]
         words += ["--workload", case.workload]
         if case.workload != SHORT:
             return words, ""
         model, run = str(self.settings.model or "CONVERTED.gguf"), seen.get(RUN)
+        model = str(case.model.path) if case.model else model
         theirs = run and upstream_command(model, case, run.task, len(run.answer.script.prompt))
         return [*words, *case_options(case)], theirs or ""
 

@@ -1,42 +1,10 @@
 """The command that shows a case with llama.cpp's own programs."""
 
 from llama_bisect.inputs.cases import Case
-from llama_bisect.inputs.settings import Value
+from llama_bisect.inputs.flags import as_flags
 from llama_bisect.oracles.base import as_argument
 from llama_bisect.oracles.output.tasks import Task, context_size
 from llama_build.system.shells import users_shell
-
-_OPTIONS = {
-    "n_ctx": "-c",
-    "n_batch": "-b",
-    "n_ubatch": "-ub",
-    "n_threads": "-t",
-    "n_threads_batch": "-tb",
-    "n_gpu_layers": "-ngl",
-    "main_gpu": "-mg",
-    "split_mode": "-sm",
-    "type_k": "-ctk",
-    "type_v": "-ctv",
-    "flash_attn": "-fa",
-    "flash_attn_type": "-fa",
-    "pooling_type": "--pooling",
-    "attention_type": "--attention",
-    "rope_scaling_type": "--rope-scaling",
-}
-_SWITCHES = {
-    ("use_mmap", "off"): "--no-mmap",
-    ("use_mlock", "on"): "--mlock",
-    ("use_extra_bufts", "off"): "--no-repack",
-    ("offload_kqv", "off"): "-nkvo",
-    ("op_offload", "off"): "--no-op-offload",
-    ("swa_full", "on"): "--swa-full",
-    ("kv_unified", "on"): "-kvu",
-}
-_WORDS = {"True": "on", "enabled": "on", "False": "off", "disabled": "off"}
-
-
-def _word(value: Value) -> str:
-    return _WORDS.get(str(value), str(value))
 
 
 def _prompt(case: Case) -> list[str]:
@@ -55,14 +23,11 @@ def upstream_command(model: str, case: Case, task: Task, prompt_ids: int) -> str
         words += ["--embd-normalize", "-1"]
         if b"\n" in case.text:  # or each line would be a prompt
             words += ["--embd-separator", "<#none#>"]
-    params = {"n_ctx": context_size(prompt_ids + task.to_generate), **task.params}
-    for name, value in params.items():
-        if name in _OPTIONS:
-            words += [_OPTIONS[name], _word(value)]
-        elif name.startswith(("rope_freq_", "yarn_")):
-            words += ["--" + name.replace("_", "-"), _word(value)]
-        elif switch := _SWITCHES.get((name, _word(value))):
-            words.append(switch)
+    words += as_flags({"n_ctx": context_size(prompt_ids + task.to_generate), **task.params})
+    if task.lora:
+        words += as_flags(
+            {"lora": str(task.lora.path), "lora_scale": task.params.get("lora_scale", 1)}
+        )
     overrides = dict(task.overrides)
     if not task.add_special:
         overrides["tokenizer.ggml.add_bos_token"] = False

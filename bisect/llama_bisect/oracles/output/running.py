@@ -19,9 +19,8 @@ from llama_build.backends import BACKENDS, used_a_device
 from llama_build.errors import OUT_OF_MEMORY
 from llama_build.system.limits import available_memory, whole_cores
 
-_CHILD = Path(__file__).with_name("child.py")  # to import it would load numpy
-_COMPARING_CHILD = Path(__file__).parent / "operations" / "child.py"
-REPLAYING_CHILD = str(_COMPARING_CHILD.with_name("saved.py"))
+_FOLDER = Path(__file__).parent  # to import a child would load numpy
+REPLAYING_CHILD = str(_FOLDER / "operations" / "saved.py")
 # A slow machine must not pass for a hang. Two cores take about 15 s for each gigabyte of weights
 # and each hundred ids; a GPU that is emulated takes twenty times as long.
 _SECONDS, _SECONDS_PER_GB_AND_ID = 600, 5
@@ -46,6 +45,17 @@ class Run:
 
 
 @dataclass(frozen=True)
+class Reply:
+    """What a child has answered, or else how it has failed."""
+
+    value: Any = None
+    folder: Path | None = None
+    """It holds the files that the child left, and its name is their digest."""
+    failure: Observation | None = None
+    is_recalled: bool = False
+
+
+@dataclass(frozen=True)
 class Runs:
     resources: Resources
 
@@ -58,34 +68,25 @@ class Runs:
         metric: Metric | None = None,
     ) -> Run | Observation:
         """A failure or a measurement is an observation. Raises `LeftOut` and `WrongInput`."""
-        resources, cache = self.resources, self.resources.host.cache
-        request = model.key, task, resources.settings.timeout
-        make = partial(self._make, build, model, _CHILD, {"task": task}, "outputs")
-        [record], is_recalled = probing.recall_or_run(resources, build, request, make, is_repeat)
-        kind, _, answer, *_ = record
-        if kind == "wrong-input":
-            raise WrongInput(answer)
-        if kind != "answer":
-            return probing.failure(record)
+        timeout = None if task.noise else self.resources.settings.timeout  # noise is slow
+        request = {"task": task, "timeout": timeout or _seconds_for(task, model)}
+        reply = self.ask(build, model, "child.py", request, "outputs", is_repeat)
+        if reply.failure:
+            return reply.failure
+        answer = reply.value
         if metric:
             return probing.measured(metric, answer.seconds, answer.peak_bytes)
-        if not (entry := cache.get("outputs", answer.bits)):  # they were evicted
-            return self.run(build, model, task, is_repeat=True)
-        numbers = Numbers(entry.path, answer.paths, are_logits=bool(task.to_generate))
-        return Run(build, model, task, answer, numbers, is_recalled)
+        assert reply.folder
+        numbers = Numbers(reply.folder, answer.paths, are_logits=bool(task.to_generate))
+        return Run(build, model, task, answer, numbers, reply.is_recalled)
 
-    def record(self, run: Run, is_repeat: bool = False) -> Attachment | Observation:
+    def record(self, run: Run) -> Attachment | Observation:
         """Record a run's operations. An observation says why that cannot be done."""
-        cache, task = self.resources.host.cache, replace(run.task, script=run.answer.script)
-        request = {"task": task, "against": None}
-        make = partial(self._make, run.build, run.model, _COMPARING_CHILD, request, "recordings")
-        key = run.model.key, request
-        [record], _ = probing.recall_or_run(self.resources, run.build, key, make, is_repeat)
-        if record[0] != "answer":
-            return probing.failure(record)
-        if not (entry := cache.get("recordings", record[2])):  # it was evicted
-            return self.record(run, is_repeat=True)
-        return Attachment(record[2], (entry.path / INDEX, entry.path / VALUES))
+        reply = self._on_operations(run, run, {"against": None}, "recordings")
+        if reply.failure:
+            return reply.failure
+        assert reply.folder
+        return Attachment(reply.folder.name, (reply.folder / INDEX, reply.folder / VALUES))
 
     def compare(
         self, old: Run, new: Run, is_repeat: bool = False, saves: bool = False
@@ -94,46 +95,54 @@ class Runs:
         if isinstance(recording := self.record(old), Observation):
             return recording
         has_a_gpu = {old.build.backend, new.build.backend} != {"cpu"}
+        request = {"against": recording, "has_a_gpu": has_a_gpu, "saves": saves}
+        reply = self._on_operations(old, new, request, "operations", is_repeat)
+        return reply.failure or replace(reply.value, saved=reply.folder and reply.folder / SAVED)
+
+    def _on_operations(
+        self, old: Run, new: Run, request: dict[str, Any], kind: str, is_repeat: bool = False
+    ) -> Reply:
         task = replace(new.task, script=old.answer.script)
-        request = {"task": task, "against": recording, "has_a_gpu": has_a_gpu, "saves": saves}
-        make = partial(self._make, new.build, new.model, _COMPARING_CHILD, request, "operations")
-        key = new.model.key, task, recording.key, has_a_gpu
-        [record], _ = probing.recall_or_run(
-            self.resources, new.build, key, make, is_repeat or saves
-        )
-        return record[2] if record[0] == "answer" else probing.failure(record)
+        request = request | {"task": task, "timeout": _PASSES * _seconds_for(task, new.model)}
+        return self.ask(new.build, new.model, "operations/child.py", request, kind, is_repeat)
 
-    def saved_operation(self, compared: Operations) -> Path | None:
-        entry = compared.saved and self.resources.host.cache.get("operations", compared.saved)
-        return entry.path / SAVED if entry else None
-
-    def _make(
-        self, build: Build, model: ModelFile, child: Path, request: dict[str, Any], kind: str
-    ) -> list[probing.Record]:
+    def ask(
+        self,
+        build: Build,
+        model: ModelFile | None,
+        child: str,
+        request: dict[str, Any],
+        kind: str = "outputs",
+        is_repeat: bool = False,
+    ) -> Reply:
         """The files that the child leaves become an entry of this `kind` in the cache."""
-        host, timeout, task = self.resources.host, self.resources.settings.timeout, request["task"]
-        ids = 2 * task.length or len(task.text) / _BYTES_PER_ID + 4 * task.to_generate
-        seconds = _SECONDS + _SECONDS_PER_GB_AND_ID * ids * model.size / 1e9
-        if child == _COMPARING_CHILD:
-            seconds *= _PASSES
-        elif timeout and not task.noise:  # the others are our own, slower runs
-            seconds = timeout
-        request = request | {"timeout": seconds}
-        with host.cache.temporary() as scratch:
-            outbox, patience = Outbox(scratch), timeout or 60
-            script = child.relative_to(_CHILD.parent)  # a worker has it elsewhere
-            work = partial(_run_here, host, build, model, script, request, outbox, patience)
-            record = self.resources.provider.run_beside(build, work)
-            # Most revisions give the same files, which are kept once.
-            if record[0] == "answer" and (digest := _digest_in(record[2])):
-                host.cache.put(kind, digest, scratch / "numbers", None)
-        return [record]
+        resources, host = self.resources, self.resources.host
+
+        def make() -> list[probing.Record]:
+            with host.cache.temporary() as scratch:
+                outbox, patience = Outbox(scratch), resources.settings.timeout or 60
+                work = partial(_run_here, host, build, model, child, request, outbox, patience)
+                record = resources.provider.run_beside(build, work)
+                if record[0] == "answer" and record[3]:  # most revisions give the same files
+                    host.cache.put(kind, record[3], scratch / "numbers", None)
+            return [record]
+
+        key = model and model.key, child, request
+        [record], is_recalled = probing.recall_or_run(resources, build, key, make, is_repeat)
+        if record[0] == "wrong-input":
+            raise WrongInput(record[2])
+        if record[0] != "answer":
+            return Reply(failure=probing.failure(record), is_recalled=is_recalled)
+        _, _, value, digest = record
+        entry = host.cache.get(kind, digest) if digest else None
+        if digest and not entry:  # it was evicted
+            return self.ask(build, model, child, request, kind, is_repeat=True)
+        return Reply(value, entry.path if entry else None, is_recalled=is_recalled)
 
 
-def _digest_in(answer: Answer | Operations | str) -> str:
-    if isinstance(answer, Operations):
-        return answer.saved
-    return answer if isinstance(answer, str) else answer.bits
+def _seconds_for(task: Task, model: ModelFile) -> float:
+    ids = 2 * task.length or len(task.text) / _BYTES_PER_ID + 4 * task.to_generate
+    return _SECONDS + _SECONDS_PER_GB_AND_ID * ids * model.size / 1e9
 
 
 def threads_on(host: Host) -> int:
@@ -143,21 +152,25 @@ def threads_on(host: Host) -> int:
 def _run_here(
     host: Host,
     build: Build,
-    model: ModelFile,
-    child: Path,
+    model: ModelFile | None,
+    child: str,
     request: dict[str, Any],
     outbox: Outbox,
     patience: float,
 ) -> probing.Record:
-    _require_memory(build, model)
-    host.counts["probes"] += 1
-    script, request = str(_CHILD.parent / child), request | {"files": model.files}
+    if model:
+        _require_memory(build, model)
+        host.counts["probes"] += 1
+    script, request = str(_FOLDER / child), request | {"files": model and model.files}
     [record], done = probing.run_child(host, build, model, script, request, outbox.path, patience)
-    if record[0] == "answer":
-        _require_device(build, request["task"], done.log)
-    elif trouble := OUT_OF_MEMORY.search(done.log[-4096:]):
-        raise HostError(f"the model does not fit in this machine's memory ({trouble[0][:200]})")
-    probing.blame_machine([record], model.size + _WORKING_MEMORY)
+    if task := request.get("task"):
+        if task.lora:
+            task.lora.require_unchanged()
+        if record[0] == "answer":
+            _require_device(build, task, done.log)
+        elif trouble := OUT_OF_MEMORY.search(done.log[-4096:]):
+            raise HostError(f"the model does not fit in this machine's memory ({trouble[0][:200]})")
+    probing.blame_machine([record], (model.size if model else 0) + _WORKING_MEMORY)
     return record
 
 
@@ -172,6 +185,7 @@ def _require_memory(build: Build, model: ModelFile) -> None:
 
 
 def _require_device(build: Build, task: Task, log: str) -> None:
-    if build.backend != "cpu" and task.params["n_gpu_layers"] and used_a_device(log) is False:
+    is_asked_for = task.params["n_gpu_layers"] and task.params.get("devices") != "none"
+    if build.backend != "cpu" and is_asked_for and used_a_device(log) is False:
         title = BACKENDS[build.backend].title
         raise HostError(f"the model ran on the CPU, not on {title}: check the driver")

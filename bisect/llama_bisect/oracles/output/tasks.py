@@ -1,9 +1,13 @@
 """What one run of a model is asked to do, and what it answers. Both are plain data."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from llama_bisect.inputs.settings import Value
+from llama_bindings.parameters import Value
 from llama_bisect.oracles.output.steps import Step
+
+if TYPE_CHECKING:  # a child must start quickly
+    from llama_bisect.inputs.model import ModelFile
 
 BATCH, STEPS = "in a batch", "token by token"
 """The ways of feeding ids. Backends have different kernels for them."""
@@ -11,6 +15,7 @@ ALL_STEPS = "over all steps"
 """The other workloads have too few outputs to be told apart by the way of feeding."""
 INDEX, VALUES = "index", "values"
 """The files of a recording."""
+MODEL = "random.gguf"
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,7 @@ class Task:
     """0 for an embedding model."""
     longest: int | None
     """How many ids the model can take, unless the user has set the context's size."""
+    lora: "ModelFile | None" = None
     workload: str = "short"
     length: int = 0
     """For the other workloads, the most ids that a sequence may hold."""
@@ -59,7 +65,6 @@ class Answer:
     """The numbers go into files beside it: PATH.npy for each way of feeding."""
 
     script: Script
-    bits: str
     paths: tuple[str, ...]
     not_finite: tuple[str, ...]
     """The paths that gave NaN."""

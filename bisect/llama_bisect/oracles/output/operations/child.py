@@ -14,7 +14,6 @@ from llama_bisect.inputs.gguf_metadata import Weight, read_weights
 from llama_bisect.oracles.output.divergence import Numbers
 from llama_bisect.oracles.output.opening import (
     NUMBERS,
-    digest_of_numbers,
     open_model,
     outputs_of,
     serve_a_model,
@@ -169,8 +168,7 @@ def _weights(files: list[Path]) -> dict[str, Weight]:
     return {name: weight for path in files for name, weight in read_weights(path).items()}
 
 
-def _record(runner: _Runner, files: list[Path]) -> str:
-    """Returns the recording's digest."""
+def _record(runner: _Runner, files: list[Path]) -> None:
     from llama_bisect.oracles.output.operations.textbook import Textbook  # gguf is slow to import
 
     feeds = runner.plan()
@@ -178,7 +176,6 @@ def _record(runner: _Runner, files: list[Path]) -> str:
         recorder = Recorder(values, Textbook(_weights(files)).result, feeds, runner.most_bytes)
         runner.run(recorder, feeds)
     recorder.save(NUMBERS)
-    return digest_of_numbers()
 
 
 def _compare(runner: _Runner, recording: Recording, bounds: Bounds) -> Operations:
@@ -224,19 +221,18 @@ def _grouped(findings: list[Finding]) -> list[Finding]:
 
 def _answer(request: dict[str, Any]) -> object:
     runner = _Runner(request["task"], request["model"], request["library"])
-    NUMBERS.mkdir()
     if not (against := request["against"]):
-        return _record(runner, request["files"])
+        _record(runner, request["files"])
+        return None
     index, values = against.files
     with values.open("rb") as file:
         recording, bounds = Recording(index, file), Bounds(request["has_a_gpu"])
         compared = _compare(runner, recording, bounds)
-        if not request["saves"] or not (first := compared.first) or not first.is_one_operation:
-            return compared
-        saving = _Saving(recording, bounds, first, _weights(request["files"]))
-        needed = bisect_right(recording.index.starts, first.twin or 0)
-        runner.run(saving, recording.index.feeds[:needed])
-        return replace(compared, saved=digest_of_numbers())
+        if request["saves"] and (first := compared.first) and first.is_one_operation:
+            saving = _Saving(recording, bounds, first, _weights(request["files"]))
+            needed = bisect_right(recording.index.starts, first.twin or 0)
+            runner.run(saving, recording.index.feeds[:needed])
+    return compared
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 from llama_bisect.aspects import Aspect, Weight, shared_start
@@ -124,8 +125,8 @@ class Operations:
     """Of the differences that were taken for rounding, the nearest to its bound."""
     layers: tuple[TensorError, ...] = ()
     """The end of each layer, where its error was largest."""
-    saved: str = ""
-    """The digest of a file that holds the `first` operation."""
+    saved: Path | None = None
+    """The file that holds the `first` operation, if that was asked for."""
 
     @property
     def first(self) -> Finding | None:

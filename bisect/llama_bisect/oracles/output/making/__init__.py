@@ -1,0 +1,1 @@
+"""Small models of seeded random weights, whose tensors are those that a library asks for."""

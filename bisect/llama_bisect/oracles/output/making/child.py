@@ -1,0 +1,112 @@
+"""The child that lists a library's architectures, or makes a model of one."""
+
+import copy
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+from llama_bindings import LlamaError, LoadError, Model, ParameterError
+from llama_bindings.library import Library, enum_names, open_library
+from llama_bindings.loading import free, load
+from llama_bisect.oracles.output.making.recipe import Recipe
+from llama_bisect.oracles.output.opening import NUMBERS, serve_a_model
+from llama_bisect.oracles.output.tasks import MODEL
+from llama_build.upstream import UNKNOWN_ARCHITECTURE
+
+_DRAFT = Path("draft.gguf")
+_IDS = range(260, 276)
+
+
+def _complaint(library: Library, recipe: Recipe) -> str:
+    recipe.write(_DRAFT, with_values=False)
+    params = library.bind("params")()
+    params.n_gpu_layers = 0
+    try:
+        free(library, load(library, _DRAFT, params, {}))
+    except LoadError as error:
+        return re.sub(r"^(\w+: )*(error loading [\w ]+: )*", "", str(error))
+    return ""
+
+
+def _architectures(library: Library) -> list[str]:
+    """They are strings in the library. A linker may keep one only as the end of a longer one."""
+    strings = re.findall(rb"(?<=\0)[a-z][a-z\d_.-]{1,30}(?=\0)", library.path.read_bytes())
+    names = set(gguf.MODEL_ARCH_NAMES.values())
+    for string in map(bytes.decode, strings):
+        names.update(string[start.end() :] for start in re.finditer(r"^|[-_](?=[a-z])", string))
+    return [
+        name
+        for name in sorted(names)
+        if not UNKNOWN_ARCHITECTURE.search(_complaint(library, Recipe(name)))
+    ]
+
+
+def _complete(library: Library, recipe: Recipe) -> None:
+    while complaint := _complaint(library, recipe):
+        if not recipe.heed(complaint):
+            raise LoadError(complaint)
+
+
+def _quantise(library: Library, kind: str) -> None:
+    """llama.cpp itself knows which tensors must stay as they are."""
+    params = library.bind("quantise_params")()
+    types = enum_names(dict(library.ffi.typeof(params).fields)["ftype"].type)
+    numbers = {name.removeprefix("mostly_"): it for it, name in types.items() if "mostly" in name}
+    if not (name := next((it for it in (kind, f"{kind}_m") if it in numbers), None)):
+        raise ParameterError(
+            f"there is no type {kind.upper()}: choose from {', '.join(numbers).upper()}"
+        )
+    params.ftype, params.nthread = numbers[name], 1
+    if hasattr(params, "pure"):  # only a name such as Q4_K_M asks for a mixture
+        params.pure = not kind.endswith(("_s", "_m", "_l"))
+    quantise = library.bind("quantise", "fname_inp", "fname_out", "params")
+    if quantise(os.fsencode(_DRAFT), os.fsencode(NUMBERS / MODEL), library.ffi.addressof(params)):
+        raise LlamaError(f"llama.cpp cannot quantise it to {kind.upper()}")
+
+
+def _write_and_try(library: Library, recipe: Recipe, kind: str) -> None:
+    if recipe.lacks_its_recurrent_layers:
+        raise LlamaError("none of its layers came out recurrent")
+    recipe.write(_DRAFT if kind else NUMBERS / MODEL, with_values=True)
+    if kind:
+        _quantise(library, kind)
+    embeds = "pooling_type" in recipe.keys
+    params = {"n_ctx": 256, "n_threads": 1, "n_threads_batch": 1, "n_gpu_layers": 0}
+    with Model(NUMBERS / MODEL, library.path, params=params | {"embeddings": embeds}) as model:
+        if embeds:
+            outputs = [model.embed(ids) for ids in (_IDS, _IDS[:1])]
+        else:
+            ids = [model.encode(_IDS), *_IDS] if model.is_encoder_decoder else _IDS
+            outputs = [model.evaluate(ids)[-1], model.evaluate(_IDS[:1])[0]]
+    if not all(np.isfinite(it.max()) for it in outputs) or np.array_equal(outputs[0], outputs[1]):
+        raise LlamaError("its output is not finite, or is the same for any input")
+
+
+def _answer(request: dict[str, Any]) -> list[str] | Recipe:
+    """The first recipe that works. If it `is_made` and needs no change, no file is written."""
+    library = open_library(Path(request["library"]), None)
+    if "recipes" not in request:
+        return _architectures(library)
+    errors = []
+    for given in request["recipes"]:
+        recipe: Recipe = copy.deepcopy(given)
+        try:
+            _complete(library, recipe)
+            if not request["is_made"] or recipe != given:
+                _write_and_try(library, recipe, request["type"])
+            return recipe
+        except ParameterError:
+            raise
+        except LlamaError as error:
+            if UNKNOWN_ARCHITECTURE.search(str(error)):
+                raise
+            errors.append((len(recipe.tensors), error))
+    raise LlamaError(str(max(errors, key=lambda it: it[0])[1]))
+
+
+if __name__ == "__main__":
+    serve_a_model(_answer)

@@ -1,0 +1,96 @@
+"""The hyperparameters of a random model. No architecture is named here.
+
+A few designs are tried in turn. Any other key that a library asks for gets a value by its name.
+"""
+
+import re
+from typing import Any
+
+Keys = dict[str, Any]
+"""By their names after the architecture's."""
+
+WIDTH = 256  # the K-quants take rows of a multiple of this
+_HEADS, _HEAD = 4, 64
+
+_COMMON: Keys = {
+    "context_length": 4096,
+    "embedding_length": WIDTH,
+    "block_count": 2,
+    "feed_forward_length": WIDTH,
+    "attention.head_count": _HEADS,
+    "attention.head_count_kv": _HEADS // 2,
+    "attention.layer_norm_epsilon": 1e-5,
+    "attention.layer_norm_rms_epsilon": 1e-5,
+    "attention.sliding_window": 64,
+    "attention.sliding_window_pattern": 2,
+    "full_attention_interval": 2,
+}
+_EXPERTS: Keys = {
+    "expert_count": 4,
+    "expert_used_count": 2,
+    "expert_shared_count": 1,
+    "expert_feed_forward_length": WIDTH,
+    "expert_shared_feed_forward_length": WIDTH,
+    "expert_gating_func": 1,
+    "leading_dense_block_count": 1,
+}
+_LATENT: Keys = {
+    "attention.head_count_kv": 1,
+    "attention.q_lora_rank": WIDTH,
+    "attention.kv_lora_rank": WIDTH,
+    "attention.key_length": WIDTH + _HEAD,
+    "attention.value_length": WIDTH,
+    "attention.key_length_mla": 2 * _HEAD,
+    "attention.value_length_mla": _HEAD,
+    "rope.dimension_count": _HEAD,
+}
+_HYBRID: Keys = {"attention.head_count_kv": [0, _HEADS // 2]}
+_ALL_HEADS: Keys = {"attention.head_count_kv": _HEADS}
+_ENCODER: Keys = _ALL_HEADS | {"attention.causal": False, "pooling_type": 1}
+_DEEP: Keys = {"block_count": 4}
+
+_DENSE_DESIGNS = [{}, _HYBRID, _ALL_HEADS, _DEEP]
+_EXPERT_DESIGNS = [
+    _EXPERTS | it
+    for it in (
+        {},
+        _HYBRID,
+        _LATENT,
+        _LATENT | {"attention.head_count_kv": [0, 1]},
+        _ALL_HEADS,
+        _DEEP,
+    )
+]
+
+RECURRENT = re.compile(r"ssm|shortconv|kda")
+"""In the name of a key or of a tensor."""
+
+# The first that matches gives the value.
+_BY_NAME: dict[str, Any] = {
+    r"eps(ilon)?$": 1e-5,
+    r"rope\.dimension_sections": [8, 12, 12, 0],
+    r"freq_base": 10_000.0,
+    r"softcapping|clamp|clip": 30.0,
+    r"ssm\.inner_size": 2 * WIDTH,
+    r"ssm\.time_step_rank": 8,
+    r"kernel|l_cache": 4,
+    r"head_size|head_dim|state_size|key_length|value_length|extra_dim|dimension_count": _HEAD,
+    r"_length|hidden_size|latent_size": WIDTH,
+    r"rank$": _HEAD,
+    r"top_k|buckets_count|window": 32,
+    r"head_count$|expert_count": _HEADS,
+    r"count$|pattern|iterations|_step$|every_n_layers": 2,
+}
+
+
+def designs(architecture: str) -> list[Keys]:
+    """The name says which to try first."""
+    kinds = [_DENSE_DESIGNS, _EXPERT_DESIGNS]
+    found = [it for kind in kinds[:: -1 if "moe" in architecture else 1] for it in kind]
+    encoders = [_ENCODER, _ENCODER | _EXPERTS][:: -1 if "moe" in architecture else 1]
+    found = encoders + found if re.search("bert|embed|encoder", architecture) else found + encoders
+    return [_COMMON | it for it in found]
+
+
+def value_for(key: str) -> Any:
+    return next((value for name, value in _BY_NAME.items() if re.search(name, key)), 1)

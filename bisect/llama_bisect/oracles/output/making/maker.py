@@ -1,0 +1,108 @@
+"""Make random models that all the builds of a command load."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import partial
+from typing import Any
+
+from llama_bisect.inputs.model import ModelFile
+from llama_bisect.inputs.random_model import RandomModel
+from llama_bisect.observations import Outcome
+from llama_bisect.oracles.output.making.keys import designs
+from llama_bisect.oracles.output.making.recipe import Recipe
+from llama_bisect.oracles.output.running import Reply, Runs, WrongInput
+from llama_bisect.oracles.output.tasks import MODEL
+from llama_bisect.quoting import counted
+from llama_build import Build, InputError
+from llama_build.upstream import UNKNOWN_ARCHITECTURE
+
+logger = logging.getLogger(__name__)
+
+OnABuild = Callable[[Callable[[Build], Any]], Any]
+"""Calls a function with one revision's build, and again if that was a lean one and had to grow."""
+
+_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class Maker:
+    """The first revision that knows an architecture makes it, and the others add what they need."""
+
+    runs: Runs
+    wanted: RandomModel
+    revisions: Sequence[OnABuild]
+
+    def make(self) -> dict[str, ModelFile | str]:
+        """For each architecture, its model or why there is none."""
+        if not self.wanted.is_all:
+            return {self.wanted.architecture: self._make_the_one(self.wanted.architecture)}
+        known = [revision(self._architectures) for revision in self.revisions]
+        names = sorted({name for its in known for name in its})
+        logger.info("Making models of %s", counted(len(names), "architecture"))
+        builds = [revision(lambda build: build) for revision in self.revisions]
+
+        def make(name: str) -> ModelFile | str:
+            able = [build for build, its in zip(builds, known, strict=True) if name in its]
+            return self._make(name, [partial(_on, build) for build in able])
+
+        return dict(zip(names, self.runs.resources.host.each(make, names), strict=True))
+
+    def _make_the_one(self, name: str) -> ModelFile:
+        if isinstance(made := self._make(name, self.revisions), ModelFile):
+            return made
+        if UNKNOWN_ARCHITECTURE.search(made):
+            known = self.revisions[-1](self._architectures)
+            hint = "".join(f": is it {it}?" for it in get_close_matches(name, known, 1))
+            raise InputError(f"no revision knows the architecture {name}{hint}")
+        raise InputError(f"cannot make a model of {name}: {made}")
+
+    def _ask(self, build: Build, **request: Any) -> Reply:
+        try:
+            return self.runs.ask(
+                build, None, "making/child.py", request | {"timeout": _SECONDS}, "models"
+            )
+        except WrongInput as error:
+            raise InputError(str(error)) from None
+
+    def _architectures(self, build: Build) -> list[str]:
+        if (reply := self._ask(build)).failure:
+            raise InputError(f"cannot list a revision's architectures: {reply.failure.summary}")
+        return list(reply.value)
+
+    def _make(self, name: str, revisions: Sequence[OnABuild]) -> ModelFile | str:
+        reasons: list[str] = []
+        for at, revision in enumerate(revisions):
+            reply = revision(partial(self._try_the_designs, name))
+            if reply.failure:
+                reasons.append(reply.failure.detail or reply.failure.summary)
+                continue
+            for later in range(at + 1, len(revisions)):
+                more = revisions[later](partial(self._adapt, reply.value))
+                if more.folder and all(
+                    earlier(partial(self._adapt, more.value)).value == more.value
+                    for earlier in revisions[at:later]
+                ):
+                    reply = more
+            return ModelFile(reply.folder / MODEL, reply.folder.name, name)
+        return min(reasons[::-1], key=lambda it: bool(UNKNOWN_ARCHITECTURE.search(it)))
+
+    def _try_the_designs(self, name: str, build: Build) -> Reply:
+        """A design that does not suit can crash the library, and with it the search."""
+        recipes, failures = [Recipe(name, keys) for keys in designs(name)], []
+        for start in range(len(recipes)):
+            reply = self._ask(build, recipes=recipes[start:], type=self.wanted.type, is_made=False)
+            if not reply.failure:
+                return reply
+            failures.append(reply)
+            if reply.failure.outcome != Outcome.CRASH:
+                break
+        return failures[0]
+
+    def _adapt(self, recipe: Recipe, build: Build) -> Reply:
+        return self._ask(build, recipes=[recipe], type=self.wanted.type, is_made=True)
+
+
+def _on(build: Build, use: Callable[[Build], Any]) -> Any:
+    return use(build)
