@@ -71,7 +71,9 @@ class Context(Loaded):
         set_parameters(lib.ffi, [model_params, self._params], plain)
         if hasattr(self._params, "n_seq_max"):
             self._params.n_seq_max = max(sequences, self._params.n_seq_max)
-        self._batch_size: int = max(1, self._params.n_batch)
+        if self._params.n_batch < 1:
+            raise ParameterError("n_batch takes a number from 1 up")
+        self._batch_size: int = self._params.n_batch
         if lib.has("clear_cells"):
             self._params.n_batch = max(self._batch_size, _CELLS_ALWAYS_READ)
         self._hook = Hook(lib, self._params, hook, hook_filter) if hook else None
@@ -86,10 +88,12 @@ class Context(Loaded):
             raise
         self.vocab_size = self._bind("size")()
         self.context_size: int = self._bind("context_size")()
-        self.graph_size: int = min(
-            self._batch_size, getattr(self._params, "n_ubatch", 0) or 1 << 30
-        )
+        if lib.has("batch_size"):  # llama.cpp lowers it to n_ctx, and aborts on a larger batch
+            self._batch_size = min(self._batch_size, self._bind("batch_size")())
+        self.graph_size = self._batch_size
         """The most ids that llama.cpp computes at once."""
+        if lib.has("graph_size"):
+            self.graph_size = min(self.graph_size, self._bind("graph_size")())
 
     @property
     def positions(self) -> tuple[int, ...]:

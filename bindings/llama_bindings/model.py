@@ -23,7 +23,7 @@ class Model(Context):
 
     def encode(self, ids: Iterable[int]) -> int:
         """Start a new sequence from a prompt for the encoder. Return the first id to `evaluate`."""
-        tokens = list(map(self._checked, ids))
+        tokens = self._ids(ids)
         if not self.is_encoder_decoder:
             raise UnsupportedError("encode is for an encoder with a decoder, as T5 has")
         with self._turn, self._gate:
@@ -40,7 +40,7 @@ class Model(Context):
         self, ids: Mapping[int, Iterable[int]], *, last: int | None = None
     ) -> dict[int, Floats]:
         """Do as `evaluate` does for several sequences, by their numbers, in one batch."""
-        tokens = {sequence: list(map(self._checked, its)) for sequence, its in ids.items()}
+        tokens = {sequence: self._ids(its) for sequence, its in ids.items()}
         entries = [
             (token, sequence, last is None or len(its) - index <= last)
             for sequence, its in tokens.items()
@@ -51,6 +51,8 @@ class Model(Context):
         with self._turn, self._gate:
             if self._makes_embeddings:
                 raise UnsupportedError("with the parameter embeddings there are no logits")
+            if self._only_embeds:
+                raise UnsupportedError("this is an embedding model, which has no logits")
             if self.is_encoder_decoder and not self._is_encoded:
                 raise UnsupportedError("this model has an encoder: call encode first")
             self._require_room({sequence: len(its) for sequence, its in tokens.items()})
@@ -71,7 +73,7 @@ class Model(Context):
 
     def embed_batch(self, texts: Iterable[Iterable[int]]) -> list[Floats]:
         """Do as `embed` does for the ids of several texts, each a sequence, in one batch."""
-        tokens = [list(map(self._checked, ids)) for ids in texts]
+        tokens = list(map(self._ids, texts))
         if not self._makes_embeddings:
             raise UnsupportedError('to embed, pass params={"embeddings": True}')
         if len(tokens) > 1 and not self._library.has("pooled_embedding"):
@@ -80,6 +82,11 @@ class Model(Context):
             self._start_with(tokens, self._job)
             starts = np.cumsum([0, *map(len, tokens)]).tolist()
             return [self._embedding(at, range(*starts[at : at + 2])) for at in range(len(tokens))]
+
+    def _ids(self, ids: Iterable[int]) -> list[int]:
+        if isinstance(ids, bytes | str):
+            raise TypeError("a Model takes ids: a Tokenizer makes them of a text")
+        return list(map(self._checked, ids))
 
     def _embedding(self, sequence: int, indexes: range) -> Floats:
         width = self._bind("width")()
@@ -96,6 +103,10 @@ class Model(Context):
             raise UnsupportedError(
                 f"this takes from one id to {self.graph_size}, as n_batch and n_ubatch allow"
             )
+        if self._only_embeds and not self._metadata("rope.freq_base"):  # it has a table of them
+            longest = int(self._metadata("context_length") or self.graph_size)
+            if max(map(len, texts)) > longest:
+                raise UnsupportedError(f"this model knows only {longest} positions")
         self.reset()
         self._require_room(dict(enumerate(map(len, texts))))
         self._process(entries, job)
@@ -103,6 +114,23 @@ class Model(Context):
     @property
     def _job(self) -> str:
         return "encode" if self._has("encoder") else "decode"
+
+    @cached_property
+    def _only_embeds(self) -> bool:
+        if self._has("encoder"):
+            return not self._has("decoder")
+        is_diffusion = self._library.has("is_diffusion") and self._bind("is_diffusion")()
+        return self._metadata("attention.causal") == "false" and not is_diffusion
+
+    def _metadata(self, key: str) -> str:
+        """The value of one of the architecture's own keys. It is empty if there is none."""
+        if not self._library.has("metadata"):
+            return ""
+        ffi, read = self._library.ffi, self._bind("metadata", "key", "buf", "buf_size")
+        text = ffi.new("char[256]")
+        read(b"general.architecture", text, len(text))
+        is_there = read(ffi.string(text) + f".{key}".encode(), text, len(text)) >= 0
+        return str(ffi.string(text).decode(errors="replace")) if is_there else ""
 
     def _has(self, part: str) -> bool:
         return self._library.has(f"has_{part}") and bool(self._bind(f"has_{part}")())

@@ -65,6 +65,8 @@ def set_parameters(ffi: Any, structs: Sequence[Any], parameters: Parameters) -> 
     fields = _fields(ffi, structs)
     for name, value in parameters.items():
         field = name if name in fields else _OTHER_NAME.get(name, name)
+        if name in _WITHOUT_WEIGHTS:
+            raise ParameterError(f"with {name} there would be no weights to run")
         if field not in fields:
             meant = get_close_matches(name, fields, 1)
             hint = f"is it {meant[0]}?" if meant else f"it has {', '.join(fields)}"

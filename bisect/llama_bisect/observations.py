@@ -194,3 +194,5 @@ class Departure:
     statement: str = ""
     saved: Path | None = None
     """The file with that operation, its inputs and both outputs."""
+    is_by_bound: bool = True
+    """If not, a parameter or the sum of many operations speaks against it, whatever its bound."""

@@ -121,7 +121,10 @@ def compare(revisions: tuple[str, ...], fail_if_different: bool, **options: Any)
     """
     result = _invoke(options, lambda lab, cases: api.compare(lab, revisions, cases))
     first_case = [column.probe.results[0] for column in result.columns]
-    if fail_if_different and (result.differing or not first_case[-1].was_tried):
+    was_compared = first_case[-1].was_tried
+    if result.cases[0].workload:  # a model that fails alike on both sides has shown no output
+        was_compared = any(seen.ok for seen in result.columns[-1].probe.results)
+    if fail_if_different and (result.differing or not was_compared):
         return 1
     return int(any(seen.outcome == "untestable" for seen in first_case))
 

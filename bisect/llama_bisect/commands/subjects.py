@@ -22,6 +22,11 @@ def split_backend(name: str) -> tuple[str, str | None]:
 def split_range(lab: Lab, one: str, other: str) -> tuple[str, str, str]:
     """The two ends of a search, and its backend."""
     (one, first), (other, second) = split_backend(one), split_backend(other)
+    if any(split_subject(name)[1] or _split_flags(name)[1] for name in (one, other)):
+        raise InputError(
+            "the ends of a search are plain revisions: --patch and --param apply to all of them,"
+            " and compare takes REV+FILE.diff or flags for a single one"
+        )
     if (first or lab.backend) != (second or lab.backend):
         raise InputError(
             "a search needs one backend at both ends; to hold one against another, use compare"

@@ -96,6 +96,7 @@ def _pairs(argument: str) -> Iterator[tuple[str, Value]]:
 
 def _settings(key: str, value: Value) -> dict[str, Value]:
     """One flag or parameter, in the header's terms. `auto` is what happens without it."""
+    key = f"-{key}" if f"-{key}" in FLAGS else key  # as in ctk=q8_0
     if key in _SETTING_OF:
         if value not in (True, "on"):
             raise InputError(f"{key} takes no value: give it or leave it out")

@@ -63,13 +63,14 @@ def _departure(found: Departure, whole: bool) -> Iterator[Block]:
         yield Paragraph(f"No tensor can be named: {found.remark}.")
         return
     place = "outside the layers" if tensor.layer is None else f"in layer {tensor.layer}"
+    bound = f", where rounding allows {tensor.rounding:.2g}" if found.is_by_bound else ""
     yield Heading(f"The first tensor that departs: {tensor.operation} {place}")
     yield Facts(
         [
             ("finding", found.statement),
             ("tensor", tensor.name),
             ("types", f"{', '.join(tensor.source_types)} -> {tensor.type}"),
-            ("relative error", f"{tensor.error:.2g}, where rounding allows {tensor.rounding:.2g}"),
+            ("relative error", f"{tensor.error:.2g}{bound}"),
             ("ids fed", found.path),
         ]
     )

@@ -28,5 +28,5 @@ def find_departure(runs: Runs, before: Run, after: Run) -> Departure:
         remark = _FUSED
     elif first.changes and compared.saved:
         remark = _NOT_IN_A_KERNEL
-    statement, saved = first.statement(), compared.saved
-    return Departure(first.tensor, first.path, compared.layers, remark, statement, saved)
+    about = first.statement(), compared.saved, first.is_by_bound
+    return Departure(first.tensor, first.path, compared.layers, remark, *about)

@@ -65,7 +65,7 @@ class Finding:
 
     def statement(self, was: float | None = None) -> str:
         tensor, others = self.tensor, len(self.layers) - 1
-        where = "" if tensor.layer is None else f"layer {tensor.layer}, "
+        where = f"{tensor.name}, " if tensor.layer is None else f"layer {tensor.layer}, "
         if others > 0:
             where = f"layer {self.layers[0]} and {others} more, "
         weights = f" on {_as_written(self.weight_type)}" if self.weight_type else ""

@@ -138,6 +138,7 @@ class Walker:
             last_product = (self._ancestors[branch] & self._products).bit_length() - 1
             anchor = "end", *self.nodes[self._first + last_product].weights
         settings = self._settings(tensor, inputs)
+        is_a_result = tensor.name.startswith("result_")
         is_attention = operation == ATTENTION or (operation == "MUL_MAT" and not weights)
         node = Node(
             index=index,
@@ -145,7 +146,7 @@ class Walker:
             operation=operation,
             type=tensor.type,
             source_types=tensor.source_types,
-            layer=_layer([*weights, tensor.name], None if weights else latest),
+            layer=_layer([*weights, tensor.name], None if weights or is_a_result else latest),
             sources=tuple(sources),
             cached=tuple(cached),
             weights=tuple(weights),
