@@ -174,7 +174,16 @@ def conda_floor(work: Path) -> Figures:
 
 
 def tiny_model(work: Path) -> tuple[object, ...]:
-    return "--watch", "output", "--model", write_llama(work / "tiny.gguf"), "--text", TEXT
+    return (
+        "--watch",
+        "output",
+        "--workload",
+        "short",
+        "--model",
+        write_llama(work / "tiny.gguf"),
+        "--text",
+        TEXT,
+    )
 
 
 def fresh_results(work: Path) -> Figures:

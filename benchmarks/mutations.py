@@ -54,7 +54,14 @@ class Bench:
         """It is recorded here, since no key of the cache knows what the switch says."""
         self._switch.write_text("-1 -1 0")
         model = models.quantised(self._f16, kind, self._work)
-        lab = Lab(repo="pypi", watch="output", model=model, lean=True, params=dict(params))
+        lab = Lab(
+            repo="pypi",
+            watch="output",
+            workloads="short",
+            model=model,
+            lean=True,
+            params=dict(params),
+        )
         work = Work(lab.resources)
         job = Subject.parse(lab, self._revision).job(work.cases(PROMPT))
         observer = work.without_search([job])

@@ -63,7 +63,10 @@ def measure(work: Path) -> dict[str, float]:
         model = write_model(work / "random.gguf", *shape)
         text = "".join(np.random.default_rng(time.time_ns()).choice(llamas.WORDS[1:], tokens - 2))
         settings = {"model": model, "params": {"n_predict": 3}}
-        with Lab(repo="conda-forge", watch="output", **settings) as lab, peaks() as memory:
+        with (
+            Lab(repo="conda-forge", watch="output", workloads="short", **settings) as lab,
+            peaks() as memory,
+        ):
             folder = lab.resources.host.cache.folder_of("recordings")
             shutil.rmtree(folder, ignore_errors=True)
             [seen] = compare(lab, ["b6191", "b9222"], text).columns[1].probe.results

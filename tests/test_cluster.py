@@ -184,7 +184,18 @@ def test_real_builds_are_watched_on_a_worker(cluster, cache, tmp_path, tiny_llam
     chat, template = tmp_path / "chat.json", tmp_path / "chat.jinja"
     chat.write_text('[{"role": "user", "content": "Hi"}]')
     template.write_text("{% for message in messages %}<{{ message.content }}>{% endfor %}")
-    watch = "--watch", "template", "--watch", "output", "--chat", chat, "--chat-template", template
+    watch = (
+        "--watch",
+        "template",
+        "--watch",
+        "output",
+        "--workload",
+        "short",
+        "--chat",
+        chat,
+        "--chat-template",
+        template,
+    )
     where = "--scheduler", cluster.address, "--json"
     given = "--repo", "conda-forge", "--model", tiny_llama, "-j1"
     done = cli("compare", "b5649", "b9222", *given, *watch, *where)

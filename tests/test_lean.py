@@ -195,7 +195,7 @@ def test_a_usual_model_reaches_nothing_that_was_left_out(version, tiny_llama, ca
 @pytest.mark.usefixtures("release_builds")
 def test_the_kernels_that_a_model_asks_for_give_a_full_builds_bits(tmp_path, version):
     model = write_llama(tmp_path / "q4_0.gguf", kind=gguf.GGMLQuantizationType.Q4_0)
-    with Lab(repo="pypi", model=model, watch="output") as lab:
+    with Lab(repo="pypi", model=model, watch="output", workloads="short") as lab:
         full = labs.probe(lab, version, "the quick brown fox")
         lab.lean = True
         lean = labs.probe(lab, version, "the quick brown fox")

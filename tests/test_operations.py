@@ -43,7 +43,9 @@ class Sides:
         return llamas.write_llama(path, weights, Q8_0, experts, heads=1)  # or no cache is rotated
 
     def observe(self, revision, model, baseline=None, text="a cat", **settings):
-        lab = Lab(repo="conda-forge", watch="output", model=model, jobs=1, **settings)
+        lab = Lab(
+            repo="conda-forge", watch="output", workloads="short", model=model, jobs=1, **settings
+        )
         self._labs.append(lab)
         work = Work(lab.resources)
         job = Subject.parse(lab, revision).job(work.cases(text))

@@ -22,7 +22,17 @@ FAULT = ("llama.cpp", "kq_mask, kq_scale);", "kq_mask, kq_scale * (n_tokens == 1
 @pytest.fixture
 def published(tiny_llama):
     def command(*words, model=tiny_llama, **options):
-        settings = ("--repo", "conda-forge", "--watch", "output", "--model", model, "-j1")
+        settings = (
+            "--repo",
+            "conda-forge",
+            "--watch",
+            "output",
+            "--workload",
+            "short",
+            "--model",
+            model,
+            "-j1",
+        )
         return cli(*words, *settings, "--text", "a cat", **options)
 
     return command
@@ -35,7 +45,18 @@ def test_a_fault_is_found_behind_rounding_and_check_agrees(tmp_path, tiny_llama)
     repo.notes(2)
     fault = repo.commit("Fault", FAULT)
     repo.notes(2)
-    watch = ("--repo", repo, "--watch", "output", "--model", tiny_llama, "--text", "a cat")
+    watch = (
+        "--repo",
+        repo,
+        "--watch",
+        "output",
+        "--workload",
+        "short",
+        "--model",
+        tiny_llama,
+        "--text",
+        "a cat",
+    )
     watch += (
         "--lean",
         "--param",
@@ -86,7 +107,9 @@ def test_a_library_without_a_hook_is_judged_by_its_logits_and_says_so(tmp_path, 
         "ggml_set_f32(KQ_scale, 2.0f/sqrtf(",
     )
     columns = "0.2.11", f"0.2.11+{patch_of('0.2.11', fault, tmp_path)}"
-    with Lab(repo="pypi", watch="output", model=tiny_llama, lean=True, jobs=1) as lab:
+    with Lab(
+        repo="pypi", watch="output", workloads="short", model=tiny_llama, lean=True, jobs=1
+    ) as lab:
         result = compare(lab, columns, "a cat")
     assert result.differing == [0]
     for words in ("had no hook", "more than the allowance of", "They part at generated token"):
@@ -133,6 +156,16 @@ def test_a_lack_of_memory_is_this_machines_failure(tiny_llama, monkeypatch):
         ("--watch output --expect 1,2", "expected ids cannot judge"),
         ("--watch output --reference gpt2", "cannot judge"),
         ("--watch output --exec true", "not both"),
+        ("--workload long", "go with --watch output"),
+        ("--watch output --workload longer", "no workload 'longer'"),
+        ("--watch output --workload long", "only the workload short takes an input"),
+        ("--watch output --param -ctx", "is it -ct"),
+        ("--watch output --param -ub", "-ub needs a value"),
+        ("--watch output --param --lora=missing.gguf", "cannot read"),
+        ("--model random:", "random:ARCHITECTURE"),
+        ("--model random:llama --watch vocab", "--watch output alone"),
+        ("--good ./build", "no history"),
+        ("--good a+fix.diff", "plain revisions"),
     ],
 )
 def test_senseless_options_are_refused(tiny_llama, words, cause):
@@ -145,7 +178,7 @@ def test_senseless_options_are_refused(tiny_llama, words, cause):
 def test_python_is_refused_what_the_command_does_not_offer():
     with pytest.raises(InputError, match="choose from tokens"):
         Lab(watch="outputs")
-    with Lab(watch="output") as lab, pytest.raises(InputError, match="too many cases"):
+    with Lab(watch="output") as lab, pytest.raises(InputError, match="use compare"):
         audit(lab, "a", against="b")
 
 

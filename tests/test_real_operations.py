@@ -42,7 +42,9 @@ def test_a_small_fault_is_found_and_placed_behind_rounding(
     if fault == "kernel_gain" and platform.machine() != "x86_64":
         pytest.skip("the fault is in a kernel for AVX2")
     monkeypatch.setattr(bisection, "RUNS_AGAINST_LUCK", 1)
-    with Lab(repo=planted.path, watch="output", model=smollm2(kind), lean=True) as lab:
+    with Lab(
+        repo=planted.path, watch="output", workloads="short", model=smollm2(kind), lean=True
+    ) as lab:
         [change] = to_json(run(lab, "good", fault, PROMPT))["changes"]
     before, after = (change[side]["inference"] for side in ("before", "after"))
     assert change["revision"] == planted.git("rev-parse", f"{fault}-fault")
@@ -58,7 +60,9 @@ def test_the_experts_weights_are_found_with_each_of_20_texts(planted, tmp_path):
     model = llamas.write_llama(tmp_path / "m", kind=gguf.GGMLQuantizationType.Q8_0, experts=8)
     rng = random.Random(1)
     texts = ["one", "two", *(" ".join(rng.sample(PROMPT.split(), 3)) for _ in range(18))]
-    with Lab(repo=planted.path, watch="output", model=model, lean=True, jobs=1) as lab:
+    with Lab(
+        repo=planted.path, watch="output", workloads="short", model=model, lean=True, jobs=1
+    ) as lab:
         columns = compare(lab, ["good", "rounds", "experts"], texts).columns
     assert "different" not in [seen.get(LOGITS).agreement for seen in columns[1].probe.results]
     for seen in columns[2].probe.results:
@@ -68,7 +72,9 @@ def test_the_experts_weights_are_found_with_each_of_20_texts(planted, tmp_path):
 def test_a_kernels_fault_is_replayed_on_both_sides(smollm2, tmp_path, monkeypatch):
     monkeypatch.setattr(bisection, "RUNS_AGAINST_LUCK", 1)
     repo = faults.planted(tmp_path, faults.OLD, ["kernel_gain"])
-    with Lab(repo=repo.path, watch="output", model=smollm2("Q8_0"), lean=True) as lab:
+    with Lab(
+        repo=repo.path, watch="output", workloads="short", model=smollm2("Q8_0"), lean=True
+    ) as lab:
         result = run(lab, "good", "kernel_gain", PROMPT, explain=True, budget=0)
     with Lab(repo=repo.path) as lab:
         saved = result.culprit.explanation.departure.saved
@@ -81,7 +87,9 @@ def test_a_kernels_fault_is_replayed_on_both_sides(smollm2, tmp_path, monkeypatc
 @pytest.mark.parametrize("kind", ["f16", "Q8_0", "Q4_K_M"])
 def test_no_pair_of_published_builds_raises_an_alarm(smollm2, kind, params):
     builds, alarms = [f"b{number}" for number in BUILDS.split()], []
-    with Lab(repo="conda-forge", watch="output", model=smollm2(kind), params=params) as lab:
+    with Lab(
+        repo="conda-forge", watch="output", workloads="short", model=smollm2(kind), params=params
+    ) as lab:
         columns = compare(lab, builds, PROMPT).columns
         # Builds that give the same bits stand for each other.
         kinds = {it.probe.results[0].get(LOGITS).numbers: it.name for it in columns}
@@ -97,7 +105,12 @@ def test_no_pair_of_published_builds_raises_an_alarm(smollm2, kind, params):
 
 @pytest.mark.parametrize("name", [MINILM, T5])
 def test_an_embedding_model_and_an_encoder_with_a_decoder(name, converted, tmp_path):
-    settings = {"repo": "conda-forge", "watch": "output", "model": converted(name)}
+    settings = {
+        "repo": "conda-forge",
+        "watch": "output",
+        "workloads": "short",
+        "model": converted(name),
+    }
     with Lab(**settings) as lab:
         text = "translate English to German: The house is wonderful."
         inference = compare(lab, ["b5649", "b9222"], text).columns[1].probe.results[0].get(LOGITS)

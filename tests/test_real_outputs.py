@@ -35,7 +35,7 @@ def planted(request, tmp_path_factory):
 
 def find(repo, fault, model):
     """Check that the fault's commit and hunk are named, and nothing else."""
-    with Lab(repo=repo.path, watch="output", model=model, lean=True) as lab:
+    with Lab(repo=repo.path, watch="output", workloads="short", model=model, lean=True) as lab:
         result = to_json(run(lab, "good", fault, PROMPT, explain=True))
     print(result["message"], *result["path"], sep="\n")
     [change] = result["changes"]
@@ -49,7 +49,7 @@ def find(repo, fault, model):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_flash_attention_only_rounds_otherwise(kind, smollm2):
-    with Lab(repo="conda-forge", watch="output", model=smollm2(kind)) as lab:
+    with Lab(repo="conda-forge", watch="output", workloads="short", model=smollm2(kind)) as lab:
         assert run(lab, "b5649", "b9222", PROMPT).status == "rounding"
         lab.tolerance = 0
         assert run(lab, "b5649", "b9222", PROMPT).culprit.revision.id == "b6402"
@@ -74,7 +74,9 @@ def test_a_fault_in_one_quantised_kernel(planted, smollm2):
     kind, weights = ("Q4_K_M", "q4_K") if planted.era == faults.OLD else ("Q8_0", "q8_0")
     tensor = find(planted, "kernel", smollm2(kind))["explanation"]["tensor"]
     assert (tensor["operation"], tensor["source_types"][0]) == ("MUL_MAT", weights)
-    with Lab(repo=planted.path, watch="output", model=smollm2("f16"), lean=True) as lab:
+    with Lab(
+        repo=planted.path, watch="output", workloads="short", model=smollm2("f16"), lean=True
+    ) as lab:
         assert run(lab, "good", "kernel", PROMPT).status == "rounding"
 
 
@@ -88,7 +90,7 @@ def test_a_fault_in_pooling(planted, converted):
 )
 def test_upstreams_program_shows_what_the_report_does(name, params, converted):
     settings = {"model": converted(name), "params": params, "tolerance": 0}
-    with Lab(repo="conda-forge", watch="output", **settings) as lab:
+    with Lab(repo="conda-forge", watch="output", workloads="short", **settings) as lab:
         result = run(lab, "b6191", "b9222", "It's a \\n in\nthe")
         variables = build(lab, "b9222").environment()
     seen = result.endpoints[1].probe.results[0].get(LOGITS)
@@ -112,7 +114,7 @@ def test_a_fault_in_converting_weights(tmp_path, torch_python):
     fault = repo.commit("Skip a copy", (script, permute, "pass"))
     repo.notes(2)
     settings = {"lean": True, "convert": SMOLLM2, "converter_python": torch_python}
-    with Lab(repo=repo.path, watch="output", **settings) as lab:
+    with Lab(repo=repo.path, watch="output", workloads="short", **settings) as lab:
         result = run(lab, repo.base, "master", PROMPT, explain=True)
     assert (result.culprit.revision.id, result.culprit.side) == (fault, "converter")
     assert result.culprit.before.get(LOGITS).agreement == "identical"
@@ -122,7 +124,16 @@ def test_a_fault_in_converting_weights(tmp_path, torch_python):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_vulkan_only_rounds_otherwise(kind, smollm2, llvmpipe):
-    settings = ("--repo", "conda-forge", "--watch", "output", "--model", smollm2(kind))
+    settings = (
+        "--repo",
+        "conda-forge",
+        "--watch",
+        "output",
+        "--workload",
+        "short",
+        "--model",
+        smollm2(kind),
+    )
     for pair in (("b9222", "b9222@vulkan"), ("b9222@vulkan", "b9222")):
         done = cli(
             "compare", *pair, *settings, "--text", PROMPT, "--json", "--param", "n_predict=8"
@@ -134,7 +145,7 @@ def test_vulkan_only_rounds_otherwise(kind, smollm2, llvmpipe):
 def test_a_fault_in_a_vulkan_shader(smollm2, llvmpipe, tmp_path):
     path = "ggml/src/ggml-vulkan/vulkan-shaders/silu.comp"
     settings = {"model": smollm2("f16"), "params": {"n_predict": 8}}
-    with Lab(repo="pypi", watch="output", **settings) as lab:
+    with Lab(repo="pypi", watch="output", workloads="short", **settings) as lab:
         patch = patch_of("0.3.7", (path, "exp(-xi)", "exp(-1.1f * xi)"), tmp_path)
         columns = compare(lab, ["0.3.7", "0.3.7@vulkan", f"0.3.7+{patch}@vulkan"], PROMPT).columns
     seen = [column.probe.results[0].get(LOGITS) for column in columns]

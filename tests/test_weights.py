@@ -46,6 +46,29 @@ def evaluate_in_every_way(model_path, library):
         assert last == pytest.approx(llamas.hidden_states(IDS)[-1], abs=0.02)
 
 
+def edit_sequences(model_path, library):
+    def textbook(ids, count):
+        return pytest.approx(llamas.logits(ids)[-count:], abs=0.02)
+
+    with Model(model_path, library, params={**SMALL, "n_ctx": 768}, sequences=3) as model:
+        rows = model.evaluate_batch({0: IDS, 1: IDS[4:], 2: IDS[7:]}, last=3)
+        assert list(rows.values()) == [textbook(IDS[start:], 3) for start in (0, 4, 7)]
+        model.truncate(4)
+        assert model.evaluate([9, 8]) == textbook([*IDS[:4], 9, 8], 2)
+        model.copy(0, 1)
+        assert model.evaluate([7], sequence=1) == textbook([*IDS[:4], 9, 8, 7], 1)
+        assert model.positions == (6, 7, 2)
+        state = model.save()
+        model.reset()
+        model.restore(state)
+        assert model.evaluate([7], sequence=2) == textbook([*IDS[7:], 7], 1)
+    with Model(model_path, library, params=SMALL) as model:
+        model.evaluate(IDS)
+        model.shift(2, 3)
+        assert model.position == 6
+        assert model.evaluate([7])[0] == pytest.approx(llamas.after_a_shift(IDS, 2, 3, 7), abs=0.02)
+
+
 def see_tensors(model_path, library):
     seen = {}
 
@@ -81,6 +104,7 @@ def see_tensors(model_path, library):
 def test_every_era_computes_a_llama(version, tiny_llama):
     library = compiled(version)
     apart(evaluate_in_every_way, tiny_llama, library)
+    apart(edit_sequences, tiny_llama, library)
     if version in ("0.2.11", "0.2.12", "0.2.20"):
         with pytest.raises(UnsupportedError, match="no hook"):
             apart(see_tensors, tiny_llama, library)
@@ -90,13 +114,43 @@ def test_every_era_computes_a_llama(version, tiny_llama):
 
 def test_a_published_library_computes_a_llama(newest, tiny_llama):
     apart(evaluate_in_every_way, tiny_llama, newest)
+    apart(edit_sequences, tiny_llama, newest)
     apart(see_tensors, tiny_llama, newest)
+
+
+def beyond_a_small_context(model_path, library):
+    with Model(model_path, library, params={**SMALL, "n_ctx": 64}) as model:
+        return model.evaluate([260] * 65, last=1)
+
+
+def test_a_batch_that_llama_cpp_has_cut_to_the_context_is_split(newest, tiny_llama):
+    logits = apart(beyond_a_small_context, tiny_llama, newest)
+    assert logits == pytest.approx(llamas.logits([260] * 65)[-1:], abs=0.02)
+
+
+def with_a_lora(model_path, library, lora):
+    with Model(model_path, library, params={**SMALL, "lora": lora, "lora_scale": 0.5}) as model:
+        model.evaluate([1])
+        model.reset()
+        return model.evaluate(IDS)
+
+
+def test_a_lora_is_added_to_the_weights(newest, tiny_llama, tmp_path):
+    lora, added = llamas.write_lora(tmp_path / "lora.gguf")
+    expected = llamas.hidden_states(IDS) @ (llamas.random_weights()["output"] + 0.5 * added).T
+    assert apart(with_a_lora, tiny_llama, newest, str(lora)) == pytest.approx(expected, abs=0.02)
+    assert expected != pytest.approx(llamas.logits(IDS), abs=0.2)
 
 
 def misuse(model_path, library):
     for params, words in [
         ({"n_cxt": 1}, "no parameter n_cxt: is it n_ctx"),
-        ({"vocab_only": True}, "no parameter vocab_only"),
+        ({"vocab_only": True}, "no weights to run"),
+        ({"n_batch": 0}, "from 1 up"),
+        ({"devices": "CUDA7"}, "no device 'CUDA7'"),
+        ({"tensor_split": "half"}, "a share for each GPU"),
+        ({"tensor_buft_overrides": "exps"}, "REGEX=DEVICE"),
+        ({"tensor_buft_overrides": "exps=GPU"}, "no device 'GPU': this build has .*CPU"),
         ({"cb_eval": 1}, "no parameter cb_eval"),
         ({"n_ctx": -1}, "cannot hold -1"),
         ({"n_ctx": 1.5}, "a whole number"),
@@ -115,6 +169,15 @@ def misuse(model_path, library):
             model.evaluate([1] * 257)
         with pytest.raises(UnsupportedError):
             model.embed(IDS)
+        with pytest.raises(TypeError):
+            model.evaluate(b"Hi")
+        for wrong in (
+            lambda: model.truncate(1),
+            lambda: model.copy(0, 1),
+            lambda: model.shift(0, 1),
+        ):
+            with pytest.raises(ParameterError):
+                wrong()
         assert model.position == 0
     with pytest.raises(ClosedError):
         model.evaluate(IDS)

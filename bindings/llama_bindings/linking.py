@@ -78,7 +78,7 @@ def _needed(library: Path) -> dict[str, Path]:
     return found
 
 
-def _own_ggml(library: Path) -> dict[str, Path]:
+def own_ggml(library: Path) -> dict[str, Path]:
     """The parts of ggml that a library is linked to, each after those that it needs itself."""
     found: dict[str, Path] = {}
     seen = set()
@@ -121,7 +121,7 @@ def _load_apart(files: list[Path]) -> ctypes.CDLL:
 
 def load(path: Path) -> ctypes.CDLL:
     """Load a library as it now is on disk, with its own ggml. Raises `OSError`."""
-    linked = {**_own_ggml(path), str(path): path}
+    linked = {**own_ggml(path), str(path): path}
     beside = [file for file in path.parent.glob("*ggml*") if file.suffix in (".dll", ".dylib")]
     beside += plug_ins_in(path.parent)
     files = {file.name: file for file in sorted(beside) if file.is_file()} | linked

@@ -13,7 +13,7 @@ from llama_bisect.inputs.flags import as_flags
 from llama_bisect.inputs.model import ModelFile
 from llama_bisect.inputs.settings import Value
 from llama_bisect.quoting import counted, short
-from llama_build import Level, Patch, Tree, Untestable
+from llama_build import Build, Level, Patch, Tree, Untestable
 
 T = TypeVar("T")
 
@@ -124,8 +124,10 @@ class Probe:
 
 @dataclass(frozen=True)
 class Job:
-    subject: str | Tree | None
-    """A resolved revision, a tree that is none (such as a graft), or None for the work tree."""
+    subject: str | Tree | Build | None
+    """A resolved revision, a tree that is none (such as a graft), a user's own build, or None for
+    the work tree.
+    """
     cases: Sequence[Case] = ()
     is_repeat: bool = False
     """It must really run, and is never answered from the cache."""
@@ -145,7 +147,10 @@ class Job:
     def name(self) -> str:
         if isinstance(self.subject, Tree):
             return "a trial tree"
-        name = short(self.subject) if self.subject else "the work tree"
+        if isinstance(self.subject, Build):
+            name = self.subject.origin
+        else:
+            name = short(self.subject) if self.subject else "the work tree"
         return " ".join([name, *as_flags(self.params)])
 
 

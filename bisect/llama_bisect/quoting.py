@@ -70,3 +70,7 @@ def counted(number: int, noun: str) -> str:
 
 def short(revision: str) -> str:
     return revision[:10] if len(revision) >= 40 else revision
+
+
+def listed(names: list[str], most: int) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")

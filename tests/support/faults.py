@@ -89,6 +89,69 @@ SMALL = {it.__name__: it for it in (rope_base, attention_scale, epsilon, kernel_
 """The logits of a quantised model hide these."""
 
 
+_CACHE = {OLD: "src/llama.cpp", NEW: "src/llama-kv-cache.cpp"}
+_MASK = "if (!kv_self.cells[i].has_seq_id(seq_id) || kv_self.cells[i].pos > pos) {"
+
+
+def long(era):
+    """A token does not see keys that are more than 1,000 positions before it."""
+    if era == OLD:
+        return _CACHE[era], _MASK, _MASK.replace(") {", " || pos - kv_self.cells[i].pos > 1000) {")
+    return _CACHE[era], "  if (p0 > p1) {", "  if (p0 > p1 || p1 - p0 > 1000) {"
+
+
+def parallel(era):
+    """The third sequence does not see its first token."""
+    if era == OLD:
+        hidden = "(seq_id == 2 && pos > 0 && kv_self.cells[i].pos == 0)"
+        return _CACHE[era], _MASK, _MASK.replace(") {", f" || {hidden}) {{")
+    return _CACHE[era], "  if (p0 > p1) {", "  if (p0 > p1 || (seq_id == 2 && p1 > 0 && p0 == 0)) {"
+
+
+def reuse(era):
+    """Removing a tail keeps one token too many."""
+    path, old = "src/llama-context.cpp", "mem->seq_rm(seq_id, p0, p1);"
+    if era == OLD:
+        path, old = _CACHE[era], "llama_kv_cache_seq_rm(ctx->kv_self, seq_id, p0, p1);"
+    return path, old, old.replace("p0", "p0 + (p0 > 0 && p1 < 0)")
+
+
+def shift(era):
+    """Keys are turned back by one position too few."""
+    cell = "lctx.kv_self.cells[i].delta" if era == OLD else "cells.get_shift(i)"
+    start = "= " if era == OLD else "? 0 : "
+    return _CACHE[era], f"{start}{cell};", f"{start}{cell} + ({cell} < 0);"
+
+
+def restore(era):
+    """The keys of layer 1 are restored one cell too far."""
+    if era == OLD:
+        old = "kv_self.head * k_size_row, cell_count"
+        return _CACHE[era], old, old.replace("kv_self.head", "(kv_self.head + (il == 1))")
+    old = "io.read_tensor(k, (size_t) r.from"
+    return _CACHE[era], old, old.replace("r.from", "(r.from + (il == 1))")
+
+
+def window(era):
+    """A sliding window is one token too long."""
+    path, old = "src/llama-hparams.h", "p1 - p0 >= (int32_t) n_swa"
+    if era == OLD:
+        path, old = _CACHE[era], "cells[i].pos >= (int32_t)hparams.n_swa"
+    return path, old, old.replace(">=", ">")
+
+
+def recurrent(era):
+    """After a batch, Mamba's convolution keeps the columns of one token earlier."""
+    path, old = "src/models/mamba-base.cpp", "n_seq_tokens * (conv_x->nb[0])"
+    if era == OLD:
+        path, old = _CACHE[era], "n_seq_tokens*(conv_x->nb[0])"
+    return path, old, old.replace("n_seq_tokens", "(n_seq_tokens - (n_seq_tokens > 100))")
+
+
+WORKLOADS = {it.__name__: it for it in (long, parallel, reuse, shift, restore, window, recurrent)}
+"""No short prompt in one sequence shows these."""
+
+
 _DECODE = "    const int ret = llama_decode_internal(*ctx, batch);\n"
 
 
@@ -131,7 +194,7 @@ def planted(path, era, faults=FAULTS):
         repo.git("checkout", "-qb", name, "rounds")
         repo.notes(3)
         harmless = [("README.md", None, "Faster.\n"), ("src/unicode.cpp", None, "// The end.\n")]
-        repo.commit("Make it faster", (FAULTS | SMALL | NOISY)[name](era), *harmless)
+        repo.commit("Make it faster", (FAULTS | SMALL | WORKLOADS | NOISY)[name](era), *harmless)
         repo.git("tag", f"{name}-fault")
         repo.notes(4)
     return repo

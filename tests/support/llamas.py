@@ -58,6 +58,18 @@ def write_llama(path, weights=None, kind=None, experts=0, heads=HEADS):
     return finish(writer, path)
 
 
+def write_lora(path):
+    """Returns the file, and what it adds to the output's weights."""
+    a, b = (np.random.default_rng(2).normal(0, 0.2, it) for it in ((4, WIDTH), (len(TOKENS), 4)))
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    writer.add_float32("adapter.lora.alpha", 4)
+    writer.add_tensor("output.weight.lora_a", a.astype(np.float32))
+    writer.add_tensor("output.weight.lora_b", b.astype(np.float32))
+    return finish(writer, path), b @ a
+
+
 def finish(writer, path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -74,26 +86,44 @@ def _heads(x):
     return x.reshape(len(x), HEADS, -1).swapaxes(0, 1)
 
 
-def _rotated(heads):
-    _, count, size = heads.shape
-    angles = np.outer(np.arange(count), 10_000 ** (-np.arange(0, size, 2) / size))
+def _rotated(heads, positions):
+    size = heads.shape[-1]
+    angles = np.outer(positions, 10_000 ** (-np.arange(0, size, 2) / size))
     turned = (heads[..., 0::2] + 1j * heads[..., 1::2]) * np.exp(1j * angles)
     return np.stack([turned.real, turned.imag], axis=-1).reshape(heads.shape)
 
 
-def hidden_states(ids):
+def _scores(q, k, dropped):
+    """The last token does not see the `dropped` ones, and for it the later ones have moved up."""
+    at = np.arange(q.shape[1])
+    moved = at - len(dropped) * (at >= dropped.stop)
+    scores, last = (
+        np.tril(np.exp(_rotated(q, it) @ _rotated(k, it).swapaxes(1, 2) / q.shape[-1] ** 0.5))
+        for it in (at, moved)
+    )
+    scores[:, -1] = last[:, -1] * ~np.isin(at, dropped)
+    return scores
+
+
+def hidden_states(ids, dropped=range(0)):
     """By the textbook, in double precision."""
     weights = {name: values.astype(float) for name, values in random_weights().items()}
     x = weights["token_embd"][ids]
     for layer in range(LAYERS):
         w = {name.split(".")[-1]: w for name, w in weights.items() if f"blk.{layer}." in name}
         q, k, v = (_heads(_norm(x, w["attn_norm"]) @ w[f"attn_{name}"].T) for name in "qkv")
-        scores = np.tril(np.exp(_rotated(q) @ _rotated(k).swapaxes(1, 2) / q.shape[-1] ** 0.5))
+        scores = _scores(q, k, dropped)
         mixed = scores / scores.sum(-1, keepdims=True) @ v
         x = x + mixed.swapaxes(0, 1).reshape(x.shape) @ w["attn_output"].T
         gate, up = (_norm(x, w["ffn_norm"]) @ w[f"ffn_{name}"].T for name in ("gate", "up"))
         x = x + (gate / (1 + np.exp(-gate)) * up) @ w["ffn_down"].T
     return _norm(x, weights["output_norm"])
+
+
+def after_a_shift(ids, start, count, token):
+    return (
+        hidden_states([*ids, token], range(start, start + count))[-1] @ random_weights()["output"].T
+    )
 
 
 def logits(ids):

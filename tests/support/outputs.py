@@ -55,7 +55,9 @@ class _Runs:
         ids = (1, 3) if "tok" in parts else (1, 2)
         steps = tuple(((int(row.argmax()), b"<b>", 0.5),) for row in numbers[STEPS])
         nan = (BATCH,) if "nan" in parts else ()
-        said = Answer(ids, (b"te", b"xt"), Script((1, 2), (5, 6)), steps, bits, (BATCH, STEPS), nan)
+        said = Answer(
+            Script((1, 2), (5, 6)), (BATCH, STEPS), nan, 0, 0, 0, ids, (b"te", b"xt"), steps
+        )
         return Run(build, model, task, said, Numbers(self._folder / bits, said.paths, True))
 
     def compare(self, old, new, is_repeat=False):

@@ -122,7 +122,9 @@ class World(Source, Provider):
         def in_turn(work, jobs):
             return list(map(work, jobs))
 
-        return Observer(self, self, {"it": oracle}, self.cores, in_turn, lambda: self.seconds)
+        return Observer(
+            lambda: self, self, {"it": oracle}, self.cores, in_turn, lambda: self.seconds
+        )
 
     def ask(self, oracle, ends, cases=(CASE,), expect=None, kind=RangeSearch, **question):
         def expected(cases):

@@ -117,7 +117,8 @@ def tokenize(revision: str, **options: Any) -> int:
 def compare(revisions: tuple[str, ...], fail_if_different: bool, **options: Any) -> int:
     """Show revisions side by side, aligned on the text.
 
-    REV+FILE.diff is a patched revision, and REV@cuda one on CUDA. Exits 1 if one cannot be built.
+    REV+FILE.diff is a patched revision, REV@cuda one on CUDA, "REV -fa off" one with its own flags,
+    and ./FOLDER a build of your own. Exits 1 if one cannot be built.
     """
     result = _invoke(options, lambda lab, cases: api.compare(lab, revisions, cases))
     first_case = [column.probe.results[0] for column in result.columns]

@@ -50,7 +50,6 @@ def _audit_consistency(lab: Lab, revision: str, cases: Cases) -> Audit:
         for at, (case, seen) in enumerate(zip(given, probe.results, strict=True))
         if not seen.ok and at not in left_out
     ]
-    described = lab.resources.source.describe(subject.revision)
     result = Audit(
         subject=revision,
         against="a fresh run",
@@ -60,7 +59,7 @@ def _audit_consistency(lab: Lab, revision: str, cases: Cases) -> Audit:
         findings=findings,
         model=lab.resources.model_name,
         proven=not sampler.observer.is_lean,
-        commit=described.upstream or described.id,
+        commit=subject.commit(lab),
         notes=[] if findings else [scope(sampler.observer, given, left_out)],
     )
     result.notes += not_watched(sampler, left_out)
@@ -123,7 +122,6 @@ def audit(
         for it in found
         if it.kind != DISPUTED
     ]
-    described = resources.source.describe(subjects[0].revision)
     result = Audit(
         subject=revision,
         against=against or str(lab.reference),
@@ -135,7 +133,7 @@ def audit(
         unexplained=unexplained,
         model=resources.model_name,
         proven=not observer.is_lean,
-        commit=described.upstream or described.id,
+        commit=subjects[0].commit(lab),
         notes=hunt.notes,
     )
     if save:

@@ -37,7 +37,10 @@ def build(
             raise InputError(f"cannot install into {prefix}: {error.strerror}") from error
     provider = lab.resources.provider.local
     job, needs = subject.job(), Needs(programs=targets)
-    built = provider.build(job, needs, provider.levels(job.backend)[-1])
+    if isinstance(job.subject, Build):
+        built = job.subject
+    else:
+        built = provider.build(job, needs, provider.levels(job.backend)[-1])
     if not destination:
         return built
     install(built, destination)

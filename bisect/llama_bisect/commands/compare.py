@@ -109,7 +109,7 @@ def check(lab: Lab, cases: Cases, *, good: str | None = None) -> Check:
     unjudged = [case for case in every if not can_be_judged(case)] + [it.case for it in unknown]
     verdict, shown, notes = "good", [], [scope(observer, given, left_out)]
     if wrong:
-        verdict, shown = "bad", wrong[:_MOST_SHOWN]
+        verdict, shown = "bad", wrong if given[0].workload else wrong[:_MOST_SHOWN]
         sides = (sampler.typical(name, wrong[0]) for name in (tree, right))
         notes = list(filter(None, [forgotten_specials(*sides)]))
         if len(given) > 1:

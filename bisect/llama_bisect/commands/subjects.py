@@ -1,17 +1,24 @@
 """A revision as a column names it: `REV`, and then any of `+FILE.diff`, `@BACKEND` and flags."""
 
+import contextlib
+import logging
 import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
+from llama_bindings import LibraryError
+from llama_bindings.linking import find_library
 from llama_bisect.inputs.cases import Case
 from llama_bisect.inputs.flags import parse_params
 from llama_bisect.inputs.settings import Value
 from llama_bisect.lab import Lab
 from llama_bisect.observations import Job
 from llama_bisect.oracles.base import watched
-from llama_build import InputError, Patch, backends
+from llama_build import Build, InputError, Patch, backends
+
+logger = logging.getLogger(__name__)
 
 
 def split_backend(name: str) -> tuple[str, str | None]:
@@ -22,6 +29,8 @@ def split_backend(name: str) -> tuple[str, str | None]:
 def split_range(lab: Lab, one: str, other: str) -> tuple[str, str, str]:
     """The two ends of a search, and its backend."""
     (one, first), (other, second) = split_backend(one), split_backend(other)
+    if folder := next(filter(_is_a_folder, (one, other)), None):
+        raise InputError(f"{folder} is a folder, which has no history to search: use compare")
     if any(split_subject(name)[1] or _split_flags(name)[1] for name in (one, other)):
         raise InputError(
             "the ends of a search are plain revisions: --patch and --param apply to all of them,"
@@ -49,10 +58,34 @@ def split_subject(name: str) -> tuple[str, str | None, str | None]:
     return rest, None, backend
 
 
+def _is_a_folder(name: str) -> bool:
+    """A name that may also be a revision's, such as b9222 or master, needs `./` or a library."""
+    path = os.path.expanduser(name)
+    if name.startswith(("./", "../", ".\\", "..\\", "~")) or os.path.isabs(path) or name == ".":
+        return True
+    if not os.path.isdir(path) or re.fullmatch(r"[bv]?[\d.]+|[\da-f]{7,40}", name):
+        return False
+    with contextlib.suppress(LibraryError):
+        return bool(find_library(Path(path)))
+    return False
+
+
+def _open_folder(lab: Lab, name: str, patch: str | None, backend: str | None) -> Build:
+    from llama_build.prebuilt.folders import open_folder
+
+    if patch or lab.patches or lab.convert or lab.scheduler:
+        raise InputError(f"{name} is built already, so it takes no patch, --convert or --scheduler")
+    chosen = backend or (None if lab.backend == "cpu" else lab.backend)
+    build = open_folder(lab.resources.host, name, chosen)
+    if not chosen and build.backend != "cpu":
+        logger.info("%s runs on %s; %s@cpu would keep it on the CPU", name, build.backend, name)
+    return build
+
+
 @dataclass(frozen=True)
 class Subject:
     name: str
-    revision: str
+    revision: str | Build
     patch: Patch | None
     backend: str
     params: Mapping[str, Value]
@@ -63,9 +96,19 @@ class Subject:
         params = parse_params(filter(None, _split_flags(name)[1:]))
         if params and not any(it.needs_weights for it in watched(lab.snapshot()).values()):
             raise InputError(f"the flags in {name!r} go with --watch output")
+        if _is_a_folder(revision):
+            own = _open_folder(lab, revision, path, backend)
+            return cls(name, own, None, own.backend, params)
         resolved = lab.resources.source.resolve(revision)
         patch = Patch.read(path) if path else None
         return cls(name, resolved, patch, backend or lab.backend, params)
+
+    def commit(self, lab: Lab) -> str:
+        """For a report. A folder does not say."""
+        if isinstance(self.revision, Build):
+            return "unknown"
+        described = lab.resources.source.describe(self.revision)
+        return described.upstream or described.id
 
     def job(self, cases: Sequence[Case] = ()) -> Job:
         return Job(self.revision, cases, backend=self.backend, patch=self.patch, params=self.params)

@@ -20,7 +20,7 @@ from llama_bisect.oracles.output.making.maker import Maker
 from llama_bisect.oracles.output.running import Runs
 from llama_bisect.resources import Cases, Resources
 from llama_bisect.results import Bisection, Result
-from llama_build import InputError, Untestable
+from llama_build import Build, InputError, Untestable
 
 R = TypeVar("R", bound=Result)
 
@@ -46,7 +46,7 @@ class Work:
         def at_once(work: Callable[[Job], Any], jobs: Sequence[Job]) -> list[Any]:
             return host.each(work, jobs, at_least=provider.machines)
 
-        return Observer(resources.source, provider, oracles, host.jobs, at_once)
+        return Observer(lambda: resources.source, provider, oracles, host.jobs, at_once)
 
     def cases(self, given: Cases, may_be_none: bool = False) -> list[Case]:
         """Each input once for every oracle that takes it, and the oracles' own."""
@@ -77,7 +77,7 @@ class Work:
         resources, settings = self.resources, self.resources.settings
         if settings.command or not isinstance(wanted := resources.model, RandomModel):
             return cases
-        resources.provider.prepare(job.backend or settings.backend for job in jobs)
+        self._prepare_builds(jobs)
         observer = self.observer()
         if settings.lean or (may_be_lean and not settings.full):
             observer = observer.lean() or observer
@@ -104,11 +104,16 @@ class Work:
         """Fail now, before any long build, if something is missing or mistyped."""
         resources, settings = self.resources, self.resources.settings
         _ = resources.reference  # starts it
-        resources.provider.prepare(job.backend or settings.backend for job in jobs)
+        self._prepare_builds(jobs)
         observer = self.observer(ends)
         if settings.overrides:
             self._check_overrides(observer.lean() or observer, jobs)
         return observer
+
+    def _prepare_builds(self, jobs: Sequence[Job]) -> None:
+        usual = self.resources.settings.backend
+        if backends := [it.backend or usual for it in jobs if not isinstance(it.subject, Build)]:
+            self.resources.provider.prepare(backends)
 
     def without_search(self, jobs: Sequence[Job]) -> Observer:
         """With nothing to guide, lean builds are used only if the user asks for them."""

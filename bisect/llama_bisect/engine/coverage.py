@@ -7,7 +7,7 @@ from llama_bisect.engine.observer import Observer
 from llama_bisect.engine.sampler import Sampler
 from llama_bisect.inputs.cases import Case
 from llama_bisect.observations import NOT_RUN
-from llama_bisect.quoting import short
+from llama_bisect.quoting import listed, short
 
 _MOST_NAMED = 6
 
@@ -33,12 +33,7 @@ def not_watched(sampler: Sampler, reasons: Mapping[int, str]) -> list[str]:
     names = defaultdict(list)
     for at, reason in reasons.items():
         names[reason].append(sampler.cases[at].name or sampler.cases[at].workload)
-    return [f"not watched: {listed(its)} ({reason})" for reason, its in names.items()]
-
-
-def listed(names: list[str]) -> str:
-    more = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
+    return [f"not watched: {listed(its, _MOST_NAMED)} ({reason})" for reason, its in names.items()]
 
 
 def scope(observer: Observer, cases: Iterable[Case] = (), left_out: Iterable[int] = ()) -> str:

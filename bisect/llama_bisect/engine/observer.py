@@ -26,7 +26,7 @@ _MOST_ADDITIONS = 30  # each takes a link and a run; by then a wide build is the
 class Observer:
     """All that the engine knows of the world."""
 
-    source: Source
+    open_source: Callable[[], Source]
     provider: Provider
     oracles: Mapping[str, Oracle]
     cores: int
@@ -37,6 +37,11 @@ class Observer:
     """It takes shortcuts in building, so what it sees is only likely."""
     _reached: set[str] = field(default_factory=set)
     """What one revision's lean build lacked, the next one's gets from the start."""
+
+    @property
+    def source(self) -> Source:
+        """Users' own builds need none, and to open one may take a clone."""
+        return self.open_source()
 
     def oracle_of(self, case: Case) -> Oracle:
         return self.oracles[case.watch or next(iter(self.oracles))]
@@ -118,6 +123,11 @@ class Observer:
 
     def _on_cheapest_build(self, job: Job, use: Callable[[Build, Needs], T]) -> T:
         """The one place that moves up a level: what a build left out is never an observation."""
+        if isinstance(job.subject, Build):
+            try:
+                return use(job.subject, self._needs(job))
+            except LeftOut as error:
+                raise Untestable(f"its library cannot be used: {error}") from error
         levels = list(self.provider.levels(job.backend))[0 if self.is_lean else -1 :]
         needs, additions = self._needs(job), 0
         while True:

@@ -31,8 +31,8 @@ class Compiled(Provider):
 
     @property
     def versions(self) -> dict[str, str]:
-        builder = next(iter(self._builders.values()), None) or self.builder()
-        return {"compiler": builder.toolchain.version}
+        builder = next(iter(self._builders.values()), None)
+        return {"compiler": builder.toolchain.version} if builder else {}
 
     def prepare(self, backends: Iterable[str] = ()) -> None:
         for backend in set(backends) or {self._settings.backend}:
@@ -41,6 +41,7 @@ class Compiled(Provider):
                 require_driver()
 
     def tree(self, job: Job) -> Tree:
+        assert not isinstance(job.subject, Build)
         if isinstance(job.subject, Tree):
             tree = job.subject
         elif job.subject is None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from llama_bisect.observations import Departure, Observation
 from llama_bisect.oracles.output.logits import LOGITS
-from llama_bisect.quoting import counted, quoted, short
+from llama_bisect.quoting import counted, listed, quoted, short
 from llama_bisect.reports import views
 from llama_bisect.reports.document import (
     Block,
@@ -26,6 +26,7 @@ from llama_bisect.results import Bisection, Change, Effect, Scale, Step, as_conf
 from llama_build.system import files
 from llama_build.system.shells import users_shell
 
+_MOST_ASPECTS = 12
 _MOST_HUNKS, _MOST_LINES, _CASES_PER_PATTERN = 20, 40, 6
 _SIDES = {
     "library": "the library; GGUF files need not be converted again",
@@ -48,7 +49,7 @@ def _location(change: Change, converted: bool) -> Iterator[Block]:
         yield Table(["Candidate", "Subject"], rows, literal=1)
     facts += [
         ("previous", change.previous.id),
-        ("differs in", ", ".join(change.aspects)),
+        ("differs in", listed(change.aspects, _MOST_ASPECTS)),
         ("observed on", change.level and f"{change.level} builds"),
         ("commits between", change.commits_between),
         ("changed", _SIDES[change.side] if converted else None),
@@ -215,6 +216,14 @@ def _grid(result: Bisection) -> Grid:
     return Grid([column.name for column in result.grid], rows)
 
 
+def _changed_architectures(result: Bisection, change: Change) -> Table:
+    after = result.grid[1 + next(at for at, it in enumerate(result.changes) if it is change)]
+    names = defaultdict(list)
+    for at in change.changed_cases:
+        names[after.probe.results[at].summary].append(result.cases[at].name)
+    return Table(["Cases", "Afterwards"], [[", ".join(its), seen] for seen, its in names.items()])
+
+
 def _change(result: Bisection, change: Change, whole: bool) -> Iterator[Block]:
     if len(result.changes) > 1 or change is not result.culprit:
         culprit = "Fix" if result.is_fix else "First bad revision"
@@ -226,6 +235,8 @@ def _change(result: Bisection, change: Change, whole: bool) -> Iterator[Block]:
     if result.grid:
         changed = len(change.changed_cases)
         yield Paragraph(f"{changed} of {len(result.cases)} cases change. The smallest example:")
+        if change.case.model:
+            yield _changed_architectures(result, change)
     sides = list(views.before_and_after(change))
     if change.expected and change.expected.ids not in (change.before.ids, change.after.ids):
         sides.append(("expected", change.expected))

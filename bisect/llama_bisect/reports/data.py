@@ -32,7 +32,13 @@ def _text(data: bytes | None) -> str | None:
 
 def _case(case: Case) -> Data:
     flags = _copied(case, "add_special parse_special")
-    return {**text_fields(case.text), **flags, "form": case.kind, "workload": case.workload or None}
+    workload = {"workload": case.workload, "architecture": case.model and case.model.architecture}
+    return {
+        **text_fields(case.text),
+        **flags,
+        "form": case.kind,
+        **(workload if case.workload else {}),
+    }
 
 
 def _number(value: float) -> float | None:

@@ -8,6 +8,7 @@ from llama_bisect.reports.align import Alignment
 @dataclass(frozen=True)
 class Heading:
     text: str
+    anchor: str = ""
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,22 @@ class Grid:
 
 
 @dataclass(frozen=True)
+class Cell:
+    text: str
+    anchor: str = ""
+    """That of the heading which tells what differs here, if anything does."""
+
+
+@dataclass(frozen=True)
+class Matrix:
+    header: list[str]
+    rows: list[tuple[str, list[Cell]]]
+
+    def as_table(self) -> Table:
+        return Table(self.header, [[name, *(it.text for it in row)] for name, row in self.rows])
+
+
+@dataclass(frozen=True)
 class Plot:
     """Values on a logarithmic scale, each beside the limit that it is held against."""
 
@@ -94,4 +111,4 @@ class Samples:
         return Table(["Revision", self.quantity], [[it.label, it.caption] for it in self.strips])
 
 
-Block = Heading | Paragraph | Facts | Code | Table | Tokens | Grid | Plot | Samples
+Block = Heading | Paragraph | Facts | Code | Table | Tokens | Grid | Matrix | Plot | Samples

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from llama_bisect.inputs.cases import Kind
 from llama_bisect.quoting import code_points, counted, quoted
-from llama_bisect.reports import views
+from llama_bisect.reports import views, workloads
 from llama_bisect.reports.bisections import bisection_page, bug_form
 from llama_bisect.reports.document import Block, Code, Facts, Heading, Paragraph, Table
 from llama_bisect.reports.markdown import to_markdown
@@ -81,10 +81,14 @@ def _audit(result: Audit, whole: bool) -> Iterator[Block]:
         yield from (Heading(_DISPUTED), Table(["Input", "Who agrees", "Cases"], rows, literal=0))
 
 
-def _comparison(result: Comparison) -> Iterator[Block]:
+def _comparison(result: Comparison, whole: bool) -> Iterator[Block]:
     if isinstance(result, Check):
         yield Paragraph(_VERDICTS[result.verdict], strong=True)
-    yield from views.side_by_side(result.cases, result.columns, result.differing)
+    if len(result.cases) > 1 and all(case.workload for case in result.cases):
+        yield from workloads.grid(result.cases, result.columns, result.differing, whole)
+        yield from views.logs(result.columns)
+    else:
+        yield from views.side_by_side(result.cases, result.columns, result.differing)
     if built := [column for column in result.columns if column.probe.level]:
         yield Paragraph("; ".join(f"{column.name}: {column.probe.level} build" for column in built))
 
@@ -109,7 +113,7 @@ def page(result: Result, whole: bool) -> list[Block]:
     elif isinstance(result, Audit):
         blocks += _audit(result, whole)
     elif isinstance(result, Comparison):
-        blocks += _comparison(result)
+        blocks += _comparison(result, whole)
     elif isinstance(result, Replay):
         blocks += _replay(result)
     if not result.proven and not isinstance(result, Bisection):  # whose message says so

@@ -88,6 +88,8 @@ def show(blocks: Iterable[document.Block], console: Console) -> None:
                 for row in rows:
                     table.add_row(*(Text(printable(cell)) for cell in row))
                 console.print(table)
+            case document.Matrix():
+                show([block.as_table()], console)
             case document.Samples():
                 console.print("", _samples(block))
             case document.Tokens():

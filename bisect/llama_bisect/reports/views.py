@@ -276,6 +276,10 @@ def side_by_side(
     if len(shown) < len(cases):
         rest = counted(len(cases) - len(shown), "case")
         yield Paragraph(f"Not shown: {rest}. --json has them all.")
+    yield from logs(columns)
+
+
+def logs(columns: Sequence[Column]) -> Iterator[Block]:
     for column in columns:
         if column.probe.log:
             lines = column.probe.log.splitlines()[-_LINES_OF_A_LOG:]

@@ -21,6 +21,8 @@ class Level(enum.StrEnum):
     """The ordinary Release build."""
     DOWNLOADED = "downloaded"
     """A build that someone has published."""
+    OWN = "own"
+    """A folder of the user's."""
 
 
 SHORTCUTS = (Level.LEAN, Level.WIDE)
@@ -71,6 +73,8 @@ class Build:
     backend: str = "cpu"
     library_folders: Sequence[Path] | None = None
     """For the loader's search path. By default, the library's own."""
+    origin: str = ""
+    """For a copy of a user's folder, that folder as they named it."""
 
     @property
     def key(self) -> str:
@@ -109,7 +113,7 @@ class Build:
         """Variables under which its programs and libraries win over any of the user's."""
         libraries = [self.library.parent] if self.library_folders is None else self.library_folders
         variables = files.search_paths([*first_on_path, *self.program_folders], libraries)
-        if self.level == Level.DOWNLOADED and self.backend == "cpu":
+        if self.level in (Level.DOWNLOADED, Level.OWN) and self.backend == "cpu":
             variables |= CPU_ONLY
         return {**variables, "GGML_NO_BACKTRACE": "1"}
 

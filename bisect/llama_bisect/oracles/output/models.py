@@ -88,13 +88,15 @@ def _long(task: Task, model: ModelFile, settings: Settings) -> Task:
     micro_batch, given_context = (_whole(params.get(name)) for name in ("n_ubatch", "n_ctx"))
     length = max(workloads.LONG_IDS, micro_batch + _PAST_THE_MICRO_BATCH)
     length = min(length, task.longest or given_context or length)
-    window = "attention.sliding_window"
-    if (_number(model, settings, window) or 0) > min(2 * workloads.WINDOW, length // 2):
-        overrides.setdefault(f"{model.architecture}.{window}", min(workloads.WINDOW, length // 4))
+    window, key = workloads.WINDOW, "attention.sliding_window"
     if not task.to_generate:  # an embedding is computed in one graph
         length = min(length, micro_batch or _USUAL_MICRO_BATCH)
-    elif length <= _USUAL_MICRO_BATCH + _PAST_THE_MICRO_BATCH:
-        params.setdefault("n_batch", max(32, length // 3))
+    if length < workloads.LONG_IDS:
+        window = max(1, length // 128) * 32
+        if task.to_generate:
+            params.setdefault("n_batch", window)
+    if (_number(model, settings, key) or 0) > window:
+        overrides.setdefault(f"{model.architecture}.{key}", window)
     return replace(task, length=length, params=params, overrides=overrides)
 
 

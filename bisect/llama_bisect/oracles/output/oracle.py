@@ -202,7 +202,7 @@ class OutputOracle(Oracle):
                     inference, why_no_operations=compared.detail or compared.summary
                 )
         values: dict[Key[Any], Any] = {LOGITS: inference, RUN: run}
-        if case.workload == SHORT:  # pieces are shown here, and --watch tokens compares them
+        if run.task.workload == SHORT:  # pieces are shown here, and --watch tokens compares them
             values |= {IDS: answer.ids, Key(PIECES.name): answer.pieces}
         if inference.operations:
             values[OPERATIONS] = inference.operations

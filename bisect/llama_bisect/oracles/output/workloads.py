@@ -14,8 +14,10 @@ from llama_bisect.oracles.output.steps import Batch, Copy, Ids, Restore, Shift, 
 SHORT, LONG = "short", "long"
 LONG_IDS = 1100
 """Past two micro-batches of the default size."""
-WINDOW = 256
-"""A sliding window that is longer is shrunk to this, so that `long` also wraps its cache."""
+WINDOW = 512
+"""A sliding window that is longer is shrunk to this, so that `long` also wraps its cache. In
+mid-2025 that cache found no room unless the window was a whole number of micro-batches.
+"""
 
 Take = Callable[[int], Ids]
 

@@ -1,8 +1,10 @@
 """The child that lists a library's architectures, or makes a model of one."""
 
+import contextlib
 import copy
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ import numpy as np
 from llama_bindings import LlamaError, LoadError, Model, ParameterError
 from llama_bindings.library import Library, enum_names, open_library
 from llama_bindings.loading import free, load
+from llama_bisect.oracles.output.making.keys import OFTEN_NEEDED
 from llama_bisect.oracles.output.making.recipe import Recipe
 from llama_bisect.oracles.output.opening import NUMBERS, serve_a_model
 from llama_bisect.oracles.output.tasks import MODEL
@@ -51,6 +54,16 @@ def _complete(library: Library, recipe: Recipe) -> None:
             raise LoadError(complaint)
 
 
+def _offer_more(library: Library, recipe: Recipe) -> None:
+    """A library refuses a file with a tensor that it has no use for."""
+    for name in [layer + role for layer in recipe.layers for role in OFTEN_NEEDED]:
+        if name not in recipe.tensors:
+            with contextlib.suppress(LoadError):
+                trial = replace(recipe, tensors=recipe.tensors | {name: (1,)})
+                _complete(library, trial)
+                recipe.tensors = trial.tensors
+
+
 def _quantise(library: Library, kind: str) -> None:
     """llama.cpp itself knows which tensors must stay as they are."""
     params = library.bind("quantise_params")()
@@ -61,8 +74,6 @@ def _quantise(library: Library, kind: str) -> None:
             f"there is no type {kind.upper()}: choose from {', '.join(numbers).upper()}"
         )
     params.ftype, params.nthread = numbers[name], 1
-    if hasattr(params, "pure"):  # only a name such as Q4_K_M asks for a mixture
-        params.pure = not kind.endswith(("_s", "_m", "_l"))
     quantise = library.bind("quantise", "fname_inp", "fname_out", "params")
     if quantise(os.fsencode(_DRAFT), os.fsencode(NUMBERS / MODEL), library.ffi.addressof(params)):
         raise LlamaError(f"llama.cpp cannot quantise it to {kind.upper()}")
@@ -96,6 +107,8 @@ def _answer(request: dict[str, Any]) -> list[str] | Recipe:
         recipe: Recipe = copy.deepcopy(given)
         try:
             _complete(library, recipe)
+            if not request["is_made"]:
+                _offer_more(library, recipe)
             if not request["is_made"] or recipe != given:
                 _write_and_try(library, recipe, request["type"])
             return recipe

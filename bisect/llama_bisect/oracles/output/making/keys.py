@@ -6,6 +6,8 @@ A few designs are tried in turn. Any other key that a library asks for gets a va
 import re
 from typing import Any
 
+from llama_bisect.oracles.output.workloads import WINDOW
+
 Keys = dict[str, Any]
 """By their names after the architecture's."""
 
@@ -21,8 +23,10 @@ _COMMON: Keys = {
     "attention.head_count_kv": _HEADS // 2,
     "attention.layer_norm_epsilon": 1e-5,
     "attention.layer_norm_rms_epsilon": 1e-5,
-    "attention.sliding_window": 64,
+    "attention.sliding_window": WINDOW,
     "attention.sliding_window_pattern": 2,
+    "attention.gate_lora_rank": _HEAD,
+    "rope.dimension_sections": [8, 12, 12, 0],
     "full_attention_interval": 2,
 }
 _EXPERTS: Keys = {
@@ -45,11 +49,16 @@ _LATENT: Keys = {
     "rope.dimension_count": _HEAD,
 }
 _HYBRID: Keys = {"attention.head_count_kv": [0, _HEADS // 2]}
+_ONE_JOB_A_LAYER: Keys = {
+    "block_count": 3,
+    "attention.head_count_kv": [0, _HEADS // 2, 0],
+    "feed_forward_length": [0, 0, WIDTH],
+}
 _ALL_HEADS: Keys = {"attention.head_count_kv": _HEADS}
 _ENCODER: Keys = _ALL_HEADS | {"attention.causal": False, "pooling_type": 1}
 _DEEP: Keys = {"block_count": 4}
 
-_DENSE_DESIGNS = [{}, _HYBRID, _ALL_HEADS, _DEEP]
+_DENSE_DESIGNS = [{}, _HYBRID, _ONE_JOB_A_LAYER, _ALL_HEADS, _DEEP]
 _EXPERT_DESIGNS = [
     _EXPERTS | it
     for it in (
@@ -62,13 +71,18 @@ _EXPERT_DESIGNS = [
     )
 ]
 
+OFTEN_NEEDED = (
+    *("attn_qkv.weight", "attn_gate.weight", "attn_rel_b.weight"),
+    *("ffn_gate.weight", "ssm_conv1d.bias"),
+)
+"""A library does not ask for these tensors of a layer, although many architectures need them."""
 RECURRENT = re.compile(r"ssm|shortconv|kda")
 """In the name of a key or of a tensor."""
 
 # The first that matches gives the value.
 _BY_NAME: dict[str, Any] = {
     r"eps(ilon)?$": 1e-5,
-    r"rope\.dimension_sections": [8, 12, 12, 0],
+    r"lower_bound": -5.0,
     r"freq_base": 10_000.0,
     r"softcapping|clamp|clip": 30.0,
     r"ssm\.inner_size": 2 * WIDTH,

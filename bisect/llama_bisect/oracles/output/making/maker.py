@@ -1,6 +1,7 @@
 """Make random models that all the builds of a command load."""
 
 import logging
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -9,7 +10,7 @@ from typing import Any
 
 from llama_bisect.inputs.model import ModelFile
 from llama_bisect.inputs.random_model import RandomModel
-from llama_bisect.observations import Outcome
+from llama_bisect.observations import Observation, Outcome
 from llama_bisect.oracles.output.making.keys import designs
 from llama_bisect.oracles.output.making.recipe import Recipe
 from llama_bisect.oracles.output.running import Reply, Runs, WrongInput
@@ -76,7 +77,7 @@ class Maker:
         for at, revision in enumerate(revisions):
             reply = revision(partial(self._try_the_designs, name))
             if reply.failure:
-                reasons.append(reply.failure.detail or reply.failure.summary)
+                reasons.append(_reason(reply.failure))
                 continue
             for later in range(at + 1, len(revisions)):
                 more = revisions[later](partial(self._adapt, reply.value))
@@ -102,6 +103,13 @@ class Maker:
 
     def _adapt(self, recipe: Recipe, build: Build) -> Reply:
         return self._ask(build, recipes=[recipe], type=self.wanted.type, is_made=True)
+
+
+def _reason(failure: Observation) -> str:
+    """Only an abort has last words that tell its cause."""
+    if failure.signal and failure.signal != "SIGABRT":
+        return f"llama.cpp crashes with {failure.signal}"
+    return re.sub(r"^\S*/", "", failure.detail) or failure.summary
 
 
 def _on(build: Build, use: Callable[[Build], Any]) -> Any:

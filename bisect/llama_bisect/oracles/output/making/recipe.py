@@ -33,6 +33,8 @@ class Recipe:
         own = re.escape(self.architecture) + r"\.([\w.]+)"
         if key := re.search(rf"key not found in model: {own}", complaint):
             self.keys.setdefault(key[1], value_for(key[1]))
+            if "array key" in complaint:
+                self._retype(key[1], "arr")
         elif key := re.search(rf"{own} has wrong type \w+ but expected type (\w+)", complaint):
             self._retype(key[1], key[2])
         elif key := re.search(rf"{own} has wrong array length; expected (\d+)", complaint):
@@ -50,7 +52,8 @@ class Recipe:
 
     def _retype(self, key: str, kind: str) -> None:
         value = self.keys[key]
-        if kind == "arr":  # one entry for each layer, where a number was a period
+        if kind == "arr" and not isinstance(value, list):
+            # There is an entry for each layer. A pattern's number was its period.
             layers = range(self.keys["block_count"])
             self.keys[key] = [(at + 1) % value if "pattern" in key else value for at in layers]
         elif kind in _CONVERTERS:
@@ -61,6 +64,12 @@ class Recipe:
         role = re.sub(r"\d+", "", name)
         alike = (shape for it, shape in self.tensors.items() if re.sub(r"\d+", "", it) == role)
         return next(alike, (self.keys["embedding_length"],))
+
+    @property
+    def layers(self) -> list[str]:
+        """The starts of their tensors' names."""
+        starts = (re.match(r".*blk\.\d+\.", name) for name in self.tensors)
+        return sorted({start[0] for start in starts if start})
 
     @property
     def lacks_its_recurrent_layers(self) -> bool:
