@@ -212,7 +212,7 @@ def show(case: Case, sides: Sides) -> Iterator[Block]:
     keys = {key for _, seen in sides for key in seen.values}
     if case.kind == Kind.VOCABULARY:
         return _vocabularies(sides)
-    if case.workload:
+    if case.workload or LOGITS in keys:
         return _outputs(case, sides)
     if case.kind == Kind.CHAT or PROMPT in keys:
         return _prompts(case, sides)
