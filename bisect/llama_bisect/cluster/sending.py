@@ -7,7 +7,7 @@ import io
 import pickle
 import zipfile
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -59,13 +59,13 @@ class RemoteBuild(Build):
 
 
 def _read_piece(
-    owner: ModelFile | Attachment, path: Path, at: int, ids: Collection[str]
+    check: Callable[[], None] | None, path: Path, at: int, ids: Collection[str]
 ) -> Iterator[Blob]:
     with path.open("rb") as file:
         file.seek(at)
         data = file.read(_PARCEL)
-    if isinstance(owner, ModelFile):
-        owner.require_unchanged()
+    if check:
+        check()
     return ((blob, data) for blob in ids)
 
 
@@ -92,19 +92,22 @@ class Package(pickle.Pickler):
             self._blobs |= {file.id: file for file in obj.files.values()}
             return "tree", {path: (file.id, file.mode) for path, file in obj.files.items()}
         if isinstance(obj, ModelFile):
-            return "model", obj.key, obj.architecture, obj.is_gguf, self._pieces(obj)
+            pieces = self._pieces(obj.key, [obj.path, *obj.files[1:]], obj.require_unchanged)
+            return "model", obj.key, obj.architecture, obj.is_gguf, pieces
         if isinstance(obj, Attachment):
-            return "attachment", obj.key, self._pieces(obj)
+            return "attachment", obj.key, self._pieces(obj.key, obj.files)
         return None
 
-    def _pieces(self, owner: ModelFile | Attachment) -> Pieces:
+    def _pieces(
+        self, key: str, files: Sequence[Path], check: Callable[[], None] | None = None
+    ) -> Pieces:
+        """`check` raises an error if the files have changed since the key was made."""
         pieces: Pieces = {}
-        first = owner.path if isinstance(owner, ModelFile) else owner.files[0]
-        for path in (first, *owner.files[1:]):
+        for path in files:
             pieces[path.name] = []
             for offset in range(0, path.stat().st_size, _PARCEL):
-                blob = digest(owner.key, len(pieces), offset)
-                self._blobs[blob] = File(blob, REGULAR, partial(_read_piece, owner, path, offset))
+                blob = digest(key, len(pieces), offset)
+                self._blobs[blob] = File(blob, REGULAR, partial(_read_piece, check, path, offset))
                 pieces[path.name].append(blob)
         return pieces
 

@@ -7,19 +7,15 @@ they run fresh and alone.
 from dataclasses import replace
 
 from llama_bisect.inputs.cases import Case
-from llama_bisect.inputs.model import ModelFile
-from llama_bisect.observations import Departure, Job, Observation, Outcome
+from llama_bisect.observations import Departure, Observation, Outcome
 from llama_bisect.oracles.base import Description
 from llama_bisect.oracles.output.oracle import OutputOracle
 from llama_bisect.oracles.output.running import Run
-from llama_bisect.oracles.output.tasks import Task
 from llama_bisect.oracles.output.workloads import SHORT
-from llama_build import Build
 
 
 class ConsistencyOracle(OutputOracle):
-    def _task(self, build: Build, model: ModelFile, case: Case, job: Job) -> Task:
-        return replace(super()._task(build, model, case, job), checks_itself=True)
+    checks_itself = True
 
     def _judged(self, case: Case, baseline: Run, run: Run, is_repeat: bool) -> Observation:
         other = "in one batch" if case.workload == SHORT else "fresh and alone"

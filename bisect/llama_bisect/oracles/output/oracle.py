@@ -1,56 +1,31 @@
 """The logits and generated tokens, or the embedding, that a revision makes of each case."""
 
-import logging
-import threading
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, partial
 from typing import Any
 
 from llama_bisect.aspects import IDS, PIECES, Key
 from llama_bisect.inputs.cases import Case
-from llama_bisect.inputs.flags import ALL_LAYERS, PLACES
-from llama_bisect.inputs.gguf_metadata import read_weights
 from llama_bisect.inputs.metric import Metric
 from llama_bisect.inputs.model import ModelFile
 from llama_bisect.inputs.random_model import RandomModel
-from llama_bisect.inputs.settings import Value
 from llama_bisect.observations import Departure, Job, Needs, Observation, Outcome, Probe
 from llama_bisect.oracles import WORKLOADS
 from llama_bisect.oracles.base import Description, Oracle, case_options
 from llama_bisect.oracles.output import models
 from llama_bisect.oracles.output.logits import LOGITS, MARGIN, Candidate, Inference, divergences
 from llama_bisect.oracles.output.operations.findings import FUSED, OPERATIONS, Operations
-from llama_bisect.oracles.output.placement import fit
+from llama_bisect.oracles.output.planning import Planner, tell_the_cost
 from llama_bisect.oracles.output.reproduction import upstream_command
-from llama_bisect.oracles.output.rounding import measure_rounding
-from llama_bisect.oracles.output.running import Run, Runs, WrongInput, threads_on
-from llama_bisect.oracles.output.tasks import Task
-from llama_bisect.oracles.output.workloads import LONG, LONG_IDS, SHORT
-from llama_bisect.quoting import counted
+from llama_bisect.oracles.output.rounding import UnknownRounding, measure_rounding
+from llama_bisect.oracles.output.running import Run, Runs, WrongInput
+from llama_bisect.oracles.output.workloads import SHORT
 from llama_bisect.resources import Resources
 from llama_build import Build, InputError, upstream
 
-logger = logging.getLogger(__name__)
-
 _DEFAULT_PROMPT = "Once upon a time, in a land far away, there lived a young engineer who"
 _LONGEST_PROMPT = 1 << 20
-_PLACING = {"n_gpu_layers", "tensor_split", "split_mode", "devices", PLACES}
-_IDS_OF_A_WORKLOAD = 60  # but for `long`, and with a single one counted as ten
-_PASSES = 4  # the run, and those that measure its rounding and compare its operations
-_WORTH_TELLING = 60  # seconds
 RUN: Key[Run] = Key("run")
-
-
-def _tell_the_cost(first: Run, rest: Sequence[Case]) -> None:
-    names = [case.workload for case in rest if case.workload != SHORT]
-    ids = sum(LONG_IDS if name == LONG else _IDS_OF_A_WORKLOAD for name in names)
-    if (seconds := _PASSES * ids * first.answer.seconds_for_an_id) > _WORTH_TELLING:
-        logger.warning(
-            "The workloads %s will take about %s for each endpoint; --workload narrows them",
-            ", ".join(names),
-            counted(round(seconds / 60), "minute"),
-        )
 
 
 class OutputOracle(Oracle):
@@ -58,15 +33,13 @@ class OutputOracle(Oracle):
 
     needs_weights = True
     runs_alone = True
+    checks_itself = False
 
     def __init__(
         self, resources: Resources, ends: Sequence[str] = (), metric: Metric | None = None
     ) -> None:
         super().__init__(resources, ends, metric)
-        self.runs = Runs(resources)
-        self._lora = cache(partial(models.open_lora, resources.host))
-        self._free: dict[str, list[int]] = {}
-        self._asking = threading.Lock()
+        self.runs, self._planner = Runs(resources), Planner(resources)
 
     def cases(self, given: Sequence[Case]) -> list[Case]:
         if self.settings.reference:
@@ -78,12 +51,10 @@ class OutputOracle(Oracle):
                 raise InputError("a prompt for --watch output is larger than the limit of 1 MiB")
         models.to_generate(self.settings)
         if lora := self.settings.params.get("lora"):
-            self._lora(str(lora))
+            self._planner.open_lora(str(lora))
         if isinstance(model := self.resources.model, ModelFile):
             models.require_weights(model, self.settings.model)
-        prompts = list(map(self.resources.rendered, given)) or self.resources.complete(
-            _DEFAULT_PROMPT
-        )
+        prompts = map(self.resources.rendered, given or self.resources.complete(_DEFAULT_PROMPT))
         if given and SHORT not in self._workloads:
             raise InputError("only the workload short takes an input: add --workload short")
         cases = [replace(case, workload=SHORT) for case in prompts if SHORT in self._workloads]
@@ -126,7 +97,9 @@ class OutputOracle(Oracle):
         self, build: Build, job: Job, model: ModelFile, case: Case
     ) -> tuple[Observation, bool]:
         """The observation, and whether it may have come from the cache."""
-        task = self._task(build, model, case, job)
+        task = replace(
+            self._planner.task(build, model, case, job), checks_itself=self.checks_itself
+        )
         if reason := models.why_it_cannot_run(task):
             return Observation(Outcome.UNSUPPORTED, detail=reason), False
         baseline = job.baselines[case].get(RUN) if case in job.baselines else None
@@ -146,37 +119,16 @@ class OutputOracle(Oracle):
                 run = Observation(Outcome.UNSUPPORTED, detail=detail)
             return run, not job.is_repeat
         if case == job.cases[0] and not (job.baselines or job.is_repeat or case.model):
-            _tell_the_cost(run, job.cases[1:])
+            tell_the_cost(run, job.cases[1:])
         run = replace(run, name=job.name)
         if paths := run.answer.not_finite:
             return Observation(Outcome.NAN, {RUN: run}, detail=" and ".join(paths)), run.is_recalled
-        return self._judged(case, baseline or run, run, job.is_repeat), run.is_recalled
-
-    def _task(self, build: Build, model: ModelFile, case: Case, job: Job) -> Task:
-        settings = replace(self.settings, params={**self.settings.params, **job.params})
-        cores = self.resources.provider.run_beside(build, partial(threads_on, self.resources.host))
-        cores = 1 if case.model else cores
-        defaults: dict[str, Value] = {"n_threads": cores, "n_threads_batch": cores}
-        if build.backend == "cpu":
-            defaults["n_gpu_layers"] = 0
-        elif settings.params.keys() & _PLACING:
-            defaults["n_gpu_layers"] = ALL_LAYERS
-        else:
-            defaults |= self._placement(build, model)
-        task = models.task_for(case, model, settings, defaults)
-        lora = settings.params.get("lora")
-        return replace(task, lora=self._lora(str(lora))) if lora else task
-
-    def _placement(self, build: Build, model: ModelFile) -> dict[str, Value]:
-        """The devices are asked only once, so that every revision gets the same placement."""
-        with self._asking:
-            if build.backend not in self._free:
-                reply = self.runs.ask(
-                    build, None, "memory_child.py", {"timeout": 600}, is_repeat=True
-                )
-                self._free[build.backend] = list((reply.value or {}).values())
-        sizes = {name: it.size for file in model.files for name, it in read_weights(file).items()}
-        return fit(sizes, self._free[build.backend])
+        try:
+            return self._judged(case, baseline or run, run, job.is_repeat), run.is_recalled
+        except UnknownRounding as error:
+            if not case.is_optional:
+                raise
+            return Observation(Outcome.UNSUPPORTED, detail=str(error)), run.is_recalled
 
     def _allowance(self, baseline: Run, run: Run) -> tuple[float, float | None]:
         """It comes with the model's own rounding, unless the user has given a tolerance."""
@@ -248,10 +200,8 @@ class OutputOracle(Oracle):
         if self.settings.tolerance is not None:
             words += ["--tolerance", f"{self.settings.tolerance:g}"]
         for name, value in self.settings.params.items():
-            words += [
-                "--param",
-                f"{name}={str(value).lower() if isinstance(value, bool) else value}",
-            ]
+            text = str(value).lower() if isinstance(value, bool) else value
+            words += ["--param", f"{name}={text}"]
         words += ["--workload", case.workload]
         if case.workload != SHORT:
             return words, ""

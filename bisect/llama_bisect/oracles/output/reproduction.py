@@ -23,11 +23,8 @@ def upstream_command(model: str, case: Case, task: Task, prompt_ids: int) -> str
         words += ["--embd-normalize", "-1"]
         if b"\n" in case.text:  # or each line would be a prompt
             words += ["--embd-separator", "<#none#>"]
-    words += as_flags({"n_ctx": context_size(prompt_ids + task.to_generate), **task.params})
-    if task.lora:
-        words += as_flags(
-            {"lora": str(task.lora.path), "lora_scale": task.params.get("lora_scale", 1)}
-        )
+    lora = {"lora": str(task.lora.path)} if task.lora else {}
+    words += as_flags({"n_ctx": context_size(prompt_ids + task.to_generate), **task.params, **lora})
     overrides = dict(task.overrides)
     if not task.add_special:
         overrides["tokenizer.ggml.add_bos_token"] = False

@@ -19,6 +19,10 @@ _GPU = Noise(2**-7, 2**-6)  # and the baseline's may not quantise activations, w
 _LEAST_WITHOUT_NOISE = 0.005  # what `_CPU` does to SmolLM2-135M's logits
 
 
+class UnknownRounding(HostError):
+    """The baseline does not survive the noise."""
+
+
 def noise_between(baseline: str, other: str) -> Noise:
     """The error that one backend may have against another."""
     if baseline != "cpu":
@@ -36,5 +40,7 @@ def measure_rounding(runs: Runs, baseline: Run, backend: str, rope_base: float) 
         least = _LEAST_WITHOUT_NOISE * noise.with_quantised / _CPU.with_quantised
     if isinstance(run, Observation) or run.answer.not_finite:
         cause = run.summary if isinstance(run, Observation) else "NaN"
-        raise HostError(f"cannot measure the model's own rounding ({cause}): give --tolerance")
+        raise UnknownRounding(
+            f"cannot measure the model's own rounding ({cause}): give --tolerance"
+        )
     return max(least, *divergences(baseline.numbers, run.numbers).values())
