@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from llama_bisect import Lab, build, compare, run, to_json
+from llama_bisect.engine import bisection
 from llama_bisect.oracles.output.logits import LOGITS
 from support import faults
 from support.command import cli
@@ -24,6 +25,11 @@ WHERE = {
     "one_layer": (15, ["SOFT_MAX", "FLASH_ATTN_EXT"], "in a batch"),
     "kv_cache": (0, ["SET_ROWS", "MUL_MAT"], "token by token"),  # which writes it, or reads it
 }
+
+
+@pytest.fixture(autouse=True)
+def few_repeats(monkeypatch):
+    monkeypatch.setattr(bisection, "RUNS_AGAINST_LUCK", 1)
 
 
 @pytest.fixture(scope="module", params=ERAS)
