@@ -9,33 +9,33 @@ from support.repos import patch_of
 
 pytestmark = pytest.mark.slow
 
-# For each fault, its model and the one workload that shows it.
-CASES = {name: ("random:llama:Q8_0", name) for name in faults.WORKLOADS} | {
-    "window": ("random:gemma2:Q8_0", "long"),
-    "recurrent": ("random:mamba", "long"),
-}
+# Only later libraries take a Gemma 2 of any size, and only earlier ones use Phi-3's window.
+WITH_A_WINDOW = {faults.OLD: "phi3", faults.NEW: "gemma2"}
 
 
 @pytest.fixture(scope="module", params=[faults.OLD, faults.NEW])
 def planted(request, tmp_path_factory):
-    return faults.planted(tmp_path_factory.mktemp("planted"), request.param, faults.WORKLOADS)
+    repo = faults.planted(tmp_path_factory.mktemp("planted"), request.param, faults.WORKLOADS)
+    repo.era = request.param
+    return repo
 
 
-@pytest.mark.parametrize("fault", CASES)
+@pytest.mark.parametrize("fault", faults.WORKLOADS)
 def test_a_fault_is_found_with_no_option_but_the_model(planted, fault, monkeypatch):
     monkeypatch.setattr(bisection, "RUNS_AGAINST_LUCK", 1)
-    model, workload = CASES[fault]
-    with Lab(repo=planted.path, model=model, lean=True) as lab:
+    architecture = {"window": WITH_A_WINDOW[planted.era], "recurrent": "mamba"}.get(fault, "llama")
+    workload = fault if architecture == "llama" else "long"
+    with Lab(repo=planted.path, model=f"random:{architecture}", lean=True) as lab:
         [change] = to_json(run(lab, "good", fault))["changes"]
-    print(change["aspects"], change["after"].get("inference") or change["after"])
     assert change["revision"] == planted.git("rev-parse", f"{fault}-fault")
     assert change["before"]["inference"]["agreement"] == "rounding"
     assert all(aspect.endswith(f" {workload})") for aspect in change["aspects"])
 
 
-def test_a_token_too_many_is_found_with_or_without_a_good_revision(planted, smollm2):
+def test_a_token_too_many_is_found_with_or_without_a_good_revision(planted, monkeypatch):
+    monkeypatch.setattr(bisection, "RUNS_AGAINST_LUCK", 1)
     planted.git("checkout", "-q", "reuse")
-    with Lab(repo=planted.path, watch="output", model=smollm2("Q8_0"), lean=True) as lab:
+    with Lab(repo=planted.path, model="random:llama:Q8_0", lean=True) as lab:
         checked = check(lab, [], good="good")
         assert (checked.verdict, [it.workload for it in checked.cases]) == ("bad", ["reuse"])
         assert [finding.cause for finding in audit(lab, "reuse").findings] == ["reuse"]

@@ -54,11 +54,12 @@ _ONE_JOB_A_LAYER: Keys = {
     "attention.head_count_kv": [0, _HEADS // 2, 0],
     "feed_forward_length": [0, 0, WIDTH],
 }
+_NO_HEADS: Keys = {"attention.head_count": 0, "attention.head_count_kv": 0}
 _ALL_HEADS: Keys = {"attention.head_count_kv": _HEADS}
 _ENCODER: Keys = _ALL_HEADS | {"attention.causal": False, "pooling_type": 1}
 _DEEP: Keys = {"block_count": 4}
 
-_DENSE_DESIGNS = [{}, _HYBRID, _ONE_JOB_A_LAYER, _ALL_HEADS, _DEEP]
+_DENSE_DESIGNS = [{}, _HYBRID, _ONE_JOB_A_LAYER, _ALL_HEADS, _NO_HEADS, _DEEP]
 _EXPERT_DESIGNS = [
     _EXPERTS | it
     for it in (
