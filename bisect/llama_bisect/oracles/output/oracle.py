@@ -17,7 +17,7 @@ from llama_bisect.oracles.output.logits import LOGITS, MARGIN, Candidate, Infere
 from llama_bisect.oracles.output.operations.findings import FUSED, OPERATIONS, Operations
 from llama_bisect.oracles.output.planning import Planner, tell_the_cost
 from llama_bisect.oracles.output.reproduction import upstream_command
-from llama_bisect.oracles.output.rounding import UnknownRounding, measure_rounding
+from llama_bisect.oracles.output.rounding import UnknownRounding, rounding_between
 from llama_bisect.oracles.output.running import Run, Runs, WrongInput
 from llama_bisect.oracles.output.workloads import SHORT
 from llama_bisect.resources import Resources
@@ -134,8 +134,9 @@ class OutputOracle(Oracle):
         """It comes with the model's own rounding, unless the user has given a tolerance."""
         if self.settings.tolerance is not None:
             return self.settings.tolerance, None
-        rope_base = models.rope_base(baseline.model, self.settings)
-        rounding = measure_rounding(self.runs, baseline, run.build.backend, rope_base)
+        rounding = rounding_between(
+            self.runs, baseline, run, models.rope_base(run.model, self.settings)
+        )
         return MARGIN * rounding, rounding
 
     def _judged(self, case: Case, baseline: Run, run: Run, is_repeat: bool) -> Observation:

@@ -8,7 +8,7 @@ CPU quantises their activations, which any disturbance sets off anew.
 from dataclasses import replace
 
 from llama_bisect.observations import Observation, Outcome
-from llama_bisect.oracles.output.logits import divergences
+from llama_bisect.oracles.output.logits import MARGIN, divergences
 from llama_bisect.oracles.output.running import Run, Runs
 from llama_bisect.oracles.output.tasks import Noise
 from llama_build import HostError
@@ -17,6 +17,8 @@ _CPU = Noise(2**-11, 2**-11)
 _CPU_TO_GPU = Noise(2**-7, 2**-7)  # GPUs sum in half precision, or multiply in bf16
 _GPU = Noise(2**-7, 2**-6)  # and the baseline's may not quantise activations, while others do
 _LEAST_WITHOUT_NOISE = 0.005  # what `_CPU` does to SmolLM2-135M's logits
+_EXACT_CACHES = ("f32", "f16", "bf16")
+_MOST_BY_ROTATION = 4  # a fault can magnify a revision's own rounding without limit
 
 
 class UnknownRounding(HostError):
@@ -30,7 +32,22 @@ def noise_between(baseline: str, other: str) -> Noise:
     return _CPU if other == "cpu" else _CPU_TO_GPU
 
 
-def measure_rounding(runs: Runs, baseline: Run, backend: str, rope_base: float) -> float:
+def rounding_between(runs: Runs, baseline: Run, run: Run, rope_base: float) -> float:
+    """That of the baseline, unless the other side has a quantised cache that rounds more.
+
+    In newer builds such a cache is rotated, which about halves its rounding.
+    """
+    backend, params = run.build.backend, run.task.params
+    rounding = _measure(runs, baseline, backend, rope_base)
+    types = (str(params.get(name, "f16")).lower() for name in ("type_k", "type_v"))
+    is_beyond = max(divergences(baseline.numbers, run.numbers).values()) > MARGIN * rounding
+    if is_beyond and not all(kind.endswith(_EXACT_CACHES) for kind in types):
+        own = _measure(runs, run, backend, rope_base)
+        return max(rounding, min(own, _MOST_BY_ROTATION * rounding))
+    return rounding
+
+
+def _measure(runs: Runs, baseline: Run, backend: str, rope_base: float) -> float:
     """Only the first call runs the model: later ones find that run in the cache."""
     noise, least = noise_between(baseline.build.backend, backend), 0.0
     task = replace(baseline.task, script=baseline.answer.script, checks_itself=False)
