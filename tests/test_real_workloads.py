@@ -38,7 +38,7 @@ def test_a_token_too_many_is_found_with_or_without_a_good_revision(planted, monk
     with Lab(repo=planted.path, model="random:llama:Q8_0", lean=True) as lab:
         checked = check(lab, [], good="good")
         assert (checked.verdict, [it.workload for it in checked.cases]) == ("bad", ["reuse"])
-        assert [finding.cause for finding in audit(lab, "reuse").findings] == ["reuse"]
+        assert [finding.cause for finding in audit(lab, "reuse").findings] == ["llama reuse"]
         assert audit(lab, "rounds").findings == []
         lab.workloads = "reuse"
         culprit = run(lab, None, "reuse").culprit

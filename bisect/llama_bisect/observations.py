@@ -168,7 +168,7 @@ class Needs:
     """What the job will ask of the build is unknown."""
     is_timed: bool = False
     reached: frozenset[str] = frozenset()
-    """Symbols that earlier lean builds lacked."""
+    """Symbols that a lean build would lack, such as those that earlier ones did."""
     notes: Sequence[str] = ()
 
 

@@ -70,6 +70,7 @@ RUNS_A_MODEL = re.compile(r"load_tensors$|^ggml_compute_forward")
 ALL_ARCHITECTURES = "all"
 """It stands in for an architecture's name where a build must load models of any."""
 UNKNOWN_ARCHITECTURE = re.compile(r"unknown (model )?architecture")
+QUANTISING = frozenset({"llama_model_quantize", "llama_model_quantize_default_params"})
 MODELS_HEADER = "src/models/models.h"
 KERNELS = re.compile(r"(ggml-|k_)quants|ggml-aarch64|sgemm")
 """The stems of the units that compute, besides those in the CPU backend's folder."""

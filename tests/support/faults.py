@@ -145,7 +145,7 @@ def recurrent(era):
     path, old = "src/models/mamba-base.cpp", "n_seq_tokens * (conv_x->nb[0])"
     if era == OLD:
         path, old = _CACHE[era], "n_seq_tokens*(conv_x->nb[0])"
-    return path, old, old.replace("n_seq_tokens", "(n_seq_tokens - (n_seq_tokens > 100))")
+    return path, old, old.replace("n_seq_tokens", "(n_seq_tokens - (n_seq_tokens > 200))")
 
 
 WORKLOADS = {it.__name__: it for it in (long, parallel, reuse, shift, restore, window, recurrent)}

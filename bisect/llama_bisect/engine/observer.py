@@ -104,7 +104,7 @@ class Observer:
             programs=sorted({name for needs in every for name in needs.programs}),
             inference=any(needs.inference for needs in every),
             is_timed=self.is_timed,
-            reached=frozenset(self._reached if self.is_lean else ()),
+            reached=every[0].reached.union(self._reached if self.is_lean else ()),
         )
 
     def _watch(self, job: Job, build: Build, needs: Needs) -> Probe:

@@ -70,7 +70,8 @@ class OutputOracle(Oracle):
         if isinstance(wanted := self.resources.model, RandomModel):
             names = {case.model.architecture for case in job.cases if case.model}
             architecture = names.pop() if len(names) == 1 else wanted.architecture
-            return Needs(architecture=architecture, inference=True)
+            reached = upstream.QUANTISING if wanted.type and not job.cases else frozenset()
+            return Needs(architecture=architecture, inference=True, reached=reached)
         model, notes = self.resources.model_for(job)
         return Needs(model=model, architecture=model.architecture, inference=True, notes=notes)
 

@@ -11,7 +11,7 @@ from typing import Any
 import gguf
 import numpy as np
 
-from llama_bindings import LlamaError, LoadError, Model, ParameterError
+from llama_bindings import HeaderError, LlamaError, LoadError, Model, ParameterError
 from llama_bindings.library import Library, enum_names, open_library
 from llama_bindings.loading import free, load
 from llama_bisect.oracles.output.making.keys import OFTEN_NEEDED
@@ -112,7 +112,7 @@ def _answer(request: dict[str, Any]) -> list[str] | Recipe:
             if not request["is_made"] or recipe != given:
                 _write_and_try(library, recipe, request["type"])
             return recipe
-        except ParameterError:
+        except (ParameterError, HeaderError):
             raise
         except LlamaError as error:
             if UNKNOWN_ARCHITECTURE.search(str(error)):
