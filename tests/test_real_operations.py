@@ -12,6 +12,7 @@ from llama_bisect.engine import bisection
 from llama_bisect.oracles.output.logits import LOGITS
 from support import faults, llamas
 from support.models import MINILM
+from support.repos import patch_of
 
 pytestmark = pytest.mark.slow
 
@@ -67,6 +68,15 @@ def test_the_experts_weights_are_found_with_each_of_20_texts(planted, tmp_path):
     assert "different" not in [seen.get(LOGITS).agreement for seen in columns[1].probe.results]
     for seen in columns[2].probe.results:
         assert seen.summary.startswith("layer 0 and 2 more, SCALE: relative error 1e-2")
+
+
+def test_the_experts_weights_of_a_qwen3moe_are_found_with_any_text(tmp_path):
+    patched = f"{faults.NEW}+{patch_of(faults.NEW, faults.experts(faults.NEW), tmp_path)}"
+    with Lab(repo="pypi", model="random:qwen3moe", workloads="short", lean=True) as lab:
+        result = compare(lab, [faults.NEW, patched], ["one", "two"])
+    assert result.differing == [0, 1]
+    for seen in result.columns[1].probe.results:
+        assert "SCALE: relative error 1e-2" in seen.summary
 
 
 def test_a_kernels_fault_is_replayed_on_both_sides(smollm2, tmp_path, monkeypatch):

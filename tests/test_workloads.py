@@ -15,7 +15,7 @@ from llama_bisect.oracles import WORKLOADS
 from llama_bisect.oracles.output import workloads
 from llama_bisect.oracles.output.placement import fit
 from llama_bisect.oracles.output.steps import Batch, Copy, Truncate, histories
-from llama_build.prebuilt.folders import open_folder
+from llama_build.own_builds import open_folder
 from support import llamas
 from support.command import cli
 from support.repos import Repo

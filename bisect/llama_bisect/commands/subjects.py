@@ -71,7 +71,7 @@ def _is_a_folder(name: str) -> bool:
 
 
 def _open_folder(lab: Lab, name: str, patch: str | None, backend: str | None) -> Build:
-    from llama_build.prebuilt.folders import open_folder
+    from llama_build.own_builds import open_folder
 
     if patch or lab.patches or lab.convert or lab.scheduler:
         raise InputError(f"{name} is built already, so it takes no patch, --convert or --scheduler")
