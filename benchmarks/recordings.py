@@ -1,7 +1,6 @@
 """The disk and memory that comparing operations takes, for Llamas of random weights."""
 
 import contextlib
-import shutil
 import threading
 import time
 from collections import Counter
@@ -68,12 +67,13 @@ def measure(work: Path) -> dict[str, float]:
             peaks() as memory,
         ):
             folder = lab.resources.host.cache.folder_of("recordings")
-            shutil.rmtree(folder, ignore_errors=True)
+            before = set(folder.glob("*/*"))
             [seen] = compare(lab, ["b6191", "b9222"], text).columns[1].probe.results
         assert seen.get(LOGITS).operations.compared, seen.summary
         assert seen.get(LOGITS).agreement == "rounding", seen.summary
+        new = set(folder.glob("*/*")) - before
         figures |= {
-            f"{name}: the recording, MB": sum(f.stat().st_size for f in folder.glob("*/*")) / 1e6,
+            f"{name}: the recording, MB": sum(path.stat().st_size for path in new) / 1e6,
             f"{name}: peak MB, for the logits": memory["output"] / 1e6,
             f"{name}: peak MB, for the operations": memory["operations"] / 1e6,
         }

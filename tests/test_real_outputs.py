@@ -23,7 +23,7 @@ ERAS = [faults.OLD, faults.NEW]
 WHERE = {
     "rope": (0, ["ROPE"], "in a batch"),
     "one_layer": (15, ["SOFT_MAX", "FLASH_ATTN_EXT"], "in a batch"),
-    "kv_cache": (0, ["SET_ROWS", "MUL_MAT"], "token by token"),  # which writes it, or reads it
+    "kv_cache": (0, ["MUL_MAT", "FLASH_ATTN_EXT"], "token by token"),  # which read the cache
 }
 
 
