@@ -64,6 +64,18 @@ def _offer_more(library: Library, recipe: Recipe) -> None:
                 recipe.tensors = trial.tensors
 
 
+def _drop_unread_keys(library: Library, recipe: Recipe) -> None:
+    """A later library may read a key that this one ignores, and would then seem to have changed.
+
+    A key is read if the library objects to its type.
+    """
+    for key in list(recipe.keys):
+        if not _complaint(library, replace(recipe, keys=recipe.keys | {key: "no number"})):
+            without = {name: value for name, value in recipe.keys.items() if name != key}
+            if not _complaint(library, replace(recipe, keys=without)):
+                recipe.keys = without
+
+
 def _quantise(library: Library, kind: str) -> None:
     """llama.cpp itself knows which tensors must stay as they are."""
     params = library.bind("quantise_params")()
@@ -85,7 +97,7 @@ def _write_and_try(library: Library, recipe: Recipe, kind: str) -> None:
     recipe.write(_DRAFT if kind else NUMBERS / MODEL, with_values=True)
     if kind:
         _quantise(library, kind)
-    embeds = "pooling_type" in recipe.keys
+    embeds = recipe.embeds
     params = {"n_ctx": 256, "n_threads": 1, "n_threads_batch": 1, "n_gpu_layers": 0}
     with Model(NUMBERS / MODEL, library.path, params=params | {"embeddings": embeds}) as model:
         if embeds:
@@ -109,6 +121,7 @@ def _answer(request: dict[str, Any]) -> list[str] | Recipe:
             _complete(library, recipe)
             if not request["is_made"]:
                 _offer_more(library, recipe)
+                _drop_unread_keys(library, recipe)
             if not request["is_made"] or recipe != given:
                 _write_and_try(library, recipe, request["type"])
             return recipe

@@ -12,7 +12,7 @@ Keys = dict[str, Any]
 """By their names after the architecture's."""
 
 WIDTH = 256  # the K-quants take rows of a multiple of this
-_HEADS, _HEAD = 4, 64
+_HEADS, HEAD = 4, 64
 
 _COMMON: Keys = {
     "context_length": 4096,
@@ -25,7 +25,7 @@ _COMMON: Keys = {
     "attention.layer_norm_rms_epsilon": 1e-5,
     "attention.sliding_window": WINDOW,
     "attention.sliding_window_pattern": 2,
-    "attention.gate_lora_rank": _HEAD,
+    "attention.gate_lora_rank": HEAD,
     "rope.dimension_sections": [8, 12, 12, 0],
     "full_attention_interval": 2,
 }
@@ -42,11 +42,11 @@ _LATENT: Keys = {
     "attention.head_count_kv": 1,
     "attention.q_lora_rank": WIDTH,
     "attention.kv_lora_rank": WIDTH,
-    "attention.key_length": WIDTH + _HEAD,
+    "attention.key_length": WIDTH + HEAD,
     "attention.value_length": WIDTH,
-    "attention.key_length_mla": 2 * _HEAD,
-    "attention.value_length_mla": _HEAD,
-    "rope.dimension_count": _HEAD,
+    "attention.key_length_mla": 2 * HEAD,
+    "attention.value_length_mla": HEAD,
+    "rope.dimension_count": HEAD,
 }
 _HYBRID: Keys = {"attention.head_count_kv": [0, _HEADS // 2]}
 _ONE_JOB_A_LAYER: Keys = {
@@ -89,9 +89,9 @@ _BY_NAME: dict[str, Any] = {
     r"ssm\.inner_size": 2 * WIDTH,
     r"ssm\.time_step_rank": 8,
     r"kernel|l_cache": 4,
-    r"head_size|head_dim|state_size|key_length|value_length|extra_dim|dimension_count": _HEAD,
+    r"head_size|head_dim|state_size|key_length|value_length|extra_dim|dimension_count": HEAD,
     r"_length|hidden_size|latent_size": WIDTH,
-    r"rank$": _HEAD,
+    r"rank$": HEAD,
     r"top_k|buckets_count|window": 32,
     r"head_count$|expert_count": _HEADS,
     r"count$|pattern|iterations|_step$|every_n_layers": 2,

@@ -91,7 +91,8 @@ class Maker:
 
     def _try_the_designs(self, name: str, build: Build) -> Reply:
         """A design that does not suit can crash the library, and with it the search."""
-        recipes, failures = [Recipe(name, keys) for keys in designs(name)], []
+        recipes = [Recipe(name, keys, embeds="pooling_type" in keys) for keys in designs(name)]
+        failures = []
         for start in range(len(recipes)):
             reply = self._ask(build, recipes=recipes[start:], type=self.wanted.type, is_made=False)
             if not reply.failure:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from llama_bisect.oracles.output.making.keys import RECURRENT, Keys, value_for
+from llama_bisect.oracles.output.making.keys import HEAD, RECURRENT, Keys, value_for
 
 Shape = tuple[int, ...]
 
@@ -26,6 +26,7 @@ class Recipe:
     keys: Keys = field(default_factory=dict)
     tensors: dict[str, Shape] = field(default_factory=dict)
     """The shapes are in numpy's order."""
+    embeds: bool = False
 
     def heed(self, complaint: str) -> bool:
         """Change what a library has refused the file for. False if that is past mending."""
@@ -33,6 +34,8 @@ class Recipe:
         own = re.escape(self.architecture) + r"\.([\w.]+)"
         if key := re.search(rf"key not found in model: {own}", complaint):
             self.keys.setdefault(key[1], value_for(key[1]))
+            if key[1].endswith("kv_lora_rank"):  # latent attention rotates only a part of a head
+                self.keys.setdefault("rope.dimension_count", HEAD // 2)
             if "array key" in complaint:
                 self._retype(key[1], "arr")
         elif key := re.search(rf"{own} has wrong type \w+ but expected type (\w+)", complaint):
@@ -106,7 +109,7 @@ class Recipe:
 
 
 def _add(writer: Any, key: str, value: Any) -> None:
-    methods = {bool: "bool", int: "uint32", float: "float32", list: "array"}
+    methods = {bool: "bool", int: "uint32", float: "float32", list: "array", str: "string"}
     getattr(writer, f"add_{methods[type(value)]}")(key, value)
 
 
