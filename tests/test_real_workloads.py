@@ -45,6 +45,12 @@ def test_a_token_too_many_is_found_with_or_without_a_good_revision(planted, monk
     assert culprit.revision.id == planted.git("rev-parse", "reuse-fault")
 
 
+def test_a_real_fault_of_upstreams_is_found_with_no_model_at_hand():
+    with Lab(repo="conda-forge", model="random:qwen2vl", workloads="short") as lab:
+        culprit = run(lab, "b8646", "b9222").culprit
+    assert culprit.after.summary.endswith("RMS_NORM: eps was 1e-05 and is 0")
+
+
 def test_a_fault_in_one_architectures_file_lights_that_row_alone(tmp_path):
     old = "1.0f/sqrtf(float(n_embd_head)), il);"
     patch = patch_of(faults.NEW, ("src/models/olmoe.cpp", old, f"1.01f * {old}"), tmp_path)

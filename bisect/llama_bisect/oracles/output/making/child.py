@@ -14,7 +14,6 @@ import numpy as np
 from llama_bindings import HeaderError, LlamaError, LoadError, Model, ParameterError
 from llama_bindings.library import Library, enum_names, open_library
 from llama_bindings.loading import free, load
-from llama_bisect.oracles.output.making.keys import OFTEN_NEEDED
 from llama_bisect.oracles.output.making.recipe import Recipe
 from llama_bisect.oracles.output.opening import NUMBERS, serve_a_model
 from llama_bisect.oracles.output.tasks import MODEL
@@ -56,7 +55,7 @@ def _complete(library: Library, recipe: Recipe) -> None:
 
 def _offer_more(library: Library, recipe: Recipe) -> None:
     """A library refuses a file with a tensor that it has no use for."""
-    for name in [layer + role for layer in recipe.layers for role in OFTEN_NEEDED]:
+    for name in [layer + role for layer in recipe.layers for role in recipe.offered]:
         if name not in recipe.tensors:
             with contextlib.suppress(LoadError):
                 trial = replace(recipe, tensors=recipe.tensors | {name: (1,)})

@@ -77,6 +77,8 @@ OFTEN_NEEDED = (
     *("ffn_gate.weight", "ssm_conv1d.bias"),
 )
 """A library does not ask for these tensors of a layer, although many architectures need them."""
+BIASES = ("attn_q.bias", "attn_k.bias", "attn_v.bias")
+"""These are offered only if nothing works without, since a library may load and ignore them."""
 RECURRENT = re.compile(r"ssm|shortconv|kda")
 """In the name of a key or of a tensor."""
 

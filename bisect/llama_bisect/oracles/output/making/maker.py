@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from llama_bisect.inputs.model import ModelFile
 from llama_bisect.inputs.random_model import RandomModel
 from llama_bisect.observations import Observation, Outcome
-from llama_bisect.oracles.output.making.keys import designs
+from llama_bisect.oracles.output.making.keys import BIASES, OFTEN_NEEDED, designs
 from llama_bisect.oracles.output.making.recipe import Recipe
 from llama_bisect.oracles.output.running import Reply, Runs, WrongInput
 from llama_bisect.oracles.output.tasks import MODEL
@@ -92,6 +92,7 @@ class Maker:
     def _try_the_designs(self, name: str, build: Build) -> Reply:
         """A design that does not suit can crash the library, and with it the search."""
         recipes = [Recipe(name, keys, embeds="pooling_type" in keys) for keys in designs(name)]
+        recipes.append(replace(recipes[0], offered=OFTEN_NEEDED + BIASES))
         failures = []
         for start in range(len(recipes)):
             reply = self._ask(build, recipes=recipes[start:], type=self.wanted.type, is_made=False)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from llama_bisect.oracles.output.making.keys import HEAD, RECURRENT, Keys, value_for
+from llama_bisect.oracles.output.making.keys import HEAD, OFTEN_NEEDED, RECURRENT, Keys, value_for
 
 Shape = tuple[int, ...]
 
@@ -27,6 +27,7 @@ class Recipe:
     tensors: dict[str, Shape] = field(default_factory=dict)
     """The shapes are in numpy's order."""
     embeds: bool = False
+    offered: tuple[str, ...] = OFTEN_NEEDED
 
     def heed(self, complaint: str) -> bool:
         """Change what a library has refused the file for. False if that is past mending."""
