@@ -46,7 +46,7 @@ def evaluate_in_every_way(model_path, library):
         assert last == pytest.approx(llamas.hidden_states(IDS)[-1], abs=0.02)
 
 
-def edit_sequences(model_path, library):
+def edit_sequences(model_path, library, can_save=True):
     def textbook(ids, count):
         return pytest.approx(llamas.logits(ids)[-count:], abs=0.02)
 
@@ -58,9 +58,13 @@ def edit_sequences(model_path, library):
         model.copy(0, 1)
         assert model.evaluate([7], sequence=1) == textbook([*IDS[:4], 9, 8, 7], 1)
         assert model.positions == (6, 7, 2)
-        state = model.save()
-        model.reset()
-        model.restore(state)
+        if can_save:
+            state = model.save()
+            model.reset()
+            model.restore(state)
+        else:
+            with pytest.raises(UnsupportedError, match="llama_state_get_size"):
+                model.save()
         assert model.evaluate([7], sequence=2) == textbook([*IDS[7:], 7], 1)
     with Model(model_path, library, params=SMALL) as model:
         model.evaluate(IDS)
@@ -104,7 +108,8 @@ def see_tensors(model_path, library):
 def test_every_era_computes_a_llama(version, tiny_llama):
     library = compiled(version)
     apart(evaluate_in_every_way, tiny_llama, library)
-    apart(edit_sequences, tiny_llama, library)
+    can_save = version not in ("0.2.11", "0.2.12", "0.2.20", "0.2.38", "0.2.56")
+    apart(edit_sequences, tiny_llama, library, can_save)
     if version in ("0.2.11", "0.2.12", "0.2.20"):
         with pytest.raises(UnsupportedError, match="no hook"):
             apart(see_tensors, tiny_llama, library)

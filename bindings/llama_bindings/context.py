@@ -21,7 +21,6 @@ Entry = tuple[int, int, bool]
 """An id, its sequence, and whether its output is wanted."""
 
 _CELLS_ALWAYS_READ = 32
-_NO_LIMIT = -1
 
 
 @dataclass(frozen=True)
@@ -114,7 +113,7 @@ class Context(Loaded):
         """Keep only the first ids. A recurrent state can be kept only whole, or not at all."""
         with self._turn, self._gate:
             self._require_span(sequence, length, 0)
-            self._remove(sequence, length, _NO_LIMIT)
+            self._remove(sequence, length, self._end)
             self._positions[sequence] = length
 
     def copy(self, source: int, target: int) -> None:
@@ -124,7 +123,7 @@ class Context(Loaded):
             if source != target:
                 self.truncate(0, sequence=target)
                 copy = self._on_memory("copy", "seq_id_src", "seq_id_dst", "p0", "p1")
-                copy(source, target, _NO_LIMIT, _NO_LIMIT)
+                copy(source, target, 0, self._end)
                 self._positions[target] = self._positions[source]
 
     def shift(self, start: int, count: int, *, sequence: int = 0) -> None:
@@ -168,6 +167,11 @@ class Context(Loaded):
             if not read(data, len(state.data), sequence):
                 raise LlamaError("llama.cpp could not restore the state")
             self._positions[replaced] = state.positions
+
+    @property
+    def _end(self) -> int:
+        """The position that stands for any sequence's end. The first libraries lacked -1."""
+        return 1 << 30 if self._library.has("clear_cells") else -1
 
     def _on_memory(self, job: str, *offered: str) -> Callable[..., Any]:
         """Until June 2025 these functions took the context, and since then its memory."""

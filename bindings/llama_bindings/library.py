@@ -62,9 +62,10 @@ FUNCTIONS = {
     "copy": _on_the_cache("seq_cp"),
     "move": [*_on_the_cache("seq_add"), "llama_kv_cache_seq_shift"],
     "can_shift": _on_the_cache("can_shift"),
-    "state_size": ["llama_state_get_size", "llama_get_state_size"],
-    "get_state": ["llama_state_get_data", "llama_copy_state_data"],
-    "set_state": ["llama_state_set_data", "llama_set_state_data"],
+    # Their forerunners lose cells after an edit, and abort in a context that is still new.
+    "state_size": ["llama_state_get_size"],
+    "get_state": ["llama_state_get_data"],
+    "set_state": ["llama_state_set_data"],
     "sequence_state_size": ["llama_state_seq_get_size"],
     "get_sequence_state": ["llama_state_seq_get_data"],
     "set_sequence_state": ["llama_state_seq_set_data"],

@@ -61,10 +61,7 @@ class Restore:
     sequence: int | None = None
 
     def apply(self, model: "Model") -> None:
-        try:
-            state = model.save(self.sequence)
-        except UnsupportedError:  # until April 2024 there was only the whole state
-            state = model.save()
+        state = model.save(self.sequence)
         model.reset()
         model.restore(state)
 
