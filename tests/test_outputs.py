@@ -12,7 +12,7 @@ from llama_bisect import HostError, InputError, Lab, audit, compare, render
 from llama_build.convert.folders import open_folder
 from llama_build.convert.weights import open_weights
 from support import llamas, models
-from support.command import cli
+from support.command import SHORT_ON_CONDA, cli
 from support.repos import Repo, patch_of
 
 ROUNDS = ("ggml.c", "1.0f/sqrtf(mean + eps);", "sqrtf(1.0f/(mean + eps));")
@@ -22,17 +22,7 @@ FAULT = ("llama.cpp", "kq_mask, kq_scale);", "kq_mask, kq_scale * (n_tokens == 1
 @pytest.fixture
 def published(tiny_llama):
     def command(*words, model=tiny_llama, **options):
-        settings = (
-            "--repo",
-            "conda-forge",
-            "--watch",
-            "output",
-            "--workload",
-            "short",
-            "--model",
-            model,
-            "-j1",
-        )
+        settings = (*SHORT_ON_CONDA, "--model", model, "-j1")
         return cli(*words, *settings, "--text", "a cat", **options)
 
     return command

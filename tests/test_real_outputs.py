@@ -10,7 +10,7 @@ from llama_bisect import Lab, build, compare, run, to_json
 from llama_bisect.engine import bisection
 from llama_bisect.oracles.output.logits import LOGITS
 from support import faults
-from support.command import cli
+from support.command import SHORT_ON_CONDA, cli
 from support.models import MINILM, SMOLLM2
 from support.repos import Repo, patch_of
 
@@ -130,16 +130,7 @@ def test_a_fault_in_converting_weights(tmp_path, torch_python):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_vulkan_only_rounds_otherwise(kind, smollm2, llvmpipe):
-    settings = (
-        "--repo",
-        "conda-forge",
-        "--watch",
-        "output",
-        "--workload",
-        "short",
-        "--model",
-        smollm2(kind),
-    )
+    settings = (*SHORT_ON_CONDA, "--model", smollm2(kind))
     for pair in (("b9222", "b9222@vulkan"), ("b9222@vulkan", "b9222")):
         done = cli(
             "compare", *pair, *settings, "--text", PROMPT, "--json", "--param", "n_predict=8"

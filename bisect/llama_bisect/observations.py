@@ -13,7 +13,7 @@ from llama_bisect.inputs.flags import as_flags
 from llama_bisect.inputs.model import ModelFile
 from llama_bisect.inputs.settings import Value
 from llama_bisect.quoting import counted, short
-from llama_build import Build, Level, Patch, Tree, Untestable
+from llama_build import Build, Level, Patch, Tree, Untestable, upstream
 
 T = TypeVar("T")
 
@@ -63,7 +63,7 @@ class Observation:
             summary = counted(len(self.ids), "token") if self.ok else failed
             object.__setattr__(self, "summary", summary)
         if self.outcome in SETUP_FAILURES:  # one cause must not pass for another
-            cause = re.sub(r"^(\w+: )*(error loading [\w ]+: )*", "", self.detail)
+            cause = upstream.cause_of_refusal(self.detail)
             ending += re.sub(r"\S*/\S*|\d+", "", cause)
         if self.outcome not in NOT_RUN:
             object.__setattr__(self, "values", {FAILURE: ending, **self.values})

@@ -126,6 +126,11 @@ _PROGRAM = re.compile(
 )
 
 
+def cause_of_refusal(line: str) -> str:
+    """A line that is logged for a model that does not load, without the callers that it names."""
+    return re.sub(r"^(\w+: )*(error loading [\w ]+: )*", "", line)
+
+
 def family_of(function: str) -> str:
     """Whoever calls one kernel for a type of weights calls the others too."""
     family = re.search(r"tiled|(?<=_)[it]?q\d_[^_]+", function)

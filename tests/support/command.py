@@ -19,6 +19,7 @@ from llama_bisect.engine import bisection
 
 COMMAND = [sys.executable, "-m", "llama_bisect"]
 SIGKILL = 9  # which Windows' `signal` lacks, even where a test is only collected
+SHORT_ON_CONDA = ("--repo", "conda-forge", "--watch", "output", "--workload", "short")
 FOX = ("--model", "vocab:llama-spm", "--text", "The quick brown fox")
 FOX_IDS = [1, 450, 4996, 17354, 1701, 29916]
 FOX_WRONG_IDS = [1, 1576, 4996, 17354, 1701, 29916]

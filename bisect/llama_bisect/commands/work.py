@@ -16,8 +16,6 @@ from llama_bisect.inputs.random_model import RandomModel
 from llama_bisect.inputs.settings import keys_in_library, refuse_ignored
 from llama_bisect.observations import Job, Probe
 from llama_bisect.oracles.base import Oracle, watched
-from llama_bisect.oracles.output.making.maker import Maker
-from llama_bisect.oracles.output.running import Runs
 from llama_bisect.resources import Cases, Resources
 from llama_bisect.results import Bisection, Result
 from llama_build import Build, InputError, Untestable
@@ -77,6 +75,10 @@ class Work:
         resources, settings = self.resources, self.resources.settings
         if settings.command or not isinstance(wanted := resources.model, RandomModel):
             return cases
+        # An oracle's code is imported only by the commands that use it.
+        from llama_bisect.oracles.output.making.maker import Maker
+        from llama_bisect.oracles.output.running import Runs
+
         self._prepare_builds(jobs)
         observer = self.observer()
         if settings.lean or (may_be_lean and not settings.full):

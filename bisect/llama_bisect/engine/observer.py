@@ -123,16 +123,13 @@ class Observer:
 
     def _on_cheapest_build(self, job: Job, use: Callable[[Build, Needs], T]) -> T:
         """The one place that moves up a level: what a build left out is never an observation."""
-        if isinstance(job.subject, Build):
-            try:
-                return use(job.subject, self._needs(job))
-            except LeftOut as error:
-                raise Untestable(f"its library cannot be used: {error}") from error
-        levels = list(self.provider.levels(job.backend))[0 if self.is_lean else -1 :]
+        own = job.subject if isinstance(job.subject, Build) else None
+        levels = [own.level] if own else list(self.provider.levels(job.backend))
+        levels = levels[0 if self.is_lean else -1 :]
         needs, additions = self._needs(job), 0
         while True:
             try:
-                return use(self.provider.build(job, needs, levels[0]), needs)
+                return use(own or self.provider.build(job, needs, levels[0]), needs)
             except LeftOut as error:
                 is_new = error.symbol and error.symbol not in needs.reached
                 if levels[0] == Level.LEAN and is_new and additions < _MOST_ADDITIONS:

@@ -8,6 +8,7 @@ import itertools
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from llama_bisect.oracles.output.steps import Batch, Copy, Ids, Restore, Shift, Step, Truncate
 
@@ -96,6 +97,7 @@ def _sentences() -> Iterator[str]:
         yield f"{who} {did} {2 + int(draw() * 90)} {what} {when}."
 
 
+@cache
 def text() -> bytes:
     """Plain prose, since a trained model is far more sensitive to rounding on random ids."""
     return " ".join(itertools.islice(_sentences(), 120)).encode()

@@ -17,7 +17,7 @@ from llama_bindings.loading import free, load
 from llama_bisect.oracles.output.making.recipe import Recipe
 from llama_bisect.oracles.output.opening import NUMBERS, serve_a_model
 from llama_bisect.oracles.output.tasks import MODEL
-from llama_build.upstream import UNKNOWN_ARCHITECTURE
+from llama_build.upstream import UNKNOWN_ARCHITECTURE, cause_of_refusal
 
 _DRAFT = Path("draft.gguf")
 _IDS = range(260, 276)
@@ -30,7 +30,7 @@ def _complaint(library: Library, recipe: Recipe) -> str:
     try:
         free(library, load(library, _DRAFT, params, {}))
     except LoadError as error:
-        return re.sub(r"^(\w+: )*(error loading [\w ]+: )*", "", str(error))
+        return cause_of_refusal(str(error))
     return ""
 
 
