@@ -12,7 +12,7 @@ from llama_bisect import InputError, Lab, build, compare
 from llama_bisect.inputs.flags import as_flags, parse_params
 from llama_bisect.inputs.gguf_metadata import read_weights
 from llama_bisect.oracles import WORKLOADS
-from llama_bisect.oracles.output import workloads
+from llama_bisect.oracles.output import planning, workloads
 from llama_bisect.oracles.output.placement import fit
 from llama_bisect.oracles.output.steps import Batch, Copy, Truncate, histories
 from llama_build.own_builds import open_folder
@@ -36,6 +36,16 @@ def test_all_workloads_run_unasked_across_a_year_of_rewritten_caches(tmp_path):
     for result in done.json["columns"][1]["results"]:
         assert result["inference"]["operations"]["compared"] > 100
     assert report.read_text().count(">rounding</td>") == 6
+
+
+def test_a_long_sum_in_half_precision_is_rounding_and_its_cost_is_told_first(monkeypatch, caplog):
+    monkeypatch.setattr(planning, "_WORTH_TELLING", 0)
+    with Lab(repo="conda-forge", model="random:llama", workloads="short", jobs=1) as lab:
+        lab.model, lab.watch = compare(lab, "b9222", []).cases[0].model.path, "output"
+        lab.workloads = ["short", "long"]
+        result = compare(lab, ["b9222 -fa off", "b9222 -fa on"], [])
+    assert result.differing == []
+    assert "The workloads long will take about " in caplog.text
 
 
 def test_a_column_has_its_own_flags_and_its_cell_leads_to_the_operation(tiny_llama, tmp_path):

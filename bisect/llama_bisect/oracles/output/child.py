@@ -1,5 +1,6 @@
 """The child that runs a model. It writes one record, and its numbers into `numbers/`."""
 
+import math
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -18,8 +19,8 @@ from llama_bisect.oracles.output.opening import (
     outputs_of,
     serve_a_model,
 )
-from llama_bisect.oracles.output.operations.bounds import FLOATS
-from llama_bisect.oracles.output.operations.graph import PRODUCTS, outermost_axis
+from llama_bisect.oracles.output.operations.bounds import FEW_KEYS, FLOATS
+from llama_bisect.oracles.output.operations.graph import ATTENTION, PRODUCTS, outermost_axis
 from llama_bisect.oracles.output.steps import Batch, Ids, Step, histories
 from llama_bisect.oracles.output.tasks import ALL_STEPS, BATCH, STEPS, Answer, Noise, Script, Task
 from llama_build.system.limits import peak_bytes
@@ -30,20 +31,30 @@ _SHOWN = 6  # of an embedding's numbers
 _AT_ONCE = 16 << 20  # bytes; the scores of attention can take gigabytes
 # Rounding now and then flips a choice of experts. This much makes sure that the measured one does.
 _ROUTER_NOISE = 2**-4
+_HALF_PRECISION = 2**-11
 
 
 def _is_product(tensor: Tensor) -> bool:
-    return tensor.operation in PRODUCTS and tensor.type == "f32"
+    return tensor.operation in (*PRODUCTS, ATTENTION) and tensor.type == "f32"
 
 
-def _adding(noise: Noise) -> Callable[[Tensor], None]:
+def _size_of(noise: Noise, tensor: Tensor, keys: int) -> float:
+    """Flash attention sums its values in half precision, and errs with the root of their number."""
+    weight, factor, *_ = tensor.sources
+    assert weight and factor
+    if "ffn_gate_inp." in weight.name:
+        return _ROUTER_NOISE
+    size = noise.with_floats if weight.type in FLOATS else noise.with_quantised
+    if tensor.operation == ATTENTION or factor.base.operation == "SOFT_MAX":
+        return max(size, _HALF_PRECISION * math.sqrt(max(0, keys - FEW_KEYS)))
+    return size
+
+
+def _adding(noise: Noise, keys: Callable[[], int]) -> Callable[[Tensor], None]:
     random = np.random.default_rng(0)
 
     def add_noise(tensor: Tensor) -> None:
-        weight = tensor.sources[0]
-        assert weight
-        size = noise.with_floats if weight.type in FLOATS else noise.with_quantised
-        size = _ROUTER_NOISE if "ffn_gate_inp." in weight.name else size
+        size = _size_of(noise, tensor, keys())
         axis = outermost_axis(tensor.shape)
         extent, step = tensor.shape[axis], max(1, _AT_ONCE // max(1, tensor.strides[axis]))
         for start in range(0, extent, step):
@@ -55,6 +66,8 @@ def _adding(noise: Noise) -> Callable[[Tensor], None]:
 
 
 class _Run:
+    _model: Model
+
     def __init__(self, task: Task, model_path: str, library: str) -> None:
         self._task, self._paths = task, (model_path, library)
 
@@ -73,7 +86,8 @@ class _Run:
         )
 
     def _open(self, prompt: Sequence[int]) -> Model:
-        hook = _adding(self._task.noise) if self._task.noise else None
+        noise = self._task.noise
+        hook = _adding(noise, lambda: max(self._model.positions)) if noise else None
         return open_model(self._task, prompt, *self._paths, hook, _is_product)
 
     def _answer(self, script: Script, numbers: dict[str, Floats], start: float) -> Answer:

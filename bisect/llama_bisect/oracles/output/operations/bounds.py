@@ -15,7 +15,7 @@ _GPU = 2**-7  # GPUs sum in half precision, or multiply in bf16
 _QUANTISED = 2**-4  # activations get 8 bits, with one scale for up to 256 of them
 _ATTENTION = 2**-8  # flash attention sums its values in half precision
 _GPU_ATTENTION = 4  # times as much, since a GPU may sum the scores in half precision too
-_FEW_KEYS = 64  # beyond these, the error of that sum grows with their root
+FEW_KEYS = 64  # beyond these, the error of that sum grows with their root
 _PER_POSITION = 2**-22  # an angle's last bits, as it grows
 _UNKNOWN = 2**-8
 # Rounding a query or a key moves a score by this share of its size, and the exponential turns that
@@ -97,5 +97,5 @@ class Bounds:
     def _of_attention(self, node: Node, cache_types: tuple[str, ...], keys: int) -> float:
         of_scores = node.score_size * _OF_SCORES.get(cache_types[0], _OF_COARSE_SCORES)
         of_values = max(_OF_VALUES.get(kind, _OF_COARSE_VALUES) for kind in cache_types)
-        of_sum = _ATTENTION * math.sqrt(max(1, keys / _FEW_KEYS))
+        of_sum = _ATTENTION * math.sqrt(max(1, keys / FEW_KEYS))
         return max(of_scores, of_values, of_sum) * (_GPU_ATTENTION if self.has_a_gpu else 1)
