@@ -2,7 +2,7 @@
 
 import enum
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -115,8 +115,8 @@ class Probe:
     model: ModelFile | None = None
     log: str = ""
     """The tool's words, if building or converting failed."""
-    is_recalled: bool = False
-    """It came from the cache, and so is no new sample."""
+    recalled: Collection[int] = ()
+    """The indexes of the results that may have come from the cache, and so are no new samples."""
 
     def only(self, indexes: Iterable[int]) -> "Probe":
         return replace(self, results=tuple(self.results[index] for index in indexes))

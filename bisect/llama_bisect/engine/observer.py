@@ -110,16 +110,16 @@ class Observer:
     def _watch(self, job: Job, build: Build, needs: Needs) -> Probe:
         self.provider.require_device(build)
         results: dict[int, Observation] = {}
-        notes, is_recalled = list(needs.notes), False
+        notes, recalled = list(needs.notes), set[int]()
         for oracle in self.oracles.values():
             if own := [at for at, case in enumerate(job.cases) if self.oracle_of(case) is oracle]:
                 cases, is_repeat = [job.cases[at] for at in own], job.is_repeat or self.is_timed
                 probe = oracle.observe(build, replace(job, cases=cases, is_repeat=is_repeat), needs)
                 results.update(zip(own, probe.results, strict=True))
                 notes += probe.notes
-                is_recalled |= probe.is_recalled
+                recalled.update(own[at] for at in probe.recalled)
         in_order = tuple(results[at] for at in range(len(job.cases)))
-        return Probe(in_order, build.level, tuple(notes), needs.model, is_recalled=is_recalled)
+        return Probe(in_order, build.level, tuple(notes), needs.model, recalled=recalled)
 
     def _on_cheapest_build(self, job: Job, use: Callable[[Build, Needs], T]) -> T:
         """The one place that moves up a level: what a build left out is never an observation."""

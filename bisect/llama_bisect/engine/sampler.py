@@ -117,12 +117,12 @@ class Sampler:
     def _keep(self, name: str, cases: Sequence[int], probe: Probe) -> Run:
         self.first.setdefault(name, probe)
         run = {}
-        for case, seen in zip(cases, probe.results, strict=True):
+        for at, (case, seen) in enumerate(zip(cases, probe.results, strict=True)):
             if samples := self.samples[name].setdefault(case, []):
                 seen = self._hold_against(name, case, seen)
             samples.append(seen)
             run[case] = seen
-            self._real_runs[name, case] += not probe.is_recalled
+            self._real_runs[name, case] += at not in probe.recalled
             if seen.ok and self.observer.runs_alone and name not in self._stated:
                 self._baselines.setdefault(self.cases[case], seen)
         return run

@@ -85,14 +85,15 @@ class OutputOracle(Oracle):
             observed = list(map(observe, job.cases))
         else:  # a random model is too small to keep several cores busy
             observed = self.resources.host.each(observe, job.cases, tidily=True)
-        results, is_recalled = [it for it, _ in observed], any(it for _, it in observed)
+        results = [seen for seen, _ in observed]
+        recalled = {at for at, (_, is_recalled) in enumerate(observed) if is_recalled}
         notes = [
             f"the operations were not compared ({it.why_no_operations}), so a fault shows only if"
             f" it moves the output by more than the allowance of {it.allowance:.2g}"
             for seen in results
             if (it := seen.get(LOGITS)) and it.why_no_operations
         ]
-        return Probe(tuple(results), build.level, tuple(notes[:1]), is_recalled=is_recalled)
+        return Probe(tuple(results), build.level, tuple(notes[:1]), recalled=recalled)
 
     def _observe(
         self, build: Build, job: Job, model: ModelFile, case: Case

@@ -48,7 +48,8 @@ class TemplateOracle(Oracle):
         run = partial(self.resources.provider.run_beside, build, work)
         request = tiny.key, cases_key(job.cases), timeout
         records, is_recalled = recall_or_run(self.resources, build, request, run, job.is_repeat)
-        return Probe(tuple(seen for _, _, seen in records), build.level, is_recalled=is_recalled)
+        recalled = range(len(records)) if is_recalled else ()
+        return Probe(tuple(seen for _, _, seen in records), build.level, recalled=recalled)
 
     def _with_tiny_weights(self, model: ModelFile) -> ModelFile:
         template = self.resources.stand_in_template

@@ -45,7 +45,7 @@ class TokenOracle(Oracle):
         run = partial(resources.provider.run_beside, build, work)
         records, is_recalled = recall_or_run(resources, build, request.key, run, job.is_repeat)
         probe = running.interpret(records, job.cases, build.level, self.metric)
-        return replace(probe, is_recalled=is_recalled)
+        return replace(probe, recalled=range(len(job.cases)) if is_recalled else ())
 
     def describe(self, reached: frozenset[str] | None) -> Description:
         converts = bool(self.settings.convert)
