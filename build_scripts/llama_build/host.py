@@ -12,6 +12,7 @@ import filelock
 
 from llama_build.cache import Cache
 from llama_build.errors import BuildError
+from llama_build.fork_servers import ForkServers
 from llama_build.process import Arguments, Finished, Runner
 from llama_build.tree import Tree
 from llama_build.workspace import Workspace
@@ -27,6 +28,7 @@ class Host:
         self.cache = Cache(cache)
         self.runner = Runner()
         self.jobs = jobs or os.cpu_count() or 1
+        self.fork_servers = ForkServers(self.runner, most_idle=3 * (self.jobs + 1))
         self.cores = ThreadPoolExecutor(self.jobs)
         """For tasks that keep one core busy and wait for no other task."""
         self.counts: Counter[str] = Counter()
@@ -113,6 +115,7 @@ class Host:
         for pool in self._pools[:]:
             # Queued tasks fail at once by now. To cancel them would hang those who wait for them.
             pool.shutdown()
+        self.fork_servers.close()
         self.cache.close()
 
     def __enter__(self) -> Self:

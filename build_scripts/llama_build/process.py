@@ -25,7 +25,7 @@ OUTPUT_LIMIT = 16 << 20
 GIT_LOCATIONS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
 _NOT_INHERITED = (*GIT_LOCATIONS, "GGML_BACKEND_PATH")  # that names another build's plug-in
 _PATIENCE = 60  # seconds for which a child may stay stopped, unless its caller knows better
-_GLANCE = 0.1  # seconds between looks at a child; on Windows, also at Ctrl-C
+GLANCE = 0.1  # seconds between looks at a child; on Windows, also at Ctrl-C
 _LAST_OUTPUT = 2  # seconds to wait for a pipe's end, which a daemon may hold open for ever
 
 
@@ -78,7 +78,7 @@ class Runner:
                 outcome.set_exception(error)
 
         threading.Thread(target=perform, daemon=True).start()
-        while not wait([outcome], timeout=_GLANCE).done:
+        while not wait([outcome], timeout=GLANCE).done:
             self.check()
         return outcome.result()
 
@@ -183,7 +183,7 @@ class _Reader(threading.Thread):
 _STOPPED = "a child process was stopped from outside (SIGSTOP), and timed out"
 
 
-class _StopWatch:
+class StopWatch:
     """Notices a process that a signal has stopped: its own timer cannot end it then."""
 
     def __init__(self, child: Child, patience: float) -> None:
@@ -203,7 +203,7 @@ class _StopWatch:
 def _wait(child: Child, output: _Reader, timeout: float | None, patience: float) -> bool:
     """True if the child ended in time."""
     deadline = time.monotonic() + (timeout or float("inf"))
-    watch = _StopWatch(child, patience)
+    watch = StopWatch(child, patience)
     while child.poll() is None:
         if time.monotonic() > deadline:
             if stopped_members(child):
@@ -211,8 +211,8 @@ def _wait(child: Child, output: _Reader, timeout: float | None, patience: float)
             return False
         watch.look()
         if output.is_alive():  # its end is the promptest sign of the child's
-            output.join(_GLANCE)
+            output.join(GLANCE)
         else:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                child.wait(_GLANCE)
+                child.wait(GLANCE)
     return True

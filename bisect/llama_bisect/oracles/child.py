@@ -10,9 +10,11 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from llama_bindings import HeaderError, LibraryError, LoadError, ParameterError, UnsupportedError
+from llama_build.system import forks
 from llama_build.system.limits import end_after
 from llama_build.system.signals import OUR_FAULT
 
@@ -38,6 +40,13 @@ def emit_error(error: Exception, index: int | None = None) -> None:
 
 def serve(work: Callable[[Any], None]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # so that it shows as the signal that it is
+    if sys.platform != "win32" and forks.SERVE in os.environ:
+        forks.serve_forks(partial(_answer_the_request, work))
+    else:
+        _answer_the_request(work)
+
+
+def _answer_the_request(work: Callable[[Any], None]) -> None:
     try:
         with open(sys.argv[1], "rb") as request, open(sys.argv[2], "ab"):
             work(pickle.load(request))

@@ -135,7 +135,7 @@ def run_child(
     command = [sys.executable, "-P", script, "request", "records"]
     paths = {"library": str(build.library), "model": model and str(model.path)}
     (folder / "request").write_bytes(pickle.dumps(request | paths))
-    done = host.runner.run(command, cwd=folder, env=env, patience=patience)
+    done = host.fork_servers.run(command, digest(request), folder, env, patience)
     blame_signal("a probe", done.status)
     if done.status == OUR_FAULT or not (folder / "records").exists():
         raise HostError(f"the probe itself failed: {first_error(done.log)}")

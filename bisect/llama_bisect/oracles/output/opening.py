@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from llama_bindings import LlamaError, Model, ParameterError, Tensor
 from llama_bindings.library import open_library
@@ -96,4 +97,5 @@ def serve_a_model(answer: Callable[[dict[str, Any]], object]) -> None:
         except LlamaError as error:
             emit_error(error)
 
+    threadpool_limits(1)  # numpy's threads spin while they wait, and so slow ggml's
     serve(main)

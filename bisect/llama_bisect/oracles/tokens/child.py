@@ -13,6 +13,7 @@ from typing import Any
 
 from llama_bindings import LlamaError, Tokenizer
 from llama_bisect.oracles.child import emit, emit_error, serve
+from llama_build.system import forks
 from llama_build.system.limits import confine, end_after, peak_bytes
 from llama_build.system.signals import OUR_FAULT
 
@@ -57,18 +58,7 @@ def _supervise(tokenizer: Tokenizer, request: Any) -> None:
         _work(tokenizer, request, position)
         return
     while position[0] < len(request["cases"]):
-        reader, writer = os.pipe()
-        if not (worker := os.fork()):
-            os.dup2(writer, 1)
-            os.dup2(writer, 2)
-            _work(tokenizer, request, position)
-            os._exit(0)
-        os.close(writer)
-        output = b""
-        while chunk := os.read(reader, 1 << 16):
-            output = (output + chunk)[-_KEPT_OUTPUT:]
-        os.close(reader)
-        status = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
+        status, output = forks.in_a_fork(partial(_work, tokenizer, request, position), _KEPT_OUTPUT)
         if status == OUR_FAULT:
             os.write(2, output)
             os._exit(OUR_FAULT)

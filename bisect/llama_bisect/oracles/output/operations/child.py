@@ -29,6 +29,7 @@ from llama_bisect.oracles.output.operations.recording import (
     Recording,
 )
 from llama_bisect.oracles.output.operations.saved import Saved, operation_of
+from llama_bisect.oracles.output.operations.textbook import Textbook
 from llama_bisect.oracles.output.steps import Batch, Edit, Step
 from llama_bisect.oracles.output.tasks import VALUES, Task
 from llama_bisect.oracles.output.workloads import LONG, SHORT
@@ -169,8 +170,6 @@ def _weights(files: list[Path]) -> dict[str, Weight]:
 
 
 def _record(runner: _Runner, files: list[Path]) -> None:
-    from llama_bisect.oracles.output.operations.textbook import Textbook  # gguf is slow to import
-
     feeds = runner.plan()
     with (NUMBERS / VALUES).open("wb") as values:
         recorder = Recorder(values, Textbook(_weights(files)).result, feeds, runner.most_bytes)
