@@ -7,10 +7,10 @@ from pathlib import Path
 
 from llama_bisect.auditing.causes import DISPUTED
 from llama_bisect.auditing.hunt import Hunt
+from llama_bisect.commands.compare import observe_columns
 from llama_bisect.commands.subjects import Subject
 from llama_bisect.commands.work import Work
-from llama_bisect.engine.coverage import not_watched, passed_over, scope
-from llama_bisect.engine.sampler import Sampler
+from llama_bisect.engine.coverage import Coverage, scope
 from llama_bisect.inputs.cases import Case, Kind
 from llama_bisect.lab import Lab
 from llama_bisect.observations import Observation, Outcome, Probe
@@ -37,32 +37,29 @@ def _named(cases: Sequence[Case]) -> list[Case]:
 
 def _audit_consistency(lab: Lab, revision: str, cases: Cases) -> Audit:
     work, subject = Work(lab.resources), Subject.parse(lab, revision)
-    given = work.with_models(work.cases(cases), [subject.job()], may_be_lean=False)
-    sampler = Sampler(work.without_search([subject.job(given)]), given)
-    sampler.jobs[revision] = subject.job()
-    sampler.add([revision], range(len(given)))
-    probe, left_out = sampler.first[revision], passed_over(sampler, None, revision)
+    sampler, [key] = observe_columns(work, work.cases(cases), [(revision, subject.job())])
+    probe, coverage = sampler.first[key], Coverage(sampler, None, key)
     if not any(seen.was_tried for seen in probe.results):
         raise Untestable(f"{revision} cannot be audited ({probe.results[0].summary})", probe.log)
     right = Observation(Outcome.OK, summary="what the same ids give")
+    watched_cases = [(sampler.cases[at], probe.results[at]) for at in coverage.watched]
     findings = [
         Finding(seen.outcome, case.name or case.workload, case, seen, right, 1)
-        for at, (case, seen) in enumerate(zip(given, probe.results, strict=True))
-        if not seen.ok and at not in left_out
+        for case, seen in watched_cases
+        if not seen.ok
     ]
     result = Audit(
         subject=revision,
         against="a fresh run",
         level=probe.level,
-        cases=len(given) - len(left_out),
+        cases=len(watched_cases),
         mismatches=len(findings),
         findings=findings,
         model=lab.resources.model_name,
         proven=not sampler.observer.is_lean,
         commit=subject.commit(lab),
-        notes=[] if findings else [scope(sampler.observer, given, left_out)],
+        notes=coverage.gaps if findings else [coverage.scope, *coverage.gaps],
     )
-    result.notes += not_watched(sampler, left_out)
     return work.finish(result, [probe])
 
 

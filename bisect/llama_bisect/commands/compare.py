@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from llama_bisect.commands.subjects import Subject
 from llama_bisect.commands.work import Work
-from llama_bisect.engine.coverage import not_watched, passed_over, scope
+from llama_bisect.engine.coverage import Coverage
 from llama_bisect.engine.endpoints import forgotten_specials
 from llama_bisect.engine.judging import Effort, Verdict, judge
 from llama_bisect.engine.sampler import Sampler
@@ -19,7 +19,7 @@ from llama_build import InputError
 _MOST_SHOWN = 20
 
 
-def _observe(
+def observe_columns(
     work: Work, cases: list[Case], subjects: Sequence[tuple[str, Job]]
 ) -> tuple[Sampler, dict[str, Column]]:
     """A column for each subject, after one for what is known to be right, if anything is."""
@@ -45,7 +45,7 @@ def compare(lab: Lab, revisions: Sequence[str], cases: Cases) -> Comparison:
     work, names = Work(lab.resources), [revisions] if isinstance(revisions, str) else revisions
     given = work.cases(cases)
     subjects = [(name, Subject.parse(lab, name).job()) for name in names]
-    sampler, columns = _observe(work, given, subjects)
+    sampler, columns = observe_columns(work, given, subjects)
     given = list(sampler.cases)
     result = Comparison(cases=given, columns=list(columns.values()))
     every, differing, keys = range(len(given)), set(), list(columns)
@@ -54,10 +54,10 @@ def compare(lab: Lab, revisions: Sequence[str], cases: Cases) -> Comparison:
         for other in keys[keys.index(first) + 1 :]:
             verdicts = judge(sampler, first, other, every, Effort(1, most_pairs=0)).verdicts
             differing |= {it.case for it, verdict in verdicts.items() if verdict != Verdict.SAME}
-            for case in set(every).difference(passed_over(sampler, None, first, other)):
+            for case in Coverage(sampler, None, first, other).watched:
                 outcomes = {sampler.typical(key, case).outcome for key in (first, other)}
                 differing |= {case} if len(outcomes) > 1 else set()
-    result.notes += not_watched(sampler, passed_over(sampler, None, *keys))
+    result.notes += Coverage(sampler, None, *keys).gaps
     if sampler.varying:
         result.notes.append("a revision answered differently twice, which counts as a difference")
     result.differing, result.proven = sorted(differing), not sampler.observer.is_lean
@@ -84,10 +84,10 @@ def check(lab: Lab, cases: Cases, *, good: str | None = None) -> Check:
     if not source.work_tree().is_llama_cpp:
         raise InputError(f"{source.name} is not a llama.cpp clone")
     subjects = [("good", Subject.parse(lab, good).job())] if good else []
-    sampler, columns = _observe(work, given, [*subjects, ("work tree", Job(None))])
+    sampler, columns = observe_columns(work, given, [*subjects, ("work tree", Job(None))])
     (right, tree), observer, given = columns, sampler.observer, list(sampler.cases)
-    left_out = passed_over(sampler, right, tree)
-    every = [case for case in range(len(given)) if case not in left_out]
+    coverage = Coverage(sampler, right, tree)
+    every = coverage.watched
     usual = observer.descriptions[0]
     effort = Effort(2, usual.runs, usual.seconds)
     for number, answer in enumerate(columns[right].probe.results, 1):
@@ -107,7 +107,7 @@ def check(lab: Lab, cases: Cases, *, good: str | None = None) -> Check:
     symptoms += [it for it in unknown if right not in sampler.varying[it]]
     wrong = sorted({it.case for it in symptoms if can_be_judged(it.case)})
     unjudged = [case for case in every if not can_be_judged(case)] + [it.case for it in unknown]
-    verdict, shown, notes = "good", [], [scope(observer, given, left_out)]
+    verdict, shown, notes = "good", [], [coverage.scope]
     if wrong:
         verdict, shown = "bad", wrong if given[0].workload else wrong[:_MOST_SHOWN]
         sides = (sampler.typical(name, wrong[0]) for name in (tree, right))
@@ -116,7 +116,7 @@ def check(lab: Lab, cases: Cases, *, good: str | None = None) -> Check:
             notes.append(f"{len(wrong)} of {len(given)} cases are wrong")
     elif unjudged:
         verdict, shown, notes = "skip", unjudged[:1], []
-    notes += not_watched(sampler, left_out)
+    notes += coverage.gaps
     if sampler.varying:
         notes.append("the answers vary from run to run")
     result = Check(

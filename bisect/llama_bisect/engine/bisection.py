@@ -11,7 +11,7 @@ from typing import ClassVar
 from llama_bisect.aspects import FAILURE, Weight
 from llama_bisect.engine import changes
 from llama_bisect.engine.behaviours import Behaviours
-from llama_bisect.engine.coverage import not_watched, passed_over
+from llama_bisect.engine.coverage import Coverage
 from llama_bisect.engine.endpoints import Endpoints, Reason, cannot_be_tested
 from llama_bisect.engine.guides import CheaperSearch
 from llama_bisect.engine.judging import RUNS_AGAINST_LUCK, Effort, Judgement, Verdict, judge
@@ -259,8 +259,8 @@ class RangeSearch:
         return result
 
     @property
-    def passed_over(self) -> dict[int, str]:
-        return passed_over(self.sampler, *self.ends)
+    def coverage(self) -> Coverage:
+        return Coverage(self.sampler, *self.ends)
 
     @property
     def order(self) -> list[str]:
@@ -286,7 +286,7 @@ class RangeSearch:
             path=self.path,
             order=self.order if len(self.path) > 2 else [],
             effects=changes.effects(runs, self.judgement) if runs else [],
-            notes=self.notes + not_watched(sampler, self.passed_over),
+            notes=self.notes + self.coverage.gaps,
         )
 
     def without_answer(self, reason: Reason) -> Bisection:

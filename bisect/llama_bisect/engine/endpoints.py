@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from llama_bisect.aspects import BLIND, FAILURE, Number, Weight
-from llama_bisect.engine.coverage import passed_over, scope
+from llama_bisect.engine.coverage import Coverage, scope
 from llama_bisect.engine.judging import Judgement, Verdict
 from llama_bisect.engine.measuring import PairedRuns
 from llama_bisect.engine.sampler import Sampler, Symptom
@@ -70,8 +70,8 @@ class Endpoints:
         return self.sampler.typical(self.good, case), self.sampler.typical(self.bad, case)
 
     @property
-    def _passed_over(self) -> dict[int, str]:
-        return passed_over(self.sampler, self.good, self.bad)
+    def _coverage(self) -> Coverage:
+        return Coverage(self.sampler, self.good, self.bad)
 
     def symptoms(self) -> list[Symptom]:
         """The heaviest first. Where the right ids are known, nothing lighter than they counts."""
@@ -132,8 +132,7 @@ class Endpoints:
 
     def reason(self) -> Reason:
         """Say why endpoints without a symptom leave nothing to find."""
-        cases = sorted(set(range(len(self.expected))).difference(self._passed_over))
-        objections = filter(None, map(self._objection, cases))
+        objections = filter(None, map(self._objection, self._coverage.watched))
         order = [Status.SWAPPED, Status.NEVER_RIGHT, Status.MODEL_TOO_NEW, Status.GOOD_FAILS]
         if objection := min(objections, key=lambda it: order.index(it.status), default=None):
             return objection
@@ -172,10 +171,10 @@ class Endpoints:
         return Reason(Status.NO_CHANGE, message, notes=notes, runs=runs)
 
     def _agreement(self) -> Reason:
-        observer, left_out = self.sampler.observer, self._passed_over
-        shown = next(case for case in range(len(self.expected)) if case not in left_out)
+        observer, coverage = self.sampler.observer, self._coverage
+        shown = coverage.watched[0]
         runs = int(self.sampler.runs(self.bad, shown))
-        notes = [scope(observer, self.sampler.cases, left_out)]
+        notes = [coverage.scope]
         if runs > 1:
             once_in = round(1 / (1 - _CHANCE_TO_MISS ** (1 / runs)))
             notes[0] += (

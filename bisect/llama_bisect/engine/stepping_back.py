@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from llama_bisect.engine.coverage import not_watched, passed_over, scope
+from llama_bisect.engine.coverage import Coverage
 from llama_bisect.engine.endpoints import forgotten_specials
 from llama_bisect.engine.judging import Effort, Verdict, judge
 from llama_bisect.engine.observer import Observer
@@ -68,7 +68,8 @@ def step_back(
     sampler.state(_RIGHT, [it if it and it.ok else Observation(Outcome.OK) for it in expected])
     effort = Effort(1, repeat or usual.runs, math.inf if repeat else usual.seconds, most_pairs=0)
     wrong = _wrong_cases(sampler, bad, effort)
-    wrong.difference_update(left_out := passed_over(sampler, None, bad))
+    coverage = Coverage(sampler, None, bad)
+    wrong.intersection_update(coverage.watched)
     case = min(wrong, default=0)
     seen, runs = sampler.samples[bad][case][-1], int(sampler.runs(bad, case))
     if all(each.outcome in NOT_RUN for each in sampler.first[bad].results):
@@ -101,7 +102,6 @@ def step_back(
     for revision, probe in list(sampler.first.items())[1:]:
         behaviour, last = 0 if _was_judged(sampler, revision) else None, sampler.samples[revision]
         result.path.append(Step(revision, behaviour, last[case][-1].summary, probe.level))
-    result.notes = [] if wrong else [scope(observer, cases, left_out)]
-    result.notes += not_watched(sampler, left_out)
+    result.notes = coverage.gaps if wrong else [coverage.scope, *coverage.gaps]
     result.shown_at, result.proven = observer.clock(), not observer.is_lean
     return result

@@ -7,7 +7,7 @@ from llama_bisect.aspects import Weight
 from llama_bisect.engine import changes
 from llama_bisect.engine.behaviours import Behaviours
 from llama_bisect.engine.bisection import RangeSearch
-from llama_bisect.engine.coverage import passed_over, scope
+from llama_bisect.engine.coverage import Coverage
 from llama_bisect.engine.endpoints import Reason, is_right, varies
 from llama_bisect.engine.explain import smallest_input
 from llama_bisect.engine.guides import Priors
@@ -59,8 +59,8 @@ class Timeline(RangeSearch):
         return self._list(found, line, behaviours)
 
     @property
-    def passed_over(self) -> dict[int, str]:
-        return passed_over(self.sampler, None, *self.ends)
+    def coverage(self) -> Coverage:
+        return Coverage(self.sampler, None, *self.ends)
 
     def _symptoms(self) -> list[Symptom]:
         """Each aspect that both endpoints' eras can state, although a case may crash at one."""
@@ -68,12 +68,12 @@ class Timeline(RangeSearch):
         old, new = ({aspect for seen in side for aspect in seen.aspects} for side in sides)
         if not all(any(seen.ok for seen in side) for side in sides):
             old = new = old | new
-        left_out = self.passed_over
+        watched = set(self.coverage.watched)
         return [
             Symptom(case, aspect)
             for case, (one, other) in enumerate(zip(*sides, strict=True))
             for aspect in dict.fromkeys([*one.aspects, *other.aspects])
-            if aspect in old and aspect in new and case not in left_out
+            if aspect in old and aspect in new and case in watched
         ]
 
     def _required(self, line: Sequence[str], behaviours: Behaviours) -> list[str]:
@@ -126,7 +126,7 @@ class Timeline(RangeSearch):
             result.status = Status.FOUND if all(it.proven for it in described) else Status.RANGE
             result.message = f"{counted(len(described), 'change')} of behaviour."
         else:
-            result.notes.append(scope(self.observer, sampler.cases, self.passed_over))
+            result.notes.append(self.coverage.scope)
             for case, aspect in self.judgement.verdicts:
                 if aspect.rounding(*(sampler.typical(end, case).get(aspect) for end in self.ends)):
                     result.status = Status.ROUNDING
