@@ -21,6 +21,13 @@ class Model(Context):
         with self._gate:
             return self._has("encoder") and self._has("decoder")
 
+    @cached_property
+    def keeps_a_cache(self) -> bool:
+        """False where a batch does not follow on from the one before, as in a diffusion model."""
+        with self._gate:
+            has_memory = not self._library.has("memory") or bool(self._bind("memory")())
+            return has_memory and not self._is_diffusion and not self._only_embeds
+
     def encode(self, ids: Iterable[int]) -> int:
         """Start a new sequence from a prompt for the encoder. Return the first id to `evaluate`."""
         tokens = self._ids(ids)
@@ -119,8 +126,11 @@ class Model(Context):
     def _only_embeds(self) -> bool:
         if self._has("encoder"):
             return not self._has("decoder")
-        is_diffusion = self._library.has("is_diffusion") and self._bind("is_diffusion")()
-        return self._metadata("attention.causal") == "false" and not is_diffusion
+        return self._metadata("attention.causal") == "false" and not self._is_diffusion
+
+    @property
+    def _is_diffusion(self) -> bool:
+        return self._library.has("is_diffusion") and bool(self._bind("is_diffusion")())
 
     def _metadata(self, key: str) -> str:
         """The value of one of the architecture's own keys. It is empty if there is none."""

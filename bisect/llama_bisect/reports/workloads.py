@@ -20,6 +20,8 @@ def _model(case: Case) -> str:
 def _word(first: Observation, seen: Observation, differs: bool) -> str:
     if first.outcome in NOT_RUN or seen.outcome in NOT_RUN:
         return "not run"
+    if seen is first:
+        return seen.outcome
     if not seen.ok:
         return seen.outcome if differs else f"both: {seen.outcome}"
     inference = seen.get(LOGITS)
@@ -41,10 +43,11 @@ def grid(
         findings = tuple(column.probe.results[at].summary for column in columns)
         anchors[at] = firsts.setdefault((_model(cases[at]), findings), at)
 
-    if len(models) > 1:
+    has_a_verdict = len(columns) > 1
+    if has_a_verdict and len(models) > 1:
         verdict = f"{len(lit)} of {counted(len(models), 'architecture')} differ."
         yield Paragraph(verdict, strong=True)
-    elif len(columns) > 1:
+    elif has_a_verdict:
         yield Paragraph(f"{len(differing)} of {len(cases)} cases differ.", strong=True)
     for column in columns[1:] or columns:
         cells: dict[tuple[str, str], Cell] = {}

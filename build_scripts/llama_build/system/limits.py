@@ -47,6 +47,7 @@ else:
     def confine(memory: int) -> None:
         """Ready this process to crash or hang. Only Linux holds it to `memory` bytes."""
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        os.environ["PATH"] = "/nonexistent"  # or a failed assertion would start a debugger
         allowed, most = resource.getrlimit(resource.RLIMIT_DATA)
         is_tighter = allowed == resource.RLIM_INFINITY or memory < allowed
         if is_tighter and sys.platform == "linux":

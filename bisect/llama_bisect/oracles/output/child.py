@@ -90,6 +90,10 @@ class _Run:
         hook = _adding(noise, lambda: max(self._model.positions)) if noise else None
         return open_model(self._task, prompt, *self._paths, hook, _is_product)
 
+    def _require_a_cache(self) -> None:
+        if not self._model.keeps_a_cache:
+            raise UnsupportedError("the model keeps no cache")
+
     def _answer(self, script: Script, numbers: dict[str, Floats], start: float) -> Answer:
         seconds, peak = time.perf_counter() - start, peak_bytes(os.getpid())
         for path, rows in numbers.items():
@@ -145,6 +149,8 @@ class _Prompt(_Run):
             raise UnsupportedError("an embedding of one text has nothing to be held against")
         script, numbers = task.script or Script(ids), dict[str, Floats]()
         self._model = self._open(script.prompt)
+        if task.checks_itself:
+            self._require_a_cache()
         start = time.perf_counter()
         if task.to_generate and task.script:
             numbers[STEPS] = self._follow(script)
@@ -174,6 +180,8 @@ class _Workload(_Run):
         task = self._task
         if self._model.is_encoder_decoder:
             raise UnsupportedError("the model has an encoder and a decoder")
+        if task.to_generate:
+            self._require_a_cache()
         steps = workloads.steps_of(task.workload, self._ids, task.length, self._can_truncate())
         return Script((), steps=tuple(steps if task.to_generate else steps[:1]))
 

@@ -76,7 +76,6 @@ def _main(request: Any) -> None:
         emit_error(error)
     else:
         emit("loaded", None, tokenizer.can_parse_special, tokenizer.can_render_special)
-        os.environ["PATH"] = "/nonexistent"  # or a failed assertion would start a debugger
         _supervise(tokenizer, request)
 
 

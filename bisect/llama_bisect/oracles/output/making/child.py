@@ -14,7 +14,7 @@ import numpy as np
 from llama_bindings import HeaderError, LlamaError, LoadError, Model, ParameterError
 from llama_bindings.library import Library, enum_names, open_library
 from llama_bindings.loading import free, load
-from llama_bisect.oracles.output.making.recipe import Recipe
+from llama_bisect.oracles.output.making.recipe import Recipe, Refusal
 from llama_bisect.oracles.output.opening import NUMBERS, serve_a_model
 from llama_bisect.oracles.output.tasks import MODEL
 from llama_build.upstream import UNKNOWN_ARCHITECTURE, cause_of_refusal
@@ -48,9 +48,11 @@ def _architectures(library: Library) -> list[str]:
 
 
 def _complete(library: Library, recipe: Recipe) -> None:
+    heard = set()
     while complaint := _complaint(library, recipe):
-        if not recipe.heed(complaint):
+        if complaint in heard or not recipe.heed(complaint):
             raise LoadError(complaint)
+        heard.add(complaint)
 
 
 def _offer_more(library: Library, recipe: Recipe) -> None:
@@ -108,29 +110,25 @@ def _write_and_try(library: Library, recipe: Recipe, kind: str) -> None:
         raise LlamaError("its output is not finite, or is the same for any input")
 
 
-def _answer(request: dict[str, Any]) -> list[str] | Recipe:
-    """The first recipe that works. If it `is_made` and needs no change, no file is written."""
+def _answer(request: dict[str, Any]) -> list[str] | Recipe | Refusal:
+    """If a recipe `is_made` and needs no change, no file is written."""
     library = open_library(Path(request["library"]), None)
-    if "recipes" not in request:
+    if not (given := request.get("recipe")):
         return _architectures(library)
-    errors = []
-    for given in request["recipes"]:
-        recipe: Recipe = copy.deepcopy(given)
-        try:
-            _complete(library, recipe)
-            if not request["is_made"]:
-                _offer_more(library, recipe)
-                _drop_unread_keys(library, recipe)
-            if not request["is_made"] or recipe != given:
-                _write_and_try(library, recipe, request["type"])
-            return recipe
-        except (ParameterError, HeaderError):
-            raise
-        except LlamaError as error:
-            if UNKNOWN_ARCHITECTURE.search(str(error)):
-                raise
-            errors.append((len(recipe.tensors), error))
-    raise LlamaError(str(max(errors, key=lambda it: it[0])[1]))
+    recipe: Recipe = copy.deepcopy(given)
+    try:
+        _complete(library, recipe)
+        if not request["is_made"]:
+            _offer_more(library, recipe)
+            _drop_unread_keys(library, recipe)
+        if not request["is_made"] or recipe != given:
+            _write_and_try(library, recipe, request["type"])
+    except (ParameterError, HeaderError):
+        raise
+    except LlamaError as error:
+        (NUMBERS / MODEL).unlink(missing_ok=True)
+        return Refusal(str(error), len(recipe.tensors))
+    return recipe
 
 
 if __name__ == "__main__":

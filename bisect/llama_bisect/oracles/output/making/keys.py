@@ -57,7 +57,8 @@ _ONE_JOB_A_LAYER: Keys = {
 _NO_HEADS: Keys = {"attention.head_count": 0, "attention.head_count_kv": 0}
 _ALL_HEADS: Keys = {"attention.head_count_kv": _HEADS}
 _ENCODER: Keys = _ALL_HEADS | {"attention.causal": False, "pooling_type": 1}
-_DEEP: Keys = {"block_count": 4}
+_DEEP: Keys = {"block_count": 6}
+_ONE_SHIFT: Keys = {"token_shift_count": 1}
 
 _DENSE_DESIGNS = [{}, _HYBRID, _ONE_JOB_A_LAYER, _ALL_HEADS, _NO_HEADS, _DEEP]
 _EXPERT_DESIGNS = [
@@ -74,7 +75,7 @@ _EXPERT_DESIGNS = [
 
 OFTEN_NEEDED = (
     *("attn_qkv.weight", "attn_gate.weight", "attn_rel_b.weight"),
-    *("ffn_gate.weight", "ssm_conv1d.bias"),
+    *("ffn_gate.weight", "ssm_conv1d.bias", "time_mix_lerp_fused.weight"),
 )
 """A library does not ask for these tensors of a layer, although many architectures need them."""
 BIASES = ("attn_q.bias", "attn_k.bias", "attn_v.bias")
@@ -104,8 +105,10 @@ def designs(architecture: str) -> list[Keys]:
     """The name says which to try first."""
     kinds = [_DENSE_DESIGNS, _EXPERT_DESIGNS]
     found = [it for kind in kinds[:: -1 if "moe" in architecture else 1] for it in kind]
+    found.append(_ONE_SHIFT)
     encoders = [_ENCODER, _ENCODER | _EXPERTS][:: -1 if "moe" in architecture else 1]
-    found = encoders + found if re.search("bert|embed|encoder", architecture) else found + encoders
+    is_an_encoder = re.search("bert|embed(?!ded)|encoder", architecture)
+    found = encoders + found if is_an_encoder else found + encoders
     return [_COMMON | it for it in found]
 
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from llama_bisect.inputs.model import ModelFile
 from llama_bisect.inputs.random_model import RandomModel
-from llama_bisect.observations import Observation, Outcome
+from llama_bisect.observations import Observation
 from llama_bisect.oracles.output.making.keys import BIASES, OFTEN_NEEDED, designs
-from llama_bisect.oracles.output.making.recipe import Recipe
+from llama_bisect.oracles.output.making.recipe import Recipe, Refusal
 from llama_bisect.oracles.output.running import Reply, Runs, WrongInput
 from llama_bisect.oracles.output.tasks import MODEL
 from llama_bisect.quoting import counted
@@ -76,8 +76,8 @@ class Maker:
         reasons: list[str] = []
         for at, revision in enumerate(revisions):
             reply = revision(partial(self._try_the_designs, name))
-            if reply.failure:
-                reasons.append(_reason(reply.failure))
+            if isinstance(reply, Refusal):
+                reasons.append(reply.reason)
                 continue
             for later in range(at + 1, len(revisions)):
                 more = revisions[later](partial(self._adapt, reply.value))
@@ -89,22 +89,26 @@ class Maker:
             return ModelFile(reply.folder / MODEL, reply.folder.name, name)
         return min(reasons[::-1], key=lambda it: bool(UNKNOWN_ARCHITECTURE.search(it)))
 
-    def _try_the_designs(self, name: str, build: Build) -> Reply:
-        """A design that does not suit can crash the library, and with it the search."""
+    def _try_the_designs(self, name: str, build: Build) -> Reply | Refusal:
+        """Each has a child of its own, since a design that does not suit can crash the library."""
         recipes = [Recipe(name, keys, embeds="pooling_type" in keys) for keys in designs(name)]
-        recipes.append(replace(recipes[0], offered=OFTEN_NEEDED + BIASES))
-        failures = []
-        for start in range(len(recipes)):
-            reply = self._ask(build, recipes=recipes[start:], type=self.wanted.type, is_made=False)
-            if not reply.failure:
+        first = recipes[0]
+        recipes += [replace(first, offered=OFTEN_NEEDED + BIASES), first.with_fused_attention()]
+        crashes, refusals = [], []
+        for recipe in recipes:
+            reply = self._ask(build, recipe=recipe, type=self.wanted.type, is_made=False)
+            if reply.failure:
+                crashes.append(Refusal(_reason(reply.failure)))
+            elif not isinstance(reply.value, Refusal):
                 return reply
-            failures.append(reply)
-            if reply.failure.outcome != Outcome.CRASH:
-                break
-        return failures[0]
+            elif UNKNOWN_ARCHITECTURE.search(reply.value.reason):
+                return reply.value
+            else:
+                refusals.append(reply.value)
+        return crashes[0] if crashes else max(refusals, key=lambda it: it.tensors)
 
     def _adapt(self, recipe: Recipe, build: Build) -> Reply:
-        return self._ask(build, recipes=[recipe], type=self.wanted.type, is_made=True)
+        return self._ask(build, recipe=recipe, type=self.wanted.type, is_made=True)
 
 
 def _reason(failure: Observation) -> str:

@@ -4,7 +4,7 @@ import math
 import re
 import zlib
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,15 @@ _MOST_TENSORS, _MOST_NUMBERS = 1000, 32 << 20
 _CONVERTERS = {"f32": float, "u32": int, "bool": bool}
 
 
+@dataclass(frozen=True)
+class Refusal:
+    """Why a recipe came to nothing."""
+
+    reason: str
+    tensors: int = 0
+    """The more it had by then, the more the reason tells."""
+
+
 @dataclass
 class Recipe:
     architecture: str
@@ -31,7 +40,6 @@ class Recipe:
 
     def heed(self, complaint: str) -> bool:
         """Change what a library has refused the file for. False if that is past mending."""
-        before = repr(self)
         own = re.escape(self.architecture) + r"\.([\w.]+)"
         if key := re.search(rf"key not found in model: {own}", complaint):
             self.keys.setdefault(key[1], value_for(key[1]))
@@ -49,10 +57,16 @@ class Recipe:
         elif tensor := re.search(r"missing tensor '(.+)'|tensor '(.+)' not found", complaint):
             name = tensor[1] or tensor[2]
             self.tensors.setdefault(name, self._guess(name))
+        else:
+            return False
         is_possible = all(extent > 0 for shape in self.tensors.values() for extent in shape)
         is_small = sum(map(math.prod, self.tensors.values())) <= _MOST_NUMBERS
-        is_new = repr(self) != before
-        return is_new and is_possible and is_small and len(self.tensors) <= _MOST_TENSORS
+        return is_possible and is_small and len(self.tensors) <= _MOST_TENSORS
+
+    def with_fused_attention(self) -> "Recipe":
+        """A library may ask for the three separate matrices although it cannot use them."""
+        layers = range(self.keys["block_count"])
+        return replace(self, tensors={f"blk.{at}.attn_qkv.weight": (1,) for at in layers})
 
     def _retype(self, key: str, kind: str) -> None:
         value = self.keys[key]
@@ -85,6 +99,7 @@ class Recipe:
         import gguf
         import numpy as np
 
+        path.unlink(missing_ok=True)  # a file system may flush a file that is overwritten
         with closing(gguf.GGUFWriter(path, self.architecture)) as writer:
             for key, value in self.keys.items():
                 _add(writer, f"{self.architecture}.{key}", value)
