@@ -48,6 +48,17 @@ def test_a_long_sum_in_half_precision_is_rounding_and_its_cost_is_told_first(mon
     assert "The workloads long will take about " in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("architecture", "workload", "note"),
+    [("deepseek2", "long", ""), ("mamba", "parallel", "sequences in different orders")],
+)
+def test_another_order_of_dimensions_or_sequences_is_no_fault(architecture, workload, note):
+    words = "--model", f"random:{architecture}", "--workload", workload
+    done = cli("compare", "b5649", "b9222", *CONDA, *words)
+    assert (agreements(done), done.json["differing"]) == (["rounding"], [])
+    assert [note in it for it in done.json["notes"]] == [True] * bool(note)
+
+
 def test_a_column_has_its_own_flags_and_its_cell_leads_to_the_operation(tiny_llama, tmp_path):
     lora, _ = llamas.write_lora(tmp_path / "a LoRA.gguf")
     columns = "b9222", "b9222 --rope-freq-base 10010 -fa off"
@@ -67,6 +78,11 @@ def test_an_audit_needs_no_other_revision_and_lists_what_it_cannot_check():
     scope, left_out = done.json["notes"]
     assert "in the workloads reuse, restore;" in scope
     assert left_out.startswith("not watched: mamba shift (")
+
+
+def test_a_diffusion_model_is_not_blamed_for_keeping_no_cache():
+    done = cli("audit", "b9222", *CONDA, "--model", "random:llada")
+    assert done.refused(1, "the model keeps no cache")
 
 
 def test_a_workload_that_cannot_run_is_never_good():

@@ -20,11 +20,13 @@ from llama_bisect.oracles.output.reproduction import upstream_command
 from llama_bisect.oracles.output.rounding import UnknownRounding, rounding_between
 from llama_bisect.oracles.output.running import Run, Runs, WrongInput
 from llama_bisect.oracles.output.workloads import SHORT
+from llama_bisect.quoting import listed
 from llama_bisect.resources import Resources
 from llama_build import Build, InputError, upstream
 
 _DEFAULT_PROMPT = "Once upon a time, in a land far away, there lived a young engineer who"
 _LONGEST_PROMPT = 1 << 20
+_MOST_NAMED = 6
 RUN: Key[Run] = Key("run")
 
 
@@ -87,13 +89,13 @@ class OutputOracle(Oracle):
             observed = self.resources.host.each(observe, job.cases, tidily=True)
         results = [seen for seen, _ in observed]
         recalled = {at for at, (_, is_recalled) in enumerate(observed) if is_recalled}
-        notes = [
-            f"the operations were not compared ({it.why_no_operations}), so a fault shows only if"
-            f" it moves the output by more than the allowance of {it.allowance:.2g}"
-            for seen in results
+        blind = [
+            (case, it)
+            for case, seen in zip(job.cases, results, strict=True)
             if (it := seen.get(LOGITS)) and it.why_no_operations
         ]
-        return Probe(tuple(results), build.level, tuple(notes[:1]), recalled=recalled)
+        notes = (_without_operations(blind, are_all=len(blind) == len(results)),) if blind else ()
+        return Probe(tuple(results), build.level, notes, recalled=recalled)
 
     def _observe(
         self, build: Build, job: Job, model: ModelFile, case: Case
@@ -223,3 +225,12 @@ class OutputOracle(Oracle):
         if before.ids != after.ids and before.ok and after.ok and are_alike:
             return None
         return find_departure(self.runs, old, new)
+
+
+def _without_operations(blind: Sequence[tuple[Case, Inference]], are_all: bool) -> str:
+    names, first = dict.fromkeys(case.name or case.workload for case, _ in blind), blind[0][1]
+    where = "" if are_all else f" in {listed(list(names), _MOST_NAMED)}"
+    return (
+        f"the operations were not compared{where} ({first.why_no_operations}), so a fault shows"
+        f" only if it moves the output by more than the allowance of {first.allowance:.2g}"
+    )

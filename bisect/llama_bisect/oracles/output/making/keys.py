@@ -75,7 +75,7 @@ _EXPERT_DESIGNS = [
 
 OFTEN_NEEDED = (
     *("attn_qkv.weight", "attn_gate.weight", "attn_rel_b.weight"),
-    *("ffn_gate.weight", "ssm_conv1d.bias", "time_mix_lerp_fused.weight"),
+    *("ffn_gate.weight", "ssm_conv1d.bias"),
 )
 """A library does not ask for these tensors of a layer, although many architectures need them."""
 BIASES = ("attn_q.bias", "attn_k.bias", "attn_v.bias")

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, replace
 
-from llama_bindings import Tensor
+from llama_bindings import Tensor, UnsupportedError
 from llama_bisect.observations import TensorError
 from llama_bisect.oracles.output.divergence import Numbers
 from llama_bisect.oracles.output.operations.bounds import (
@@ -32,6 +32,7 @@ from llama_bisect.oracles.output.operations.twins import Match, Twins, error_of,
 _UNDONE, _PROBABLY_UNDONE = 200, 8
 _FAR = 0.1
 _LAST_BITS = 2**-20
+_REORDERED = "parts are joined in another order"
 _OUTPUT = "the copy of the output"
 
 Kernel = tuple[str, str, str]
@@ -102,6 +103,8 @@ class Forcing:
         self._asked += 1
         self._walker.note(tensor)
         self.node = self._walker.describe(tensor) if does_work(tensor) else None
+        if self.node and self.node.ids:
+            self._require_the_same_order(self.node.ids)
         return does_work(tensor)
 
     def see(self, tensor: Tensor) -> None:
@@ -112,6 +115,8 @@ class Forcing:
         if (values := self._feed.read(tensor) if node.has_a_twin_type else None) is not None:
             sources = [self._states[index].twin for index in node.sources]
             match = self._twins.match(node, values, sources, state.slack + bound)
+            if match and node.operation == "CONCAT" and tuple(sources) != match.twin.sources:
+                state = replace(state, edits=state.edits | {_REORDERED})
         if (not match or match.is_by_values) and not is_part_of_attention(node):
             state = replace(state, edits=state.edits | {(node.operation, str(node.settings))})
         if match and values is not None:
@@ -143,6 +148,12 @@ class Forcing:
             tensor = replace(error_of(last, error, bound), operation=_OUTPUT, layer=None)
             places = frozenset([_OUTPUT])
             self._confirm(Finding(tensor, self._feed.path, places, index=last.index), error)
+
+    def _require_the_same_order(self, ids: tuple[int, ...]) -> None:
+        """A library is free to arrange the sequences of a batch as it likes."""
+        recorded = {it.ids for it in self._recording.nodes_of(self._number) if it.ids}
+        if len(self._feed.sequences) > 1 and recorded and ids not in recorded:
+            raise UnsupportedError("the two sides put a batch's sequences in different orders")
 
     def _inherited(self, node: Node) -> _State:
         sources = [self._states[index] for index in (*node.sources, *node.cached)]

@@ -64,6 +64,8 @@ class Node:
     settings: dict[str, Setting]
     score_size: float
     """For attention: the queries' length, times the largest number in a key, times the scale."""
+    ids: tuple[int, ...]
+    """The tokens, if it looks up their embeddings."""
 
     @property
     def ends_a_block(self) -> bool:
@@ -156,6 +158,7 @@ class Walker:
             writes_a_cache=base.operation == _LEAF,
             settings=settings,
             score_size=self._score_size(tensor, settings.get("scale")) if is_attention else 0,
+            ids=_numbers(inputs[1]) if anchor == ("GET_ROWS", "token_embd.weight") else (),
         )
         self.nodes.append(node)
         if node.writes_a_cache:
@@ -200,7 +203,7 @@ class Walker:
             settings = dict(zip(names.split(), values, strict=True))
             settings.pop("_", None)
         if operation == "ROPE" and inputs[1]:
-            settings["the positions"] = tuple(inputs[1].read().ravel().tolist())
+            settings["the positions"] = _numbers(inputs[1])
         at = {"SOFT_MAX": 1, ATTENTION: 3}.get(operation, len(inputs))
         if mask := inputs[at] if at < len(inputs) else None:
             if mask.address not in self._masks:
@@ -222,6 +225,10 @@ class Walker:
         streams = mask.read()[:, 0]  # a cache may have one for each sequence
         counts = np.isfinite(streams[:, : self._tokens // len(streams)]).sum(axis=2)
         return tuple(counts.ravel().tolist())
+
+
+def _numbers(tensor: Tensor | None) -> tuple[int, ...]:
+    return tuple(tensor.read().ravel().tolist()) if tensor else ()
 
 
 def _cache_name(tensor: Tensor) -> str:
