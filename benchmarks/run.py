@@ -21,6 +21,7 @@ import recordings
 import scaling
 import sensitivity
 import under_noise
+import workloads
 from bisect_speed import GITS_STEPS, SEEDS, Figures
 
 
@@ -56,6 +57,8 @@ MEASUREMENTS = {
     "sensitivity": sensitivity.measure,
     "mutations": mutations.measure,
     "recordings": recordings.measure,
+    "workloads": workloads.smollm2,
+    "architectures": workloads.architectures,
     "noise": under_noise.measure,
 }
 # For each job, the baseline's measurement: one step's, or for `kept` a whole bisect's.

@@ -52,10 +52,8 @@ def test_a_real_fault_of_upstreams_is_found_with_no_model_at_hand():
 
 
 def test_a_fault_in_one_architectures_file_lights_that_row_alone(tmp_path):
-    old = "1.0f/sqrtf(float(n_embd_head)), il);"
-    patch = patch_of(faults.NEW, ("src/models/olmoe.cpp", old, f"1.01f * {old}"), tmp_path)
+    patch = patch_of(faults.NEW, faults.IN_OLMOE, tmp_path)
     with Lab(repo="pypi", model="random:all", lean=True) as lab:
         result = compare(lab, [faults.NEW, f"{faults.NEW}+{patch}"], [])
-    print(result.stats, *result.notes, sep="\n")
     assert len({case.model.architecture for case in result.cases}) >= 100
     assert {result.cases[at].model.architecture for at in result.differing} == {"olmoe"}

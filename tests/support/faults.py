@@ -149,6 +149,8 @@ def recurrent(era):
 
 
 WORKLOADS = {it.__name__: it for it in (long, parallel, reuse, shift, restore, window, recurrent)}
+_SCALE = "1.0f/sqrtf(float(n_embd_head)), il);"
+IN_OLMOE = ("src/models/olmoe.cpp", _SCALE, f"1.01f * {_SCALE}")
 """No short prompt in one sequence shows these."""
 
 
