@@ -49,12 +49,17 @@ def test_a_long_sum_in_half_precision_is_rounding_and_its_cost_is_told_first(mon
 
 
 @pytest.mark.parametrize(
-    ("architecture", "workload", "note"),
-    [("deepseek2", "long", ""), ("mamba", "parallel", "sequences in different orders")],
+    ("architecture", "workload", "newer", "note"),
+    [
+        pytest.param("deepseek2", "long", "b9222", "", id="another order of dimensions"),
+        pytest.param("mamba", "parallel", "b9222", "in different orders", id="of sequences"),
+        pytest.param("dbrx", "long", "b7700", "", id="a flipped choice of experts"),
+        pytest.param("nomic-bert", "long", "b7700", "", id="an error that all tokens share"),
+    ],
 )
-def test_another_order_of_dimensions_or_sequences_is_no_fault(architecture, workload, note):
+def test_a_harmless_change_is_no_fault(architecture, workload, newer, note):
     words = "--model", f"random:{architecture}", "--workload", workload
-    done = cli("compare", "b5649", "b9222", *CONDA, *words)
+    done = cli("compare", "b5649", newer, *CONDA, *words)
     assert (agreements(done), done.json["differing"]) == (["rounding"], [])
     assert [note in it for it in done.json["notes"]] == [True] * bool(note)
 

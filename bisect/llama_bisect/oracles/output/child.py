@@ -1,6 +1,5 @@
 """The child that runs a model. It writes one record, and its numbers into `numbers/`."""
 
-import math
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -10,59 +9,23 @@ from typing import Any
 
 import numpy as np
 
-from llama_bindings import Model, Tensor, Tokenizer, UnsupportedError
+from llama_bindings import Model, Tokenizer, UnsupportedError
 from llama_bindings.model import Floats
 from llama_bisect.oracles.output import divergence, workloads
+from llama_bisect.oracles.output.noise import Disturbing, is_disturbed
 from llama_bisect.oracles.output.opening import (
     NUMBERS,
     open_model,
     outputs_of,
     serve_a_model,
 )
-from llama_bisect.oracles.output.operations.bounds import FEW_KEYS, FLOATS
-from llama_bisect.oracles.output.operations.graph import ATTENTION, PRODUCTS, outermost_axis
 from llama_bisect.oracles.output.steps import Batch, Ids, Step, histories
-from llama_bisect.oracles.output.tasks import ALL_STEPS, BATCH, STEPS, Answer, Noise, Script, Task
+from llama_bisect.oracles.output.tasks import ALL_STEPS, BATCH, STEPS, Answer, Script, Task
 from llama_build.system.limits import peak_bytes
 
 _PROMPT_ROWS = 32  # a row of logits can take a megabyte, so only a prompt's end is kept
 _CANDIDATES = 5
 _SHOWN = 6  # of an embedding's numbers
-_AT_ONCE = 16 << 20  # bytes; the scores of attention can take gigabytes
-# Rounding now and then flips a choice of experts. This much makes sure that the measured one does.
-_ROUTER_NOISE = 2**-4
-_HALF_PRECISION = 2**-11
-
-
-def _is_product(tensor: Tensor) -> bool:
-    return tensor.operation in (*PRODUCTS, ATTENTION) and tensor.type == "f32"
-
-
-def _size_of(noise: Noise, tensor: Tensor, keys: int) -> float:
-    """Flash attention sums its values in half precision, and errs with the root of their number."""
-    weight, factor, *_ = tensor.sources
-    assert weight and factor
-    if "ffn_gate_inp." in weight.name:
-        return _ROUTER_NOISE
-    size = noise.with_floats if weight.type in FLOATS else noise.with_quantised
-    if tensor.operation == ATTENTION or factor.base.operation == "SOFT_MAX":
-        return max(size, _HALF_PRECISION * math.sqrt(max(0, keys - FEW_KEYS)))
-    return size
-
-
-def _adding(noise: Noise, keys: Callable[[], int]) -> Callable[[Tensor], None]:
-    random = np.random.default_rng(0)
-
-    def add_noise(tensor: Tensor) -> None:
-        size = _size_of(noise, tensor, keys())
-        axis = outermost_axis(tensor.shape)
-        extent, step = tensor.shape[axis], max(1, _AT_ONCE // max(1, tensor.strides[axis]))
-        for start in range(0, extent, step):
-            part = tensor.part(start, min(step, extent - start), axis)
-            errors = 2 * random.random(part.shape, np.float32) - 1
-            part.write(part.read() * (1 + size * errors))
-
-    return add_noise
 
 
 class _Run:
@@ -87,8 +50,8 @@ class _Run:
 
     def _open(self, prompt: Sequence[int]) -> Model:
         noise = self._task.noise
-        hook = _adding(noise, lambda: max(self._model.positions)) if noise else None
-        return open_model(self._task, prompt, *self._paths, hook, _is_product)
+        hook = Disturbing(noise, lambda: max(self._model.positions)) if noise else None
+        return open_model(self._task, prompt, *self._paths, hook, is_disturbed)
 
     def _require_a_cache(self) -> None:
         if not self._model.keeps_a_cache:

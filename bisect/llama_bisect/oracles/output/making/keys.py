@@ -58,7 +58,7 @@ _NO_HEADS: Keys = {"attention.head_count": 0, "attention.head_count_kv": 0}
 _ALL_HEADS: Keys = {"attention.head_count_kv": _HEADS}
 _ENCODER: Keys = _ALL_HEADS | {"attention.causal": False, "pooling_type": 1}
 _DEEP: Keys = {"block_count": 6}
-_ONE_SHIFT: Keys = {"token_shift_count": 1}
+_ONE_SHIFT: Keys = _NO_HEADS | {"token_shift_count": 1}
 
 _DENSE_DESIGNS = [{}, _HYBRID, _ONE_JOB_A_LAYER, _ALL_HEADS, _NO_HEADS, _DEEP]
 _EXPERT_DESIGNS = [
