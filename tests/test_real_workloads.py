@@ -45,6 +45,16 @@ def test_a_token_too_many_is_found_with_or_without_a_good_revision(planted, monk
     assert culprit.revision.id == planted.git("rev-parse", "reuse-fault")
 
 
+def test_a_slot_that_is_restored_over_its_neighbour_is_found(tmp_path):
+    old = "dst_offset = (kv_self.head + j * kv_self.size)"
+    edit = "src/llama.cpp", old, old.replace("kv_self.head + ", "")
+    faulty = f"{faults.OLD}+{patch_of(faults.OLD, edit, tmp_path)}"
+    with Lab(repo="pypi", model="random:llama", lean=True) as lab:
+        result = compare(lab, [faults.OLD, faulty], [])
+        assert [result.cases[at].workload for at in result.differing] == ["restore"]
+        assert [finding.cause for finding in audit(lab, faulty).findings] == ["llama restore"]
+
+
 def test_a_real_fault_of_upstreams_is_found_with_no_model_at_hand():
     with Lab(repo="conda-forge", model="random:qwen2vl", workloads="short") as lab:
         culprit = run(lab, "b8646", "b9222").culprit

@@ -160,6 +160,7 @@ def misuse(model_path, library):
         ({"n_ctx": -1}, "cannot hold -1"),
         ({"n_ctx": 1.5}, "a whole number"),
         ({"type_k": "q9"}, "one of .*q8_0"),
+        ({"type_k": "8_0"}, "such as q8_0, not"),
         ({"embeddings": "perhaps"}, "true or false"),
         ({"rope_freq_base": float("nan")}, "a number"),
     ]:

@@ -64,6 +64,18 @@ def test_a_harmless_change_is_no_fault(architecture, workload, newer, note):
     assert [note in it for it in done.json["notes"]] == [True] * bool(note)
 
 
+@pytest.mark.parametrize(
+    ("columns", "workloads"),
+    [
+        (("b9222", "b9222 -ctv q8_0"), "long"),
+        (("b7700 -ctk q4_0", "b9222 --cache_type_k q4_0"), "short,shift"),
+    ],
+)
+def test_a_quantised_or_rotated_cache_is_rounding(columns, workloads):
+    done = cli("compare", *columns, *CONDA, "--model", "random:llama", "--workload", workloads)
+    assert (set(agreements(done)), done.json["differing"]) == ({"rounding"}, [])
+
+
 def test_a_column_has_its_own_flags_and_its_cell_leads_to_the_operation(tiny_llama, tmp_path):
     lora, _ = llamas.write_lora(tmp_path / "a LoRA.gguf")
     columns = "b9222", "b9222 --rope-freq-base 10010 -fa off"
@@ -77,17 +89,18 @@ def test_a_column_has_its_own_flags_and_its_cell_leads_to_the_operation(tiny_lla
 
 
 def test_an_audit_needs_no_other_revision_and_lists_what_it_cannot_check():
-    words = "--model", "random:mamba", "--workload", "reuse,shift,restore"
-    done = cli("audit", "b9222", *CONDA, *words)
-    assert (done.status, done.json["cases"], done.json["findings"]) == (0, 2, [])
-    scope, left_out = done.json["notes"]
-    assert "in the workloads reuse, restore;" in scope
+    words = "--model", "random:mamba", "--workload", "long,reuse,shift,restore"
+    done = cli("audit", "b9222", *CONDA, *words, "--param", "-c 256")
+    assert (done.status, done.json["cases"], done.json["findings"]) == (0, 3, [])
+    scope, left_out, shortened = done.json["notes"]
+    assert "in the workloads long, reuse, restore;" in scope
+    assert "only 256 ids" in shortened
     assert left_out.startswith("not watched: mamba shift (")
 
 
 def test_a_diffusion_model_is_not_blamed_for_keeping_no_cache():
     done = cli("audit", "b9222", *CONDA, "--model", "random:llada")
-    assert done.refused(1, "the model keeps no cache")
+    assert done.refused(2, "the model keeps no cache")
 
 
 def test_a_workload_that_cannot_run_is_never_good():
@@ -179,6 +192,9 @@ def test_flags_as_reporters_write_them():
         "n_ctx": 9,
     }
     assert as_flags(params)[:7] == ["-fa", "on", "-ctk", "q8_0", "-ngl", "999", "-nkvo"]
+    assert parse_params(["--rope_scale 2"]) == {"rope_freq_scale": 0.5}
+    with pytest.raises(InputError, match="leave -np out"):
+        parse_params(["-np 5"])
     assert parse_params(["-fa auto -ngl -1"]) == {"n_gpu_layers": -1}
 
 

@@ -41,7 +41,9 @@ def _member(enum: Any, value: Value) -> int:
             is_meant = value == number
         if is_meant and name != "count":
             return number
-    raise ValueError("one of " + ", ".join(name for name in names.values() if name != "count"))
+    choices = [name for name in names.values() if name != "count"]
+    meant = get_close_matches(str(value).lower(), choices, 1, 0.8)
+    raise ValueError(f"a name such as {meant[0]}" if meant else f"one of {', '.join(choices)}")
 
 
 def _converted(kind: Any, value: Value) -> Value:

@@ -12,7 +12,7 @@ from llama_bindings import linking
 from llama_build.backends import BACKENDS
 from llama_build.errors import HostError, blame_signal, first_error
 from llama_build.host import Host
-from llama_build.native.options import Build
+from llama_build.native.options import Build, Level
 from llama_build.process import import_path
 
 _TIMEOUT = 300  # Metal and SYCL compile their kernels first
@@ -40,8 +40,10 @@ class Devices:
         if lacks_one:
             backend = BACKENDS[build.backend]
             cause = f" ({first_error(done.errors.decode(errors='replace'))})" if done.errors else ""
+            way_out = ". FOLDER@cpu keeps it on the CPU" if build.level == Level.OWN else ""
             raise HostError(
                 f"the build finds no {backend.title} device{cause}: it needs {backend.to_run}"
+                + way_out
             )
         self._passed.add((build.backend, build.key))
 

@@ -39,6 +39,8 @@ def _audit_consistency(lab: Lab, revision: str, cases: Cases) -> Audit:
     work, subject = Work(lab.resources), Subject.parse(lab, revision)
     sampler, [key] = observe_columns(work, work.cases(cases), [(revision, subject.job())])
     probe, coverage = sampler.first[key], Coverage(sampler, None, key)
+    if all(seen.outcome == Outcome.UNSUPPORTED for seen in probe.results):
+        raise InputError(f"there is nothing to hold against a fresh run: {probe.results[0].detail}")
     if not any(seen.was_tried for seen in probe.results):
         raise Untestable(f"{revision} cannot be audited ({probe.results[0].summary})", probe.log)
     right = Observation(Outcome.OK, summary="what the same ids give")

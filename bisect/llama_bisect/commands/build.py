@@ -77,6 +77,7 @@ def model(
     *,
     repo: str | Path | None = None,
     params: Parameters | None = None,
+    sequences: int = 1,
     hook: "Callable[[Tensor], object] | None" = None,
     hook_filter: "Callable[[Tensor], bool] | None" = None,
     overrides: Overrides | None = None,
@@ -85,7 +86,7 @@ def model(
     jobs: int | None = None,
     cache: str | Path | None = None,
 ) -> "Model":
-    """As `tokenizer`, with the weights. `params` and the hooks are those of a `Model`."""
+    """As `tokenizer`, with the weights. `params`, `sequences` and the hooks are a `Model`'s."""
     from llama_bindings import Model
 
     settings: dict[str, Any] = {
@@ -106,7 +107,9 @@ def model(
         if subject.backend == "cpu":
             params.setdefault("n_gpu_layers", 0)
         hooks: dict[str, Any] = {"hook": hook, "hook_filter": hook_filter}
-        return Model(file, library, overrides=overrides, params=params, **hooks)
+        return Model(
+            file, library, overrides=overrides, params=params, sequences=sequences, **hooks
+        )
 
 
 def _tried(lab: Lab, revision: str, text: str) -> tuple[Path, Path]:

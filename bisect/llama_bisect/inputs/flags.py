@@ -36,6 +36,7 @@ _WITH_A_VALUE = {
     "rope_scaling_type": "--rope-scaling",
     "rope_freq_base": "--rope-freq-base",
     "rope_freq_scale": "--rope-freq-scale",
+    "rope_scale": "--rope-scale",
     "yarn_orig_ctx": "--yarn-orig-ctx",
     "yarn_ext_factor": "--yarn-ext-factor",
     "yarn_attn_factor": "--yarn-attn-factor",
@@ -84,6 +85,8 @@ def _pairs(argument: str) -> Iterator[tuple[str, Value]]:
     words = _words(argument)[::-1]
     while words:
         word = words.pop()
+        if name := re.match(r"--[\w-]+", word):  # llama.cpp takes --ctx_size too
+            word = name[0].replace("_", "-") + word[name.end() :]
         if not word.startswith("-") or "=" in word:
             [(key, text)] = parse_pairs([word]).items()
         elif word in _NAME_OF and words and not re.match(r"-\D", words[-1]):
@@ -101,6 +104,8 @@ def _settings(key: str, value: Value) -> dict[str, Value]:
         if value not in (True, "on"):
             raise InputError(f"{key} takes no value: give it or leave it out")
         return dict([_SETTING_OF[key]])
+    if key in ("-np", "--parallel"):
+        raise InputError(f"leave {key} out: the workloads parallel, reuse and restore use slots")
     if key.startswith("-") and key not in _NAME_OF:
         hint = "".join(f": is it {it}?" for it in get_close_matches(key, FLAGS, 1, 0.7))
         raise InputError(f"{key} is no flag of a model or its context that --param knows{hint}")
@@ -118,6 +123,10 @@ def _settings(key: str, value: Value) -> dict[str, Value]:
             return {PLACES: experts_on_the_cpu(range(count))} if count else {}
         case "n_cpu_moe", _:
             raise InputError(f"{key} takes a number of layers, not {value!r}")
+        case "rope_scale", int(factor) | float(factor) if factor > 0:
+            return {"rope_freq_scale": 1 / factor}
+        case "rope_scale", _:
+            raise InputError(f"{key} takes a number above 0, not {value!r}")
         case "lora_scaled", _:
             path, _, scale = str(value).rpartition(":")
             with contextlib.suppress(ValueError):

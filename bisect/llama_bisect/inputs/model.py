@@ -134,7 +134,9 @@ def _metadata_alone(host: Host, cut: ModelFile) -> ModelFile:
     return ModelFile(entry.path / "metadata.gguf", key, entry.facts, stamps=cut.stamps)
 
 
-def open_model(host: Host, model: str | Path, with_weights: bool = False) -> ModelFile:
+def open_model(
+    host: Host, model: str | Path, with_weights: bool = False, role: str = "the model"
+) -> ModelFile:
     name = str(model)
     path = _locate(host, name, with_weights)
     stamps: tuple[Stamp, ...] = (_stamp(path),)
@@ -143,7 +145,7 @@ def open_model(host: Host, model: str | Path, with_weights: bool = False) -> Mod
         with path.open("rb") as file:
             start = file.read(1024)
     except OSError as error:
-        message = f"cannot read the model {name}: {error.strerror}"
+        message = f"cannot read {role} {name}: {error.strerror}"
         if re.fullmatch(r"[a-z][a-z\d-]*", name):
             message += "; if it is one of llama.cpp's test vocabularies or Ollama's,"
             message += f" write vocab:{name} or ollama:{name}"

@@ -36,7 +36,7 @@ def require_weights(model: ModelFile, name: object) -> None:
 
 
 def open_lora(host: Host, name: str) -> ModelFile:
-    adapter = open_model(host, name, with_weights=True)
+    adapter = open_model(host, name, with_weights=True, role="the LoRA")
     if adapter.metadata().get("general.type") != b"adapter":
         raise InputError(f"{name} is not a LoRA adapter in GGUF")
     return adapter

@@ -19,7 +19,7 @@ from llama_bisect.oracles.output.planning import Planner, tell_the_cost
 from llama_bisect.oracles.output.reproduction import upstream_command
 from llama_bisect.oracles.output.rounding import UnknownRounding, rounding_between
 from llama_bisect.oracles.output.running import Run, Runs, WrongInput
-from llama_bisect.oracles.output.workloads import SHORT
+from llama_bisect.oracles.output.workloads import LONG, LONG_IDS, SHORT
 from llama_bisect.quoting import listed
 from llama_bisect.resources import Resources
 from llama_build import Build, InputError, upstream
@@ -89,13 +89,13 @@ class OutputOracle(Oracle):
             observed = self.resources.host.each(observe, job.cases, tidily=True)
         results = [seen for seen, _ in observed]
         recalled = {at for at, (_, is_recalled) in enumerate(observed) if is_recalled}
-        blind = [
-            (case, it)
-            for case, seen in zip(job.cases, results, strict=True)
-            if (it := seen.get(LOGITS)) and it.why_no_operations
-        ]
-        notes = (_without_operations(blind, are_all=len(blind) == len(results)),) if blind else ()
-        return Probe(tuple(results), build.level, notes, recalled=recalled)
+        notes = _without_operations(job.cases, results)
+        for case, seen in zip(job.cases, results, strict=True):
+            if case.workload == LONG and seen.ok and (model := case.model or needs.model):
+                task = self._planner.task(build, model, case, job)
+                if task.to_generate and task.length < LONG_IDS:
+                    notes.append(f"the context holds only {task.length} ids of the workload long")
+        return Probe(tuple(results), build.level, tuple(dict.fromkeys(notes)), recalled=recalled)
 
     def _observe(
         self, build: Build, job: Job, model: ModelFile, case: Case
@@ -227,10 +227,18 @@ class OutputOracle(Oracle):
         return find_departure(self.runs, old, new)
 
 
-def _without_operations(blind: Sequence[tuple[Case, Inference]], are_all: bool) -> str:
-    names, first = dict.fromkeys(case.name or case.workload for case, _ in blind), blind[0][1]
-    where = "" if are_all else f" in {listed(list(names), _MOST_NAMED)}"
-    return (
+def _without_operations(cases: Sequence[Case], results: Sequence[Observation]) -> list[str]:
+    """One note for all the cases whose operations could not be compared."""
+    blind = [
+        (case.name or case.workload, inference)
+        for case, seen in zip(cases, results, strict=True)
+        if (inference := seen.get(LOGITS)) and inference.why_no_operations
+    ]
+    if not blind:
+        return []
+    names, first = list(dict.fromkeys(name for name, _ in blind)), blind[0][1]
+    where = "" if len(blind) == len(results) else f" in {listed(names, _MOST_NAMED)}"
+    return [
         f"the operations were not compared{where} ({first.why_no_operations}), so a fault shows"
         f" only if it moves the output by more than the allowance of {first.allowance:.2g}"
-    )
+    ]

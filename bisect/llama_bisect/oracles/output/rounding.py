@@ -33,18 +33,37 @@ def noise_between(baseline: str, other: str) -> Noise:
 
 
 def rounding_between(runs: Runs, baseline: Run, run: Run, rope_base: float) -> float:
-    """That of the baseline, unless the other side has a quantised cache that rounds more.
+    """That of the baseline, unless a quantised cache accounts for more.
 
-    In newer builds such a cache is rotated, which about halves its rounding.
+    Newer builds rotate such a cache, which rounds it anew, and several times less.
     """
-    backend, params = run.build.backend, run.task.params
+    backend = run.build.backend
     rounding = _measure(runs, baseline, backend, rope_base)
-    types = (str(params.get(name, "f16")).lower() for name in ("type_k", "type_v"))
     is_beyond = max(divergences(baseline.numbers, run.numbers).values()) > MARGIN * rounding
-    if is_beyond and not all(kind.endswith(_EXACT_CACHES) for kind in types):
-        own = _measure(runs, run, backend, rope_base)
-        return max(rounding, min(own, _MOST_BY_ROTATION * rounding))
-    return rounding
+    if not is_beyond or not _quantised_caches(run):
+        return rounding
+    least, most = sorted(_effect_of_its_cache(runs, side) for side in (baseline, run))
+    shared = max(rounding, least)
+    own = max(most, _measure(runs, run, backend, rope_base))
+    return max(shared, min(own, _MOST_BY_ROTATION * shared))
+
+
+def _quantised_caches(run: Run) -> list[str]:
+    types = {name: str(run.task.params.get(name, "f16")) for name in ("type_k", "type_v")}
+    return [name for name, kind in types.items() if not kind.lower().endswith(_EXACT_CACHES)]
+
+
+def _effect_of_its_cache(runs: Runs, run: Run) -> float:
+    """How far its output is from that with a cache in half precision."""
+    if not (names := _quantised_caches(run)):
+        return 0
+    params = run.task.params | dict.fromkeys(names, "f16")
+    exact = runs.run(
+        run.build, run.model, replace(run.task, script=run.answer.script, params=params)
+    )
+    if isinstance(exact, Observation) or exact.answer.not_finite:
+        return 0
+    return max(divergences(exact.numbers, run.numbers).values())
 
 
 def _measure(runs: Runs, baseline: Run, backend: str, rope_base: float) -> float:

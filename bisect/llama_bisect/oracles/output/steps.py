@@ -40,9 +40,14 @@ class Truncate:
 @dataclass(frozen=True)
 class Copy:
     target: int
+    by_saving: bool = False
+    """As a server restores a slot while another is in use."""
 
     def apply(self, model: "Model") -> None:
-        model.copy(0, self.target)
+        if self.by_saving:
+            model.restore(model.save(0), sequence=self.target)
+        else:
+            model.copy(0, self.target)
 
 
 @dataclass(frozen=True)

@@ -66,9 +66,11 @@ def _restore(take: Take, *_: object) -> list[Step]:
     return [
         Batch({0: take(10)}),
         Restore(),
-        Batch({0: take(10)}, 10),
+        Batch({0: take(6)}, 6),
         Restore(0),
-        Batch({0: take(10)}, 10),
+        Batch({0: take(6)}, 6),
+        Copy(1, by_saving=True),
+        Batch({0: take(4), 1: take(4)}, 4),
     ]
 
 
@@ -77,7 +79,9 @@ WORKLOADS = {
     "parallel": Workload("three sequences of different lengths in one batch", _parallel, 3),
     "reuse": Workload("a tail is removed and replaced, and the sequence is copied", _reuse, 2),
     "shift": Workload("ids are dropped from the context, and the later ones move up", _shift),
-    "restore": Workload("the state is saved, and loaded into a new context", _restore),
+    "restore": Workload(
+        "the state is loaded into a new context, and beside a sequence", _restore, 2
+    ),
 }
 FOR_EMBEDDINGS = (LONG, "parallel")
 

@@ -57,7 +57,10 @@ class Maker:
             known = self.revisions[-1](self._architectures)
             hint = "".join(f": is it {it}?" for it in get_close_matches(name, known, 1))
             raise InputError(f"no revision knows the architecture {name}{hint}")
-        raise InputError(f"cannot make a model of {name}: {made}")
+        raise InputError(
+            f"cannot make a model of {name} ({made}). A library may take it only in its published"
+            " sizes: give a real model"
+        )
 
     def _ask(self, build: Build, **request: Any) -> Reply:
         try:

@@ -45,7 +45,8 @@ def is_for_each_token(node: Node) -> bool:
 
 def is_part_of_attention(node: Node) -> bool:
     """Revisions write attention in many ways, with copies and casts around it."""
-    is_unfused = node.operation == "SOFT_MAX" or (node.operation in PRODUCTS and not node.weights)
+    has_two_factors = len(node.sources + node.cached) > 1  # the rotation of a cache has one
+    is_unfused = node.operation == "SOFT_MAX" or (node.operation in PRODUCTS and has_two_factors)
     return is_unfused or node.operation in (ATTENTION, *_COPIES)
 
 

@@ -114,7 +114,10 @@ class Walker:
         self._address_of[tensor.name] = tensor.base.address
 
     def describe(self, tensor: Tensor) -> Node | None:
-        """None for one that only prepares an input, such as the cast of a mask."""
+        """None for one that only prepares an input, such as the cast of a mask.
+
+        That includes the shift of a quantised cache, which revisions keep in different bases.
+        """
         inputs = tensor.sources
         weights, sources, cached = [], [], []
         for source in filter(None, inputs):
@@ -124,9 +127,10 @@ class Walker:
                 weights.append(weight)
             elif address in self._by_address:
                 sources.append(self._by_address[address])
-            elif (cache := _cache_name(base)) in self._writers:
+            elif base.operation == _LEAF and (cache := _cache_name(base)) in self._writers:
                 cached.append(self._writers[cache])
-        if not (weights or sources or cached):
+        is_quantised = not all(source.is_readable for source in inputs if source)
+        if not (weights or sources or (cached and not is_quantised)):
             self._by_address.pop(tensor.address, None)
             return None
 
