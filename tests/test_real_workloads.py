@@ -2,8 +2,9 @@
 
 import pytest
 
-from llama_bisect import Lab, audit, check, compare, run, to_json
+from llama_bisect import Lab, audit, check, compare, render, run, timeline, to_json
 from llama_bisect.engine import bisection
+from llama_bisect.oracles.output.making.maker import Maker
 from support import faults
 from support.repos import patch_of
 
@@ -59,6 +60,14 @@ def test_a_real_fault_of_upstreams_is_found_with_no_model_at_hand():
     with Lab(repo="conda-forge", model="random:qwen2vl", workloads="short") as lab:
         culprit = run(lab, "b8646", "b9222").culprit
     assert culprit.after.summary.endswith("RMS_NORM: eps was 1e-05 and is 0")
+
+
+def test_a_timeline_goes_on_past_a_workload_or_a_model_that_does_not_run(monkeypatch):
+    monkeypatch.setattr(Maker, "_architectures", lambda *_: ["bert", "granitemoe"])
+    with Lab(repo="conda-forge", model="random:all", workloads=["short", "reuse"]) as lab:
+        result = timeline(lab, "b8224", "b9222")
+    assert [change.revision.id for change in result.changes] == ["b8606", "b9222"]
+    assert "granitemoe short, granitemoe reuse" in render(result, "html")
 
 
 def test_a_fault_in_one_architectures_file_lights_that_row_alone(tmp_path):

@@ -43,8 +43,8 @@ def test_a_long_sum_in_half_precision_is_rounding_and_its_cost_is_told_first(mon
     with Lab(repo="conda-forge", model="random:llama", workloads="short", jobs=1) as lab:
         lab.model, lab.watch = compare(lab, "b9222", []).cases[0].model.path, "output"
         lab.workloads = ["short", "long"]
-        result = compare(lab, ["b9222 -fa off", "b9222 -fa on"], [])
-    assert result.differing == []
+        for order in ("off", "on"), ("on", "off"):
+            assert compare(lab, [f"b9222 -fa {it}" for it in order], []).differing == []
     assert "The workloads long will take about " in caplog.text
 
 

@@ -35,13 +35,20 @@ class Behaviours:
     def verdict(self, name: str) -> int | None:
         kinds = tuple(self._kind(name, symptom) for symptom in self.symptoms)
         if self._every_crash_counts:
-            outcomes = {self.sampler.typical(name, case).outcome for case in self.cases}
-            of_ends = {self.sampler.typical(end, self.cases[0]).outcome for end in self._ends}
-            if outcomes <= NOT_RUN or outcomes & (SETUP_FAILURES - of_ends):
+            if not self._has_run(name):
                 return None
         elif None in kinds:
             return None
         return self._numbers.setdefault(kinds, len(self._numbers))
+
+    def _has_run(self, name: str) -> bool:
+        """One of many models or workloads that does not load is a behaviour, as a crash is."""
+        sampler = self.sampler
+        of_ends = {sampler.typical(end, self.cases[0]).outcome for end in self._ends}
+        outcomes = {case: sampler.typical(name, case).outcome for case in self.cases}
+        required = {its for case, its in outcomes.items() if not sampler.cases[case].is_optional}
+        hiding = SETUP_FAILURES - of_ends
+        return not (set(outcomes.values()) <= NOT_RUN | hiding or required & hiding)
 
     def _kind(self, name: str, symptom: Symptom) -> int | None:
         """The number of the example that a revision agrees with. The endpoints' come first."""

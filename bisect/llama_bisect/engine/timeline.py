@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import replace
 
 from llama_bisect.aspects import Weight
 from llama_bisect.engine import changes
@@ -15,7 +16,7 @@ from llama_bisect.engine.judging import Effort, judge
 from llama_bisect.engine.noisy import Found
 from llama_bisect.engine.sampler import Symptom
 from llama_bisect.engine.search import Search
-from llama_bisect.observations import SETUP_FAILURES
+from llama_bisect.observations import SETUP_FAILURES, Observation, Outcome, Probe
 from llama_bisect.quoting import counted, short
 from llama_bisect.results import Bisection, Column, Status
 from llama_bisect.search.boundaries import main_line
@@ -97,6 +98,15 @@ class Timeline(RangeSearch):
         tree = self.observer.source.tree(revision).only(upstream.TABLE_HOST.__eq__)
         return not any(upstream.TABLE_MARK in text for _, text in tree.read(tree.files))
 
+    def _row(self, name: str) -> Probe:
+        """Between the endpoints, only the cases that are watched have been run."""
+        sampler, not_run = self.sampler, Observation(Outcome.UNSUPPORTED, detail="not watched")
+        results = (
+            sampler.typical(name, at) if at in sampler.samples[name] else not_run
+            for at in range(len(sampler.cases))
+        )
+        return replace(sampler.first[name], results=tuple(results))
+
     def _list(self, found: list[Found], line: Sequence[str], seen: Behaviours) -> Bisection:
         sampler, (old, new), cases = self.sampler, self.ends, range(len(self.sampler.cases))
         result = self.result(Status.NO_CHANGE, "No change of behaviour was found.", 0)
@@ -120,7 +130,7 @@ class Timeline(RangeSearch):
                 mended, broken = (right_in(side, change.changed_cases) > 0 for side in sides)
                 change.trend = _TRENDS[mended, broken]
         steps = [old, *(boundary.after for boundary in described)]
-        result.grid = [Column(short(name), sampler.probe(name, cases)) for name in steps]
+        result.grid = [Column(short(name), self._row(name)) for name in steps]
 
         if described:
             result.status = Status.FOUND if all(it.proven for it in described) else Status.RANGE

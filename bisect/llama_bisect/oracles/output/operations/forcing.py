@@ -120,6 +120,7 @@ class Forcing:
         if (not match or match.is_by_values) and not is_part_of_attention(node):
             state = replace(state, edits=state.edits | {(node.operation, str(node.settings))})
         if match and values is not None:
+            self._block_bound = max(self._block_bound, self._bounds.of(match.twin))
             state = self._judge(node, values, state, match)
             if match.twin.ends_a_block:
                 state = self._end_block(node, values, state, match)
