@@ -62,6 +62,16 @@ def test_a_real_fault_of_upstreams_is_found_with_no_model_at_hand():
     assert culprit.after.summary.endswith("RMS_NORM: eps was 1e-05 and is 0")
 
 
+@pytest.mark.parametrize(
+    ("architecture", "workloads"),
+    [("cogvlm", ["short", "parallel"]), ("arwkv7", ["parallel"]), ("rwkv7", [])],
+)
+def test_an_audit_finds_real_faults_of_upstreams(architecture, workloads):
+    settings = {"model": f"random:{architecture}", "workloads": ["short", "parallel"]}
+    with Lab(repo="conda-forge", **settings) as lab:
+        assert [finding.case.workload for finding in audit(lab, "b9222").findings] == workloads
+
+
 def test_a_timeline_goes_on_past_a_workload_or_a_model_that_does_not_run(monkeypatch):
     monkeypatch.setattr(Maker, "_architectures", lambda *_: ["bert", "granitemoe"])
     with Lab(repo="conda-forge", model="random:all", workloads=["short", "reuse"]) as lab:
