@@ -72,6 +72,15 @@ def test_an_audit_finds_real_faults_of_upstreams(architecture, workloads):
         assert [finding.case.workload for finding in audit(lab, "b9222").findings] == workloads
 
 
+@pytest.mark.parametrize(
+    ("architecture", "revisions"),
+    [("smallthinker", ["b9222", "b6191"]), ("llama-embed", ["b7880", "b9222"])],
+)
+def test_neither_fusion_nor_a_key_that_an_old_library_ignores_is_blamed(architecture, revisions):
+    with Lab(repo="conda-forge", model=f"random:{architecture}", workloads="short") as lab:
+        assert compare(lab, revisions, []).differing == []
+
+
 def test_a_timeline_goes_on_past_a_workload_or_a_model_that_does_not_run(monkeypatch):
     monkeypatch.setattr(Maker, "_architectures", lambda *_: ["bert", "granitemoe"])
     with Lab(repo="conda-forge", model="random:all", workloads=["short", "reuse"]) as lab:

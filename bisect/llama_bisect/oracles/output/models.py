@@ -9,7 +9,7 @@ from llama_bisect.inputs.gguf_metadata import Metadata, count_tensors
 from llama_bisect.inputs.model import ModelFile, open_model
 from llama_bisect.inputs.settings import Value
 from llama_bisect.oracles.output import workloads
-from llama_bisect.oracles.output.tasks import Task
+from llama_bisect.oracles.output.tasks import ONLY_EMBEDS, Task
 from llama_bisect.settings import Settings
 from llama_build import Host, InputError
 
@@ -63,7 +63,7 @@ def task_for(case: Case, model: ModelFile, settings: Settings, defaults: dict[st
     params.pop("n_predict", None)
     params.pop("lora", None)
     embeds = number("attention.causal") is False or bool(number("pooling_type"))
-    embeds |= model.architecture == "t5encoder"
+    embeds |= model.architecture == "t5encoder" or bool(number(ONLY_EMBEDS))
     for name in params.keys() & {"embeddings", "embedding"}:
         embeds = params[name] in _ON
     longest = None if "n_ctx" in params else number("context_length")

@@ -16,6 +16,8 @@ ALL_STEPS = "over all steps"
 INDEX, VALUES = "index", "values"
 """The files of a recording."""
 MODEL = "random.gguf"
+ONLY_EMBEDS = "only_embeds"
+"""A key of our own, for a random model whose library reads none that would tell."""
 
 
 @dataclass(frozen=True)

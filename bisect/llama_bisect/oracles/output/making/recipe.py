@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from llama_bisect.oracles.output.making.keys import HEAD, OFTEN_NEEDED, RECURRENT, Keys, value_for
+from llama_bisect.oracles.output.tasks import ONLY_EMBEDS
 
 Shape = tuple[int, ...]
 
@@ -103,6 +104,8 @@ class Recipe:
         with closing(gguf.GGUFWriter(path, self.architecture)) as writer:
             for key, value in self.keys.items():
                 _add(writer, f"{self.architecture}.{key}", value)
+            if self.embeds:
+                writer.add_bool(f"{self.architecture}.{ONLY_EMBEDS}", True)
             if self.keys:
                 writer.add_vocab_size(len(_TOKENS))
                 writer.add_tokenizer_model("llama")

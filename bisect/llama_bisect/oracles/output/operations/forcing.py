@@ -31,6 +31,7 @@ from llama_bisect.oracles.output.operations.twins import Match, Twins, error_of,
 # the smaller number holds only after a second edit of the graph, or if the twin may be a wrong one.
 _UNDONE, _PROBABLY_UNDONE = 200, 8
 _FAR = 0.1
+_MAGNIFIED = 4  # how far rounding that is overwritten here may grow in a fused block
 _LAST_BITS = 2**-20
 _REORDERED = "parts are joined in another order"
 _OUTPUT = "the copy of the output"
@@ -169,6 +170,8 @@ class Forcing:
     def _force(self, tensor: Tensor, match: Match) -> None:
         twin = match.twin
         self._twins.note_forced(twin)
+        if not twin.ends_a_block:
+            self._block_bound = max(self._block_bound, _MAGNIFIED * match.error)
         if match.error or (twin.ends_a_block and not self._feed.is_whole):
             self._feed.force(tensor, self._recording.values(twin.index), twin.ends_a_block)
 

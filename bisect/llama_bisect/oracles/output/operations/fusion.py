@@ -24,7 +24,7 @@ class BlockEnd:
     values: Numbers
     """What the revision computed there, one operation at a time."""
     bound: float
-    """The largest bound within the block on either side, since it was given the baseline's values."""
+    """How far the rounding of either side may have moved those."""
 
 
 class Fusing:
