@@ -220,7 +220,9 @@ def _changed_architectures(result: Bisection, change: Change) -> Table:
     after = result.grid[1 + next(at for at, it in enumerate(result.changes) if it is change)]
     names = defaultdict(list)
     for at in change.changed_cases:
-        names[after.probe.results[at].summary].append(result.cases[at].name)
+        seen = after.probe.results[at]
+        is_well = (inference := seen.get(LOGITS)) and inference.agreement != "different"
+        names["as the baseline" if is_well else seen.summary].append(result.cases[at].name)
     return Table(["Cases", "Afterwards"], [[", ".join(its), seen] for seen, its in names.items()])
 
 
@@ -233,10 +235,11 @@ def _change(result: Bisection, change: Change, whole: bool) -> Iterator[Block]:
     yield from _location(change, result.converted)
     yield from _effect_of(result, change, with_table=False)
     if result.grid:
-        changed = len(change.changed_cases)
-        yield Paragraph(f"{changed} of {len(result.cases)} cases change. The smallest example:")
+        changed = f"{len(change.changed_cases)} of {len(result.cases)} cases change."
         if change.case.model:
-            yield _changed_architectures(result, change)
+            yield from (Paragraph(changed), _changed_architectures(result, change))
+        else:
+            yield Paragraph(f"{changed} The smallest example:")
     sides = list(views.before_and_after(change))
     if change.expected and change.expected.ids not in (change.before.ids, change.after.ids):
         sides.append(("expected", change.expected))
