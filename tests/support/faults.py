@@ -149,9 +149,9 @@ def recurrent(era):
 
 
 WORKLOADS = {it.__name__: it for it in (long, parallel, reuse, shift, restore, window, recurrent)}
+"""No short prompt in one sequence shows these."""
 _SCALE = "1.0f/sqrtf(float(n_embd_head)), il);"
 IN_OLMOE = ("src/models/olmoe.cpp", _SCALE, f"1.01f * {_SCALE}")
-"""No short prompt in one sequence shows these."""
 
 
 _DECODE = "    const int ret = llama_decode_internal(*ctx, batch);\n"

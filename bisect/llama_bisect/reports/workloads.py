@@ -43,12 +43,11 @@ def grid(
         findings = tuple(column.probe.results[at].summary for column in columns)
         anchors[at] = firsts.setdefault((_model(cases[at]), findings), at)
 
-    has_a_verdict = len(columns) > 1
-    if has_a_verdict and len(models) > 1:
-        verdict = f"{len(lit)} of {counted(len(models), 'architecture')} differ."
-        yield Paragraph(verdict, strong=True)
-    elif has_a_verdict:
-        yield Paragraph(f"{len(differing)} of {len(cases)} cases differ.", strong=True)
+    if len(columns) > 1:
+        share = f"{len(differing)} of {len(cases)} cases"
+        if len(models) > 1:
+            share = f"{len(lit)} of {counted(len(models), 'architecture')}"
+        yield Paragraph(f"{share} differ.", strong=True)
     for column in columns[1:] or columns:
         cells: dict[tuple[str, str], Cell] = {}
         for at, case in enumerate(cases):

@@ -35,7 +35,7 @@ def noise_between(baseline: str, other: str) -> Noise:
 def rounding_between(runs: Runs, baseline: Run, run: Run, rope_base: float) -> float:
     """That of the baseline, unless a quantised cache accounts for more.
 
-    Newer builds rotate such a cache, which rounds it anew, and several times less.
+    Newer builds rotate such a cache, which rounds it anew, and about half as much.
     """
     backend = run.build.backend
     rounding = _measure(runs, baseline, backend, rope_base)
