@@ -101,7 +101,10 @@ def repo(tmp_path):
 
 
 @pytest.fixture
-def standin(tmp_path):
+def standin(tmp_path, monkeypatch):
+    """Commands then run in an empty folder, of which a view costs nothing."""
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
     return StandIn(tmp_path)
 
 

@@ -1,12 +1,16 @@
 """Bisecting a command."""
 
+import os
+from types import SimpleNamespace
+
 import psutil
 import pytest
 
 from llama_bisect import Command
-from llama_bisect.reports.views import text_diff
-from support.command import cli, wrapper
-from support.standins import FAULT, SHIFTED
+from llama_bisect.oracles.command import hangs
+from llama_bisect.reports.diffs import text_diff
+from support.command import cli, shared, wrapper
+from support.standins import CRASH, FAULT, SHIFTED
 
 LINE = "llama-tokenize ab"
 IS_RIGHT = f"{LINE} | grep -q 97"
@@ -40,15 +44,18 @@ def test_the_programs_of_a_command_are_its_bare_words(line, programs):
 
 
 @pytest.mark.quick
-def test_a_diff_says_where_it_is_cut_and_keeps_backslashes():
+def test_a_diff_is_whole_in_a_file_and_a_screenful_around_the_difference_on_a_terminal():
     def diff(old, new):
         [block] = text_diff(("before", old), ("after", new))
-        return block.text.split("\n")[2:]
+        return block.text.split("\n")[2:], block.brief.split("\n")[2:]
 
-    assert diff(b'{"a"}', rb'"{\"a\"}"') == ['-{"a"}', r'+"{\"a\"}"']
-    same = b"".join(b"%d\n" % number for number in range(5000))
-    for old, new in ((b"a\n" * 200, b"b\n" * 200), (b"a\n" + same + b"c", b"b\n" + same + b"d")):
-        assert diff(old, new)[-1].startswith("… and more")
+    assert diff(b'{"a"}', rb'"{\"a\"}"')[0] == ['-{"a"}', r'+"{\"a\"}"']
+    whole, brief = diff(b"a\n" * 3000, b"b\n" * 3000)
+    assert (whole.count("-a"), whole.count("+b")) == (3000, 3000)
+    assert len(brief) < 30 and {"-a", "+b"} <= set(brief)
+    whole, brief = diff(*(b"x" * 9000 + word + b"y" * 9000 for word in (b"old", b"new")))
+    assert len(whole[0]) > 18_000 and max(map(len, brief)) < 210
+    assert "xoldy" in brief[0] and "xnewy" in brief[1]
 
 
 def test_a_command_knows_its_revision_and_an_output_that_both_share_is_shown(standin, fault):
@@ -56,9 +63,13 @@ def test_a_command_knows_its_revision_and_an_output_that_both_share_is_shown(sta
     assert "File Not Found" in cli("run", *standin.ends(), "--exec", "echo File Not Found").out
 
 
-def test_output_that_varies_is_refused_until_it_is_narrowed(standin, fault):
+def test_a_line_that_varies_is_set_aside_unless_it_is_all_there_is(standin, fault):
     noisy = f"{LINE}; echo seed $$"
-    assert standin.bisect_command(noisy).json["status"] == "unstable"
+    done = standin.bisect_command(noisy)
+    assert done.named == [fault] and "set aside" in done.json["notes"][0]
+    same = standin.bisect_command(noisy, bad="master^").json
+    assert same["status"] == "no-change" and "line 2 (seed" in str(same["notes"])
+    assert standin.bisect_command(f"echo $({LINE}) $$").json["status"] == "unstable"
     assert standin.bisect_command(noisy, "--match", r"^\d+ \d+").named == [fault]
     assert standin.bisect_command(f"{noisy}; {IS_RIGHT}", "--exit-code").named == [fault]
     assert standin.bisect_command("./no-such-script").json["status"] == "good-fails"
@@ -69,9 +80,8 @@ def test_output_that_varies_is_refused_until_it_is_narrowed(standin, fault):
 def test_a_bad_commit_that_passes_twice_by_luck_is_not_taken_for_good(standin, tmp_path):
     fault = standin.commit("Fault", FAULT)
     standin.commit("Harmless", FAULT)  # only so that the command can tell the two apart
-    luck = (
-        f"{LINE} | grep -q ^98 && echo >> {tmp_path}/runs && [ $(wc -l < {tmp_path}/runs) -le 2 ]"
-    )
+    runs = shared(tmp_path / "runs")
+    luck = f"{LINE} | grep -q ^98 && echo >> {runs} && [ $(wc -l < {runs}) -le 2 ]"
     done = standin.bisect_command(f"{IS_RIGHT} || {{ {luck}; }}", "--exit-code")
     assert done.named == [fault]
 
@@ -121,15 +131,74 @@ def test_the_day_on_which_llama_cli_became_a_chat_is_not_blamed(standin):
 
 
 def test_nothing_that_a_command_starts_outlives_it(standin, fault, tmp_path):
-    sleeper = f"sh -c 'echo $$ >> {tmp_path}/new; exec sleep 60' >/dev/null 2>&1"
+    new, every = shared(tmp_path / "new"), shared(tmp_path / "all")
+    sleeper = f"sh -c 'echo $$ >> {new}; exec sleep 60' >/dev/null 2>&1"
     line = f"""
-        for pid in $(cat {tmp_path}/all); do grep -s '^State:.S' /proc/$pid/status; done
-        : > {tmp_path}/new
+        for pid in $(cat {every}); do grep -s '^State:.S' /proc/$pid/status; done
+        : > {new}
         setsid {sleeper} &
         timeout 60 {sleeper} &
-        until [ $(wc -l < {tmp_path}/new) = 2 ]; do sleep 0.01; done
-        cat {tmp_path}/new >> {tmp_path}/all
+        until [ $(wc -l < {new}) = 2 ]; do sleep 0.01; done
+        cat {new} >> {every}
         {LINE}
     """
     assert standin.bisect_command(line).named == [fault]
     assert not any(psutil.pid_exists(int(pid)) for pid in (tmp_path / "all").read_text().split())
+
+
+@pytest.mark.parametrize("way", ["{folder}/llama-tokenize ab", "sh {folder}/script.sh"])
+def test_a_program_of_the_users_never_runs_in_place_of_the_revisions(standin, fault, tmp_path, way):
+    (folder := tmp_path / "bin").mkdir()
+    (folder / "llama-tokenize").write_text("#!/bin/sh\necho the same")
+    (folder / "llama-tokenize").chmod(0o755)
+    (folder / "script.sh").write_text(LINE)
+    path = f"{folder}{os.pathsep}{os.environ['PATH']}"
+    assert standin.bisect_command(way.format(folder=folder), PATH=path).named == [fault]
+    hidden = standin.bisect_command("llama\\-tokenize ab", PATH=path).json
+    assert "add --target llama-tokenize" in hidden["message"]
+
+
+def test_a_revision_that_refuses_a_flag_is_skipped(standin):
+    refuse = 'if (argc > 2) { fputs("error: invalid argument: --new", stderr); return 1; }'
+    edit = "tools/tokenize/tokenize.cpp", "char ** argv) {", f"char ** argv) {{ {refuse}"
+    refusing = standin.commit("Refuse", edit)
+    standin.undo(refusing)
+    fault = standin.commit("Fault", FAULT)
+    assert standin.bisect_command(f"{LINE} --new").named == [fault]
+    assert standin.bisect_command(f"{LINE} --new", bad=refusing).json["status"] == "untestable"
+    assert standin.bisect_command(f"{LINE} --new", "--as-written", bad=refusing).named == [refusing]
+
+
+def test_a_crash_inside_a_pipe_is_a_crash(standin):
+    fault = standin.commit("Fault", CRASH)
+    [change] = standin.bisect_command(f"{LINE} | cat").json["changes"]
+    assert (change["revision"], change["after"]["signal"]) == (fault, "SIGABRT")
+
+
+@pytest.mark.quick
+def test_an_idle_run_hangs_early_and_a_busy_one_late(monkeypatch):
+    clock, work = [0.0], [0.0]
+    monkeypatch.setattr(hangs, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(hangs, "_seconds_of_work", lambda _: work[0])
+
+    def hangs_after(usual, load):
+        watch, start = hangs.HangWatch(usual, ()), clock[0]
+        while not watch(0) and clock[0] - start < 600:
+            clock[0], work[0] = clock[0] + 1, work[0] + load
+        return clock[0] - start
+
+    assert [hangs_after(*it) for it in ((0.1, 0), (4, 0), (0.1, 1), (None, 0))] == [5, 20, 121, 600]
+
+
+def test_compare_timeline_and_check_take_a_command(standin, fault):
+    given = ("--repo", standin, "--exec", f"{LINE}; echo pid $$", "--json")
+    assert cli("compare", standin.base, "master^", *given, "--fail-if-different").status == 0
+    assert cli("compare", standin.base, fault, *given).json["differing"] == [0]
+    assert cli("timeline", standin.base, "master", *given).named == [fault]
+    assert cli("check", "--good", standin.base, *given).json["verdict"] == "bad"
+    assert cli("check", "--good", fault, *given).json["verdict"] == "good"
+    assert cli("check", "--repo", standin, "--exec", IS_RIGHT, "--exit-code").status == 1
+    silent = ("--repo", standin, "--exec", f"{LINE} > /dev/null")
+    assert cli("compare", standin.base, fault, *silent, "--fail-if-different").status == 1
+    assert cli("timeline", standin.base, fault, *silent).status == 1
+    assert cli("check", "--good", standin.base, *silent).status >= 128

@@ -79,7 +79,7 @@ def test_a_metric_that_means_nothing_is_refused(text):
         (["--metric", "time", "--text", "a", "--expect", "1"], "one input"),
         (["--metric", "time", "--exec", "true", "--match", "a"], "leave out --match"),
         (["--exec", "true", "--crashes", "--exit-code"], "not both"),
-        (["--serve", "llama-server"], "go with --exec"),
+        (["--crashes"], "go with --exec"),
     ],
 )
 def test_options_that_do_not_go_together(standin, more, cause):

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, strategies
 
 from llama_bisect import Command, Interrupted, Observation, Outcome, render, to_json
-from llama_bisect.aspects import OUTPUT, Number
+from llama_bisect.aspects import Lines, Number
 from llama_bisect.inputs.metric import Metric
 from llama_bisect.oracles.probing import measured
 from llama_bisect.search import paired
@@ -16,6 +16,7 @@ from llama_bisect.search.posterior import Posterior, Prices, Tally
 from support.noise import PASSED, Machine, crashing, measure, search
 from support.worlds import FAILURES, graph, line, told
 
+OUTPUT = Lines("output")
 pytestmark = pytest.mark.quick
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from llama_bisect import Lab, build
-from support.command import FOX, FOX_IDS, FOX_WRONG_IDS, cli
+from support.command import FOX, FOX_IDS, FOX_WRONG_IDS, cli, shared
 from support.mirrors import LAYOUTS, contents
 from support.standins import FAULT, IDS, cmake, tokenizing
 
@@ -199,7 +199,10 @@ def test_the_next_builds_are_downloaded_while_one_is_observed(standin, mirror, t
         mirror.publish(number, right if number < 9 else wrong)
     mirror.spoil = lambda request: "download/b7/" in request.path and (tmp_path / "asked").touch()
     # The fifth run is on b5. It lasts until b7, which will be next, has been asked for.
-    wait = "echo >> runs; [ $(wc -l < runs) -lt 5 ] || until [ -e asked ]; do sleep 0.01; done"
+    runs, asked = shared(tmp_path / "runs"), tmp_path / "asked"
+    wait = (
+        f"echo >> {runs}; [ $(wc -l < {runs}) -lt 5 ] || until [ -e {asked} ]; do sleep 0.01; done"
+    )
     done = on_releases(1, 9, "--exec", f"{wait}; llama-tokenize ab", "--timeout", 20, cwd=tmp_path)
     assert done.named == ["b9"]
     assert None not in [step["behaviour"] for step in done.json["path"]]

@@ -2,14 +2,15 @@
 
 import json
 import shutil
+import socket
 import sys
 from pathlib import Path
 
 import psutil
 import pytest
 
+from llama_bisect.oracles.command.addresses import at_our_address
 from llama_bisect.oracles.command.replies import without_passing_fields
-from llama_bisect.oracles.command.server import at_our_address
 from support.command import cli
 from support.examples import REQUEST
 from support.standins import FAULT, cmake
@@ -40,7 +41,7 @@ def fault(standin):
         ("llama serve -hf a/b", "llama serve --host @ --port 7 -hf a/b"),
         ("llama-server --port $LLAMA_BISECT_PORT", None),
         ("./start.sh --port 1", None),
-        ('./start.sh "--host" \\\n "$(hostname -i)" -v', './start.sh "--host" \\\n @ -v'),
+        ('./start.sh "--host" "$(hostname -i)" -v', './start.sh "--host" @ -v'),
         ("sh -c 'LLAMA_ARG_HOST=:: ./start.sh'", "sh -c 'LLAMA_ARG_HOST=@ ./start.sh'"),
     ],
 )
@@ -188,3 +189,17 @@ def test_a_prompt_that_never_ends_is_a_time_out(standin, template):
     given = ("--repo", standin, *template, "--timeout", 2, "--json")
     done = cli("compare", "master", *given, DRIP="/apply-template")
     assert done.json["columns"][0]["results"][0]["outcome"] == "timeout"
+
+
+def test_a_script_reaches_the_server_at_the_users_own_port(standin, fault, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    code = f"import http.client as h\nc = h.HTTPConnection('localhost', {port})\n"
+    (tmp_path / "ask.py").write_text(f"{code}c.request('GET', '/')\nprint(c.getresponse().read())")
+    line, server = f"{sys.executable} -IS ask.py", f"{SERVER} --port {port}"
+    assert standin.bisect_command(line, "--serve", server, cwd=tmp_path).named == [fault]
+
+
+def test_a_server_that_gets_no_request_gives_no_all_clear(standin, fault):
+    result = standin.bisect_command("echo done", "--serve", SERVER, "--repeat", 2).json
+    assert result["status"] == "untestable" and "no request" in result["message"]

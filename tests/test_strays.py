@@ -31,9 +31,8 @@ def test_a_templates_server_loads_no_other_plug_in(name, tiny_llama, tmp_path):
     assert not mark.exists()
 
 
-@pytest.mark.parametrize("more", [(), ("--serve", "false")])
-def test_a_command_is_refused_in_a_folder_with_a_plug_in(standin, tmp_path, more):
-    standin.commit("Fault", FAULT)
+def test_a_command_does_not_see_a_plug_in_in_its_folder(standin, tmp_path):
+    fault = standin.commit("Fault", FAULT)
     (tmp_path / "libggml-cpu-haswell.so").touch()
-    done = standin.bisect_command("llama-tokenize ab", *more, cwd=tmp_path)
-    assert done.refused(2, "libggml-cpu-haswell.so")
+    done = standin.bisect_command("ls | grep -c ggml; llama-tokenize ab", cwd=tmp_path)
+    assert (done.named, done.json["changes"][0]["after"]["output"]) == ([fault], "0\n98 99\n")

@@ -42,6 +42,10 @@ class Aspect(Key[T]):
     weight: Weight = Weight.SUBSTANCE
     given: "Aspect[Any] | None" = None
     """Two runs can be compared in this aspect only if they agree in that one."""
+    may_vary: bool = False
+    """If it varies between runs of the good revision, it is set aside and the rest is compared."""
+    each_step_counts: bool = False
+    """Every lasting change of it is a cause, and not only the first."""
 
     def is_same(self, one: T, other: T) -> bool:
         return one == other
@@ -126,12 +130,14 @@ FAILURE = _Failure("failure", Weight.FAILURE)
 IDS: Items[tuple[int, ...]] = Items("ids")
 PIECES = PerToken("pieces", Weight.VALUE, given=IDS)
 DECODED = Lines("decoded text", Weight.VALUE, given=IDS)
-PROMPT = Lines("prompt", Weight.VALUE)
-OUTPUT = Lines("output", given=FAILURE)
+PROMPT = Lines("prompt", Weight.FORM)
 
+OUTPUT: Key[bytes] = Key("output")
 EXIT_STATUS: Key[int] = Key("exit status")
 DECODE_FAILURE: Key[str] = Key("decode failure")
 """The ids came back, but turning them into text ended like this."""
 SERVER_LOG: Key[str] = Key("log")
+CAVEAT: Key[str] = Key("caveat")
+"""A sentence for an all-clear, if the bad side has it and the good one has not."""
 BLIND: Key[str] = Key("blind")
 """Why two runs like this one would agree whatever their builds do."""

@@ -50,6 +50,8 @@ class Comparison(Result):
     columns: list[Column]
     differing: list[int] = field(default_factory=list)
     """For `compare`, the cases on which not all columns agree."""
+    was_compared: bool = True
+    """False if the columns agree only because the last one gave nothing to compare."""
 
 
 class Tokenization(Comparison):

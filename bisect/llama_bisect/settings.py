@@ -8,6 +8,7 @@ from pathlib import Path
 from llama_bisect.inputs.command import Command
 from llama_bisect.inputs.flags import by_the_headers_names
 from llama_bisect.inputs.random_model import is_random
+from llama_bisect.inputs.server_flags import ServerFlags
 from llama_bisect.inputs.settings import Value
 from llama_build import InputError, Source
 
@@ -24,6 +25,8 @@ class Settings:
     command: Command | None = None
     watch: str | Sequence[str] = "tokens"
     chat_template: str | Path | None = None
+    serve: str | None = None
+    """For `watch="template"`: the line of a server, or only its flags."""
     tolerance: float | None = None
     params: Mapping[str, Value] = field(default_factory=dict)
     workloads: str | Sequence[str] = ()
@@ -56,6 +59,9 @@ class Settings:
                 raise InputError(f"--{name} takes a number from 0 up, not {number!r}")
         copy = Settings(**{item.name: getattr(self, item.name) for item in fields(Settings)})
         copy.overrides, copy.defines = dict(self.overrides), dict(self.defines)
+        server = ServerFlags.parse(self.serve)
+        copy.model = self.model or (None if self.convert else server.model or None)
+        copy.chat_template = self.chat_template or server.template_file or None
         copy.params = by_the_headers_names(self.params.items())
         copy.watch = (self.watch,) if isinstance(self.watch, str) else (*self.watch,)
         if is_random(self.model) and copy.watch == ("tokens",):  # it has no tokens worth watching

@@ -3,6 +3,7 @@
 import mmap
 import re
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 
 from llama_bindings import HeaderError, LibraryError, linking
@@ -14,10 +15,8 @@ from llama_build.errors import HostError, InputError
 from llama_build.host import Host
 from llama_build.native.options import Build, Level
 from llama_build.repos import open_source
-from llama_build.system.files import PROGRAM_SUFFIX
 
 _LIBRARY = re.compile(r"(lib)?(llama|ggml|mtmd)[\w.-]*\.(so[.\d]*|dylib|dll|metal|metallib)")
-_SERVER = f"llama-server{PROGRAM_SUFFIX}"
 _CMAKE_CACHE, _CONFIGURATION = "CMakeCache.txt", "llama-config.cmake"
 
 
@@ -90,7 +89,7 @@ def _stamps(files: dict[str, Path]) -> list[tuple[object, ...]]:
     ]
 
 
-def open_folder(host: Host, name: str, backend: str | None) -> Build:
+def open_folder(host: Host, name: str, backend: str | None, programs: Collection[str]) -> Build:
     """Without a `backend`, it runs on the GPU that it was built for, if any."""
     folder = Path(name).expanduser().resolve()
     try:
@@ -101,7 +100,10 @@ def open_folder(host: Host, name: str, backend: str | None) -> Build:
     found = [path for place in beside if place.is_dir() for path in sorted(place.iterdir())]
     libraries = {it.name: it for it in found if _LIBRARY.fullmatch(it.name) and it.is_file()}
     libraries |= linking.own_ggml(library)
-    files = libraries | {it.name: it for it in found if it.name == _SERVER}
+    wanted = {"llama-server", "llama-completion", *programs}
+    if "llama-completion" in programs:
+        wanted.add("llama-cli")  # which it once was
+    files = libraries | {it.name: it for it in found if upstream.file_stem(it.name) in wanted}
     headers, stamps = _headers(host, folder, library), _stamps(files)
 
     def copy(entry: Path) -> str:

@@ -125,10 +125,12 @@ class Runner:
         timeout: float | None = None,
         patience: float = _PATIENCE,
         on_output: Callable[[bytes], None] | None = None,
+        has_hung: Callable[[int], bool] = lambda _: False,
     ) -> Finished:
         """A child that stays stopped for `patience` seconds, or at the time-out, is an error.
 
-        `on_output` gets its standard output as it comes, on another thread.
+        `on_output` gets its standard output as it comes, on another thread. `has_hung` is asked
+        now and then, with the child's id, and can end the wait as the time-out does.
         """
         with tempfile.TemporaryFile() as source:
             source.write(stdin)
@@ -138,7 +140,7 @@ class Runner:
         pipes, child.stdout, child.stderr = (child.stdout, child.stderr), None, None
         try:
             output, errors = _Reader(pipes[0], on_output), _Reader(pipes[1])  # which close them
-            timed_out = not _wait(child, output, timeout, patience)
+            timed_out = not _wait(child, output, timeout, patience, has_hung)
             costs = time.perf_counter() - start, self._keeper.peak_bytes(child)
         finally:
             status = self.reap(child)
@@ -200,12 +202,18 @@ class StopWatch:
         self._next_look = time.monotonic() + self._interval
 
 
-def _wait(child: Child, output: _Reader, timeout: float | None, patience: float) -> bool:
+def _wait(
+    child: Child,
+    output: _Reader,
+    timeout: float | None,
+    patience: float,
+    has_hung: Callable[[int], bool],
+) -> bool:
     """True if the child ended in time."""
     deadline = time.monotonic() + (timeout or float("inf"))
     watch = StopWatch(child, patience)
     while child.poll() is None:
-        if time.monotonic() > deadline:
+        if time.monotonic() > deadline or has_hung(child.pid):
             if stopped_members(child):
                 raise HostError(_STOPPED)
             return False

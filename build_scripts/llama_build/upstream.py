@@ -116,13 +116,33 @@ _TARGETS = {
     "llama-cli": ["llama-cli", "main"],
     "llama-completion": ["llama-completion", "llama-cli", "main"],
 }
-_SUBCOMMANDS = (
-    "serve|server|cli|client|completion|complete|bench|batched-bench|fit-params|quantize"
-    "|perplexity|version"
+PROGRAMS = frozenset(
+    f"llama-{name}"
+    for name in (
+        *("batched", "batched-bench", "bench", "cli", "completion", "cvector-generator", "debug"),
+        *("diffusion-cli", "embedding", "eval-callback", "export-lora", "finetune", "fit-params"),
+        *("gguf", "gguf-hash", "gguf-split", "gritlm", "idle", "imatrix", "infill", "llava-cli"),
+        *("lookahead", "lookup", "lookup-create", "lookup-merge", "lookup-stats", "mtmd-cli"),
+        *("parallel", "passkey", "perplexity", "quantize", "results", "retrieval", "run"),
+        *("save-load-state", "server", "simple", "simple-chat", "speculative", "tokenize", "tts"),
+        *("speculative-simple", "template-analysis", "debug-template-parser"),
+    )
 )
+GENERATING = ("llama-cli", "llama-completion", "llama-simple")
+"""The programs whose standard output is the model's text."""
+PRINTING_NUMBERS = ("llama-embedding", "llama-perplexity", "llama-retrieval", "llama-eval-callback")
+SUBCOMMANDS = {
+    **{name: f"llama-{name}" for name in ("server", "cli", "completion", "bench", "version")},
+    **{name: f"llama-{name}" for name in ("batched-bench", "fit-params", "quantize", "perplexity")},
+    "serve": "llama-server",
+    "client": "llama-cli",
+    "complete": "llama-completion",
+}
+"""What the one program `llama` takes as its first word, with the program that does the same."""
 # A word that is not part of a path, an option or a file name.
 _PROGRAM = re.compile(
-    rf"(?<![\w./=:-])llama(?:-(?!bisect\b)[a-z][a-z0-9-]*(?![\w./-])|(?= +(?:{_SUBCOMMANDS})\b))"
+    r"(?<![\w./=:-])llama(?:-(?!bisect\b)[a-z][a-z0-9-]*(?![\w./-])"
+    rf"|(?= +(?:{'|'.join(SUBCOMMANDS)})\b))"
 )
 
 
@@ -172,6 +192,11 @@ def architecture_file(architecture: str) -> re.Pattern[str]:
 def programs_in(line: str) -> set[str]:
     """The programs that a shell command names, such as `llama-cli`, or `llama` in `llama cli`."""
     return set(_PROGRAM.findall(line))
+
+
+def file_stem(path: str) -> str:
+    """A program's name, from its path on any system."""
+    return re.split(r"[/\\]", path)[-1].removesuffix(".exe")
 
 
 def targets_of(program: str) -> list[str]:

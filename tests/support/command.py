@@ -123,6 +123,11 @@ def cli(*arguments, cwd=None, shell=None, **env):
     return done
 
 
+def shared(path):
+    """A word for a file that all runs of a command share, since no run's view can hide it."""
+    return f"$(echo {path})"
+
+
 def wrapper(folder, program, script):
     """Put a `program` first on PATH that runs `script`, then the real one."""
     path = folder / "bin" / program

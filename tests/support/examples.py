@@ -88,11 +88,15 @@ def pasted_patch(lab):
     return "\r\n".join(["special.diff", "", *diff[:-1]]).encode()
 
 
-def write_qwens_template(folder):
-    path = "models/templates/Qwen-Qwen2.5-7B-Instruct.jinja"
+def write_template(folder, name, saved_as="upstream.jinja"):
+    path = f"models/templates/{name}.jinja"
     with Lab(repo="pypi") as lab:
-        (folder / "qwen.jinja").write_bytes(dict(labs.tree_of(lab, "0.3.38").read([path]))[path])
-    return folder / "qwen.jinja"
+        (folder / saved_as).write_bytes(dict(labs.tree_of(lab, "0.3.38").read([path]))[path])
+    return folder / saved_as
+
+
+def write_qwens_template(folder):
+    return write_template(folder, "Qwen-Qwen2.5-7B-Instruct", "qwen.jinja")
 
 
 def write_all(folder):
@@ -104,6 +108,7 @@ def write_all(folder):
     write_qwens_template(folder)
     (folder / "call.json").write_text(json.dumps(TOOL_CALL))
     (folder / "request.json").write_text(json.dumps(REQUEST))
+    (folder / "yes-no.gbnf").write_text('root ::= "yes" | "no"')
     (folder / "specials.txt").write_text("<|reserved_special_token_100|>hello\n" * 600)
     (folder / "prompt.txt").write_text(PROMPT)
     with Lab(repo="pypi", convert=plamo3) as lab:

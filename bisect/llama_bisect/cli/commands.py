@@ -11,7 +11,7 @@ import click
 import llama_bisect as api
 from llama_bisect.cli import streams
 from llama_bisect.cli.help import Group
-from llama_bisect.cli.options import BUILDING, PROBING, WATCHING, takes
+from llama_bisect.cli.options import BUILDING, COMMANDS, PROBING, WATCHING, takes
 
 if TYPE_CHECKING:
     from llama_bisect.cli.invocation import R
@@ -49,25 +49,19 @@ def cli() -> None:
 
 
 @takes("--good --bad --expect --prebuilt --explain --budget", WATCHING)
-@takes("--exec --match --exit-code --crashes --serve --target --metric --repeat --max-runs")
+@takes(COMMANDS, "--metric --repeat --max-runs")
 @cli.command(example=_FIRST_BISECT)
-def run(good: str | None, bad: str, line: str | None, **options: Any) -> int:
+def run(good: str | None, bad: str, **options: Any) -> int:
     """Find the first bad commit, or the fix if good is newer.
 
     Exits 0 when it names one, 1 when it cannot, 2 on wrong use, 3 when this machine failed.
     """
-    details = _pop(options, "match", "exit_code", "crashes", "serve", "targets")
-    if not line and any(details.values()):
-        raise click.UsageError(
-            "--match, --exit-code, --crashes, --serve and --target go with --exec"
-        )
-    options["command"] = api.Command(line, **details) if line else None
     how = _pop(options, "explain", "budget", "prebuilt", "metric", "repeat", "max_runs")
     result = _invoke(options, lambda lab, cases: api.run(lab, good, bad, cases, **how))
     return int(result.status != "found")
 
 
-@takes("--expect", WATCHING)
+@takes("--expect", WATCHING, COMMANDS)
 @cli.command(
     example=r"""
     git bisect start master b5649
@@ -106,7 +100,7 @@ def tokenize(revision: str, **options: Any) -> int:
     return int(not all(seen.ok for seen in result.results))
 
 
-@takes("--fail-if-different --expect", WATCHING)
+@takes("--fail-if-different --expect", WATCHING, COMMANDS)
 @cli.command(
     example=r"""
     llama-bisect compare b7880 b8224 --repo conda-forge \
@@ -121,16 +115,12 @@ def compare(revisions: tuple[str, ...], fail_if_different: bool, **options: Any)
     and ./FOLDER a build of your own. Exits 1 if one cannot be built.
     """
     result = _invoke(options, lambda lab, cases: api.compare(lab, revisions, cases))
-    first_case = [column.probe.results[0] for column in result.columns]
-    was_compared = first_case[-1].was_tried
-    if result.cases[0].workload:  # a model that fails alike on both sides has shown no output
-        was_compared = any(seen.ok for seen in result.columns[-1].probe.results)
-    if fail_if_different and (result.differing or not was_compared):
+    if fail_if_different and (result.differing or not result.was_compared):
         return 1
-    return int(any(seen.outcome == "untestable" for seen in first_case))
+    return int(any(it.probe.results[0].outcome == "untestable" for it in result.columns))
 
 
-@takes("--exhaustive --seed", WATCHING)
+@takes("--exhaustive --seed", WATCHING, COMMANDS)
 @cli.command(example="llama-bisect timeline 0.2.11 0.2.20 --repo pypi --model vocab:llama-spm")
 @click.argument("first")
 @click.argument("last")

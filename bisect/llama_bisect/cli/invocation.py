@@ -16,6 +16,7 @@ from llama_bisect.cli.progress import Terminal, showing_progress
 from llama_bisect.commands.subjects import split_subject
 from llama_bisect.inputs.cases import Case, is_pair, process_escapes, read_cases, read_prompt
 from llama_bisect.inputs.chat import read_request
+from llama_bisect.inputs.command import Command
 from llama_bisect.inputs.flags import parse_params
 from llama_bisect.inputs.ids import read_ids
 from llama_bisect.inputs.settings import parse_pairs, parse_value
@@ -98,11 +99,25 @@ def _read_cases(options: dict[str, Any]) -> list[Case]:
     return cases
 
 
+def _read_command(options: dict[str, Any]) -> None:
+    """Replace the options that make up a command by that command."""
+    names = ("match", "exit_code", "crashes", "as_written", "targets")
+    line, details = options.pop("line"), {name: options.pop(name) for name in names}
+    if line or (options["serve"] and "template" not in options["watch"]):
+        options["command"] = Command(line or "", serve=options.pop("serve"), **details)
+    elif any(details.values()):
+        raise click.UsageError(
+            "--match, --exit-code, --crashes, --as-written and --target go with --exec"
+        )
+
+
 def invoke(options: dict[str, Any], work: Callable[[Lab, list[Case]], R]) -> R:
     """Do the work and print its result. Options that are neither input nor output go to `Lab`."""
     _refuse_overwriting(click.get_current_context().params)
     as_json, quiet = options.pop("as_json"), options.pop("quiet")
     reports = options.pop("report", ())
+    if "line" in options:
+        _read_command(options)
     cases = _read_cases(options)
     chats = [(path, read_request(path)) for path in options.pop("chat", ())]
     expected = list(map(read_ids, options.pop("expect", ())))

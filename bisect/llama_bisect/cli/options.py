@@ -57,11 +57,13 @@ SECTIONS = {
         " flags, such as '-fa on -ub 64'.",
     },
     "A command of your own": {
-        "--exec COMMAND": "Bisect this shell command's output and exit status, not tokens.",
+        "--exec COMMAND": "Watch what this command line prints and how it ends. Paste it as it is.",
         "--match REGEX": "With --exec: compare only what this matches.",
         "--exit-code": "With --exec: 0 is good, 125 skip, 1 to 127 bad.",
         "--crashes": "Like --exit-code, and a crash is bad too.",
-        "--serve COMMAND": "With --exec: start this server for each run, at $LLAMA_BISECT_URL.",
+        "--serve COMMAND": "Start this server for each run of --exec. With --watch template: its"
+        " flags.",
+        "--as-written": "Swap no program and change no flag. A refused flag is then a failure.",
     },
     "Slowdowns and rare failures": {
         "--metric time|memory|bench|REGEX": "Compare a number: what a run costs, llama-bench's"
@@ -109,6 +111,7 @@ PROBING = f"""{BUILDING} --full --lean --timeout --scheduler --report
     --convert --pre-tokenizer --architecture --keep --trust-remote-code --converter-python
     --text --file --escape --cases --chat --add-special --parse-special"""
 WATCHING = f"{PROBING} --watch --workload --tolerance --param"
+COMMANDS = "--exec --match --exit-code --crashes --serve --as-written --target"
 
 
 def _writable(value: str, suffixes: Sequence[str]) -> Path:

@@ -7,7 +7,7 @@ from llama_build.system.shells import users_shell
 from llama_build.urls import without_secrets
 
 _AS_GIVEN = ["convert", "pre_tokenizer", "architecture", "chat_template", "reference", "cuda_arch"]
-_AS_GIVEN += ["timeout", "full", "lean", "trust_remote_code"]
+_AS_GIVEN += ["serve", "timeout", "full", "lean", "trust_remote_code"]
 
 
 def command_line(resources: Resources, task: Sequence[str], inputs: Sequence[str]) -> str:

@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from llama_bisect.aspects import BLIND, EXIT_STATUS, Weight
 from llama_bisect.commands.subjects import Subject
 from llama_bisect.commands.work import Work
-from llama_bisect.engine.coverage import Coverage
-from llama_bisect.engine.endpoints import forgotten_specials
-from llama_bisect.engine.judging import Effort, Verdict, judge
-from llama_bisect.engine.sampler import Sampler
+from llama_bisect.engine.coverage import Coverage, set_aside
+from llama_bisect.engine.endpoints import forgotten_specials, shows_nothing
+from llama_bisect.engine.judging import Effort, Judgement, Verdict, judge
+from llama_bisect.engine.sampler import Sampler, Symptom
 from llama_bisect.inputs.cases import Case
 from llama_bisect.lab import Lab
 from llama_bisect.observations import Job, Observation, Outcome
+from llama_bisect.quoting import listed
 from llama_bisect.resources import Cases
 from llama_bisect.results import Check, Column, Comparison, Tokenization
 from llama_build import InputError
@@ -40,6 +42,25 @@ def observe_columns(
     return sampler, columns
 
 
+def _differences(
+    sampler: Sampler, old: str, new: str, judgement: Judgement
+) -> tuple[list[Symptom], list[str]]:
+    """The symptoms that are more than rounding, and notes on all that does not count."""
+    symptoms, notes = [], set_aside(sampler, judgement.set_aside)
+    for symptom in judgement.that_are(Verdict.DIFFERENT):
+        one, other = (sampler.typical(it, symptom.case).get(symptom.aspect) for it in (old, new))
+        if symptom not in judgement.measured and symptom.aspect.is_slight(one, other):
+            words = symptom.aspect.rounding(one, other)
+            notes += [f"taken for rounding: {words}"] * bool(words)
+        else:
+            symptoms.append(symptom)
+    return symptoms, notes
+
+
+def _prefaces(sampler: Sampler) -> list[str]:
+    return [it.preface.removesuffix(".") for it in sampler.observer.descriptions if it.preface]
+
+
 def compare(lab: Lab, revisions: Sequence[str], cases: Cases) -> Comparison:
     """One column for each revision, after one for the reference if there is one."""
     work, names = Work(lab.resources), [revisions] if isinstance(revisions, str) else revisions
@@ -47,19 +68,28 @@ def compare(lab: Lab, revisions: Sequence[str], cases: Cases) -> Comparison:
     subjects = [(name, Subject.parse(lab, name).job()) for name in names]
     sampler, columns = observe_columns(work, given, subjects)
     given = list(sampler.cases)
-    result = Comparison(cases=given, columns=list(columns.values()))
+    result = Comparison(cases=given, columns=list(columns.values()), notes=_prefaces(sampler))
     every, differing, keys = range(len(given)), set(), list(columns)
     # A reference states only ids, so the revisions are held against the first of them too.
     for first in keys[: 1 + len(keys) - len(names)]:
         for other in keys[keys.index(first) + 1 :]:
-            verdicts = judge(sampler, first, other, every, Effort(1, most_pairs=0)).verdicts
-            differing |= {it.case for it, verdict in verdicts.items() if verdict != Verdict.SAME}
+            judgement = judge(sampler, first, other, every, Effort(1, most_pairs=0))
+            symptoms, notes = _differences(sampler, first, other, judgement)
+            if unknown := judgement.that_are(Verdict.UNKNOWN):
+                notes.append("a revision answered differently twice, which counts as a difference")
+            differing |= {symptom.case for symptom in symptoms + unknown}
+            result.notes += [note for note in dict.fromkeys(notes) if note not in result.notes]
             for case in Coverage(sampler, None, first, other).watched:
                 outcomes = {sampler.typical(key, case).outcome for key in (first, other)}
                 differing |= {case} if len(outcomes) > 1 else set()
     result.notes += Coverage(sampler, None, *keys).gaps
-    if sampler.varying:
-        result.notes.append("a revision answered differently twice, which counts as a difference")
+    last = [sampler.typical(keys[-1], case) for case in every]
+    # A model or a command that fails alike on all sides has shown no output.
+    needs_output = given[0].workload or lab.command
+    result.was_compared = any(seen.ok for seen in last) if needs_output else last[0].was_tried
+    if not differing and (why := last[0].get(BLIND)):
+        result.notes.append(f"this shows nothing: {why}")
+        result.was_compared = False
     result.differing, result.proven = sorted(differing), not sampler.observer.is_lean
     return work.finish(result, (column.probe for column in result.columns))
 
@@ -77,14 +107,20 @@ def check(lab: Lab, cases: Cases, *, good: str | None = None) -> Check:
     """Judge the work tree by the cases' own ids, the reference, or the revision `good`."""
     work = Work(lab.resources)
     given, source = work.cases(cases), lab.resources.source
-    if bool(good) == (bool(lab.reference) or any(case.ids is not None for case in given)):
+    is_by_status = not good and bool(lab.command and lab.command.ignores_output)
+    is_stated = is_by_status or bool(lab.reference) or any(it.ids is not None for it in given)
+    if bool(good) == is_stated:
         raise InputError(
-            "say what is right with one of --expect, --reference, --good or cases with ids"
+            "say what is right with one of --expect, --reference, --good or cases with ids, or for"
+            " a command with --exit-code or --crashes"
         )
     if not source.work_tree().is_llama_cpp:
         raise InputError(f"{source.name} is not a llama.cpp clone")
     subjects = [("good", Subject.parse(lab, good).job())] if good else []
     sampler, columns = observe_columns(work, given, [*subjects, ("work tree", Job(None))])
+    if is_by_status:
+        sampler.state("expected", [Observation(Outcome.OK, {EXIT_STATUS: 0}, summary="success")])
+        columns = {"expected": Column("expected", sampler.first["expected"]), **columns}
     (right, tree), observer, given = columns, sampler.observer, list(sampler.cases)
     coverage = Coverage(sampler, right, tree)
     every = coverage.watched
@@ -103,7 +139,12 @@ def check(lab: Lab, cases: Cases, *, good: str | None = None) -> Check:
 
     # A failure that came and went is a fault too, unless the good side has it as well.
     unknown = judgement.that_are(Verdict.UNKNOWN)
-    symptoms = judgement.that_are(Verdict.DIFFERENT)
+    symptoms, remarks = _differences(sampler, right, tree, judgement)
+    if lab.command:  # over a long range, fields and banners always come and go
+        of_form = [it for it in symptoms if it.aspect.weight == Weight.FORM]
+        symptoms = [it for it in symptoms if it not in of_form]
+        names = listed([*dict.fromkeys(map(sampler.name_of, of_form))], _MOST_SHOWN)
+        remarks += [f"only the form differs, which does not count: {names}"] * bool(of_form)
     symptoms += [it for it in unknown if right not in sampler.varying[it]]
     wrong = sorted({it.case for it in symptoms if can_be_judged(it.case)})
     unjudged = [case for case in every if not can_be_judged(case)] + [it.case for it in unknown]
@@ -116,8 +157,10 @@ def check(lab: Lab, cases: Cases, *, good: str | None = None) -> Check:
             notes.append(f"{len(wrong)} of {len(given)} cases are wrong")
     elif unjudged:
         verdict, shown, notes = "skip", unjudged[:1], []
-    notes += coverage.gaps
-    if sampler.varying:
+    elif lab.command and (reason := shows_nothing(sampler, right, tree)):
+        raise InputError(reason.message)
+    notes = [*_prefaces(sampler), *notes, *dict.fromkeys(remarks), *coverage.gaps]
+    if sampler.varying.keys() - judgement.set_aside:
         notes.append("the answers vary from run to run")
     result = Check(
         verdict=verdict,

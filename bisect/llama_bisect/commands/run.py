@@ -85,7 +85,7 @@ def run(
 def _from_the_bad(work: Work, question: Question, prebuilt: bool, words: list[str]) -> Bisection:
     """Lean builds may find the good revision. That there is none, only real ones can say."""
     bad, cases, settings = question.ends[1], question.cases, work.resources.settings
-    real = work.prepare([Job(bad, cases)], [bad])
+    real = work.prepare([Job(bad, cases)])
     lean = None if settings.full else real.lean()
     for observer in filter(None, [lean, None if lean and settings.lean else real]):
         found = step_back(observer, bad, cases, question.expected(cases), question.repeat)
@@ -103,7 +103,7 @@ def _between(work: Work, question: Question, prebuilt: bool, words: list[str]) -
     if good == bad:
         raise InputError(f"--good and --bad are the same revision, {short(good)}")
     base = work.resources.source.merge_base(good, bad)
-    observer = work.prepare([Job(end, question.cases) for end in ends], [*ends, base])
+    observer = work.prepare([Job(end, question.cases) for end in ends], base)
     with _binaries(work, ends, base) if prebuilt else contextlib.nullcontext() as binaries:
         result = answer(question, observer, binaries=binaries)
     if prebuilt and not binaries:
@@ -156,7 +156,7 @@ def _binaries(work: Work, ends: tuple[str, str], base: str) -> Iterator[Binaries
     resources = work.resources.with_settings(repo=published, defines={}, cuda_arch=None)
     with contextlib.closing(resources):
         resources.provider.prepare()
-        yield Binaries(work.observer(theirs, resources), theirs, commits)
+        yield Binaries(work.observer([*map(Job, theirs)], resources), theirs, commits)
 
 
 def timeline(
@@ -177,7 +177,7 @@ def timeline(
         inputs: Sequence[Case] = lab.resources.complete(cases)
         given = work.cases(inputs, may_be_none=True)
         given = work.with_models(given, list(map(Job, ends)), may_be_lean=not exhaustive)
-        observer = work.prepare([Job(end, given) for end in ends], ends)
+        observer = work.prepare([Job(end, given) for end in ends])
         if not inputs:
             corpus = [case for case, _ in work.corpus([Job(ends[1])], seed)]
             with_a_corpus = {case.watch for case in corpus}

@@ -76,7 +76,8 @@ def _open_folder(lab: Lab, name: str, patch: str | None, backend: str | None) ->
     if patch or lab.patches or lab.convert or lab.scheduler:
         raise InputError(f"{name} is built already, so it takes no patch, --convert or --scheduler")
     chosen = backend or (None if lab.backend == "cpu" else lab.backend)
-    build = open_folder(lab.resources.host, name, chosen)
+    programs = lab.command.programs if lab.command else ()
+    build = open_folder(lab.resources.host, name, chosen, programs)
     if not chosen and build.backend != "cpu":
         logger.info("%s runs on %s; %s@cpu would keep it on the CPU", name, build.backend, name)
     return build

@@ -1,6 +1,7 @@
 """What every command does first and last: open the oracles, and add up what the result cost."""
 
 import contextlib
+import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,6 +21,8 @@ from llama_bisect.resources import Cases, Resources
 from llama_bisect.results import Bisection, Result
 from llama_build import Build, InputError, Untestable
 
+logger = logging.getLogger(__name__)
+
 R = TypeVar("R", bound=Result)
 
 _COUNTED = ("builds", "objects", "conversions", "probes", "downloads")
@@ -33,11 +36,11 @@ class Work:
         self._start, self._counts = time.monotonic(), resources.host.counts.copy()
         self._notes: list[str] = []
 
-    def _oracles(self, resources: Resources, ends: Sequence[str] = ()) -> dict[str, Oracle]:
+    def _oracles(self, resources: Resources, ends: Sequence[Job] = ()) -> dict[str, Oracle]:
         kinds = watched(resources.settings).items()
         return {name: kind(resources, ends, self._metric) for name, kind in kinds}
 
-    def observer(self, ends: Sequence[str] = (), resources: Resources | None = None) -> Observer:
+    def observer(self, ends: Sequence[Job] = (), resources: Resources | None = None) -> Observer:
         resources = resources or self.resources
         host, provider, oracles = resources.host, resources.provider, self._oracles(resources, ends)
 
@@ -102,12 +105,14 @@ class Work:
         corpora = [(name, oracle.corpus(jobs, seed)) for name, oracle in oracles]
         return [(replace(case, watch=name), w) for name, corpus in corpora for case, w in corpus]
 
-    def prepare(self, jobs: Sequence[Job], ends: Sequence[str] = ()) -> Observer:
+    def prepare(self, jobs: Sequence[Job], base: str | None = None) -> Observer:
         """Fail now, before any long build, if something is missing or mistyped."""
         resources, settings = self.resources, self.resources.settings
         _ = resources.reference  # starts it
         self._prepare_builds(jobs)
-        observer = self.observer(ends)
+        observer = self.observer([*jobs, Job(base)] if base else jobs)
+        for preface in filter(None, (each.preface for each in observer.descriptions)):
+            logger.info("%s", preface)
         if settings.overrides:
             self._check_overrides(observer.lean() or observer, jobs)
         return observer

@@ -1,11 +1,12 @@
 """Sort revisions by what they do in some symptoms, and tell which cannot be judged."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 
 from llama_bisect.aspects import FAILURE
 from llama_bisect.engine.sampler import Sampler, Symptom
 from llama_bisect.observations import NOT_RUN, SETUP_FAILURES, Observation
+from llama_bisect.quoting import short
 from llama_bisect.search.boundaries import Boundary
 
 
@@ -24,6 +25,8 @@ class Behaviours:
         self.cases = sorted({symptom.case for symptom in symptoms})
         self.verdicts: dict[str, int | None] = {}
         """Behaviours are numbered as they are met. None is a revision that is skipped."""
+        self.slight_steps: list[str] = []
+        """Words for each step that was found to be no more than rounding."""
         self._examples: defaultdict[Symptom, list[Observation]] = defaultdict(list)
         self._numbers: dict[Hashable, int] = {}
         for end in ends:
@@ -95,10 +98,19 @@ class Behaviours:
                 and it.aspect.is_slight(*self._values(it, *sides))
                 for it in self.across(boundary)
             ):
+                each = (
+                    it.aspect.rounding(*self._values(it, *sides)) for it in self.across(boundary)
+                )
+                if words := next(filter(None, each), ""):
+                    self.slight_steps.append(f"at {short(boundary.after)}, {words}")
                 self.verdicts.update({k: kept for k, n in self.verdicts.items() if n == dropped})
                 self._numbers.update({k: kept for k, n in self._numbers.items() if n == dropped})
                 return True
         return False
+
+    def lasts(self, boundary: Boundary, later: Collection[str]) -> bool:
+        """Whether none of the `later` revisions behaves again as those before a boundary did."""
+        return self.verdicts[boundary.before[0]] not in map(self.verdicts.get, later)
 
     def goodness(self) -> dict[str, bool]:
         """For each revision that was judged, whether it is free of the one symptom."""

@@ -11,7 +11,7 @@ from typing import ClassVar
 from llama_bisect.aspects import FAILURE, Weight
 from llama_bisect.engine import changes
 from llama_bisect.engine.behaviours import Behaviours
-from llama_bisect.engine.coverage import Coverage
+from llama_bisect.engine.coverage import Coverage, set_aside
 from llama_bisect.engine.endpoints import Endpoints, Reason, cannot_be_tested
 from llama_bisect.engine.guides import CheaperSearch
 from llama_bisect.engine.judging import RUNS_AGAINST_LUCK, Effort, Judgement, Verdict, judge
@@ -21,7 +21,7 @@ from llama_bisect.engine.sampler import Sampler, Symptom
 from llama_bisect.engine.search import Search, SoFar
 from llama_bisect.inputs.cases import Case
 from llama_bisect.observations import NOT_RUN, Observation, Probe
-from llama_bisect.quoting import short
+from llama_bisect.quoting import listed, short
 from llama_bisect.results import Bisection, Column, Status, Step
 from llama_bisect.search.boundaries import Verdicts, descendants, find_culprit
 
@@ -29,10 +29,7 @@ logger = logging.getLogger(__name__)
 
 MOST_RUNS = 10_000
 _PAIRS_FOR_A_PROOF = 13  # if all go one way
-_DRIFT = (
-    "The endpoints differ by more than the allowance, but they get there in steps of which none is"
-    " more than rounding, so no commit can be blamed."
-)
+_MOST_LISTED = 6
 
 
 @dataclass(frozen=True)
@@ -73,6 +70,7 @@ class RangeSearch:
         self.notes: list[str] = []
         self._unplaced: list[Symptom] = []
         """The merge base cannot be judged in these."""
+        self._slight_steps: list[str] = []
 
     def run(self) -> Bisection:
         """It starts again whenever an aspect turns out to vary, since that needs counting."""
@@ -86,6 +84,7 @@ class RangeSearch:
                 return self.without_answer(reason)
         while True:
             self.findings, self.path, self.notes, self._unplaced = [], [], [], []
+            self._slight_steps = []
             is_noisy = self.observer.is_timed or bool(sampler.varying)
             with self.observer.provider.one_machine() if is_noisy else nullcontext():
                 if answer := self.attempt(is_noisy):
@@ -104,10 +103,18 @@ class RangeSearch:
             return ends.reason()
         sampler.add([self.base], sorted({symptom.case for symptom in symptoms}))
         sure = [it for it, runs in judgement.measured.items() if runs.is_established]
-        found = self._find_steady([it for it in symptoms if it not in sure])
+        steady = [it for it in symptoms if it not in sure]
+        of_form = [it for it in steady if it.aspect.weight == Weight.FORM]
+        found = self._find_steady([it for it in steady if it not in of_form])
         for symptom in filter(sure.__contains__, symptoms):
             if len(sampler.varying) == varying:
                 found += self._find_noisy(symptom, found, symptom == symptoms[0])
+        has_a_cause = any(it.is_cause for it in found)
+        if of_form and has_a_cause:  # to place each would cost a search
+            names = listed([*dict.fromkeys(map(sampler.name_of, of_form))], _MOST_LISTED)
+            self.notes.append(f"the endpoints also differ in form, which timeline places: {names}")
+        elif len(sampler.varying) == varying:
+            found += self._find_steady(of_form)
         if len(sampler.varying) > varying:
             return None
 
@@ -122,8 +129,22 @@ class RangeSearch:
             )
             return Reason(Status.UNTESTABLE, message, unplaced.case)
         if not any(it.is_cause for it in found):
-            return Reason(Status.ROUNDING, _DRIFT, symptoms[0].case)
-        return self._conclude(found)
+            return Reason(Status.ROUNDING, self.only_rounding, symptoms[0].case)
+        result = self._conclude(found)
+        if self._slight_steps and not has_a_cause:
+            self.cause, result.culprit, result.status = None, None, Status.ROUNDING
+            result.message = f"{self.only_rounding} Apart from that, only the form changes."
+        elif self._slight_steps:
+            result.notes.append(f"taken for rounding: {self._slight_steps[0]}")
+        elif not has_a_cause:
+            result.message = f"The endpoints differ only in form. {result.message}"
+        return result
+
+    @property
+    def only_rounding(self) -> str:
+        steps = "; ".join([*dict.fromkeys(self._slight_steps)][:_MOST_LISTED])
+        advice = [each.if_rounding for each in self.observer.descriptions if each.if_rounding]
+        return " ".join([f"No step between the endpoints is more than rounding: {steps}.", *advice])
 
     def _effort(self) -> Effort:
         descriptions, repeat = self.observer.descriptions, self.question.repeat
@@ -165,8 +186,13 @@ class RangeSearch:
                 is_past = {name: its == is_fix for name, its in is_good.items()}
                 parents = self.history(tip).parents
                 cause = find_culprit(sides[tip][behaviours], parents, verdicts, is_past, tip)
-            for boundary in (each for side in sides.values() for each in side[behaviours]):
-                found.append(Found(symptom, boundary, boundary == cause, is_fix))
+            for tip, side in sides.items():
+                for boundary in side[behaviours]:
+                    is_cause = boundary == cause
+                    if cause and symptom.aspect.each_step_counts:
+                        later = descendants(self.history(tip).parents, boundary.after)
+                        is_cause |= behaviours.lasts(boundary, later)
+                    found.append(Found(symptom, boundary, is_cause, is_fix))
         self.keep(search)
         self.confirm(found)
         return found
@@ -175,6 +201,7 @@ class RangeSearch:
         distinct = {tuple(it.verdicts.items()): it.verdicts for it in search.behaviours}
         self.findings += distinct.values()
         self.path = search.path
+        self._slight_steps += [words for it in search.behaviours for words in it.slight_steps]
         self.notes += changes.skipped_for_failing(self.path)
 
     def confirm(self, found: Sequence[Found]) -> None:
@@ -286,7 +313,7 @@ class RangeSearch:
             path=self.path,
             order=self.order if len(self.path) > 2 else [],
             effects=changes.effects(runs, self.judgement) if runs else [],
-            notes=self.notes + self.coverage.gaps,
+            notes=self.notes + set_aside(sampler, self.judgement.set_aside) + self.coverage.gaps,
         )
 
     def without_answer(self, reason: Reason) -> Bisection:

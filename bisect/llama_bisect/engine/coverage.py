@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from llama_bisect.engine.observer import Observer
-from llama_bisect.engine.sampler import Sampler
+from llama_bisect.engine.sampler import Sampler, Symptom
 from llama_bisect.observations import NOT_RUN
 from llama_bisect.quoting import listed, short
 
@@ -41,6 +41,12 @@ class Coverage:
     def scope(self) -> str:
         cases = self._sampler.cases
         return scope(self._sampler.observer, (cases[at].workload for at in self.watched))
+
+
+def set_aside(sampler: Sampler, symptoms: Iterable[Symptom]) -> list[str]:
+    """A note, if there are any."""
+    names = listed([*dict.fromkeys(map(sampler.name_of, symptoms))], _MOST_NAMED)
+    return [f"set aside, since it varies between runs of one build: {names}"] if names else []
 
 
 def scope(observer: Observer, workloads: Iterable[str] = ()) -> str:

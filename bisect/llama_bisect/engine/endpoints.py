@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from llama_bisect.aspects import BLIND, FAILURE, Number, Weight
+from llama_bisect.aspects import BLIND, CAVEAT, FAILURE, Number, Weight
 from llama_bisect.engine.coverage import Coverage, scope
 from llama_bisect.engine.judging import Judgement, Verdict
 from llama_bisect.engine.measuring import PairedRuns
@@ -48,6 +48,16 @@ def cannot_be_tested(sampler: Sampler, name: str, role: str) -> Reason | None:
         return None
     message = f"The {role} {short(name)} cannot be tested: {results[0].detail}"
     return Reason(Status.UNTESTABLE, message)
+
+
+def shows_nothing(sampler: Sampler, one: str, other: str) -> Reason | None:
+    """For two sides that agree, why that is no all-clear, if it is not."""
+    sides = [sampler.typical(name, 0) for name in (other, one)]
+    if why := sides[0].get(BLIND):
+        return Reason(Status.UNTESTABLE, f"The two sides agree, but that shows nothing: {why}.")
+    if len(sampler.cases) == 1 and all(seen.was_tried and not seen.ok for seen in sides):
+        return Reason(Status.UNTESTABLE, f"Both sides fail alike ({sides[0].summary}).")
+    return None
 
 
 def varies(sampler: Sampler, symptom: Symptom) -> Reason:
@@ -138,8 +148,8 @@ class Endpoints:
             return objection
         measured, unknown = self.judgement.measured, self.judgement.that_are(Verdict.UNKNOWN)
         numbers = [runs for runs in measured.values() if not runs.quantity.is_rate and runs.values]
-        if not unknown and (why := self.sampler.typical(self.bad, 0).get(BLIND)):
-            return Reason(Status.UNTESTABLE, f"The endpoints agree, but that shows nothing: {why}.")
+        if not unknown and (reason := shows_nothing(self.sampler, self.good, self.bad)):
+            return reason
         if numbers and not self._unsettled_failure():
             return self._same_number(max(numbers, key=lambda runs: abs(runs.size)))
         if unknown and (runs := measured.get(unknown[0])) and runs.values:
@@ -187,6 +197,8 @@ class Endpoints:
                 message = f"The endpoints differ only by rounding: {apart}."
                 return Reason(Status.ROUNDING, message, case, notes)
         message = f"Both endpoints behave the same on {self.sampler.first[self.good].level} builds."
+        usual, caveat = (seen.get(CAVEAT) for seen in self._sides(shown))
+        message += f" {caveat}" if caveat and caveat != usual else ""
         return Reason(Status.NO_CHANGE, message, shown, notes)
 
 

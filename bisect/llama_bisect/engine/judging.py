@@ -7,10 +7,10 @@ needs few. A number, or an aspect that was seen to vary, is judged on pairs of r
 import enum
 import logging
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from llama_bisect.aspects import Number, Weight
+from llama_bisect.aspects import FAILURE, Number, Weight
 from llama_bisect.engine.measuring import PairedRuns, Quantity, quantity_for
 from llama_bisect.engine.sampler import Pair, Sampler, Symptom
 from llama_bisect.quoting import short
@@ -59,6 +59,8 @@ class Judgement:
     verdicts: dict[Symptom, Verdict] = field(default_factory=dict)
     """For each symptom in which the two sides can be compared."""
     measured: dict[Symptom, PairedRuns] = field(default_factory=dict)
+    set_aside: list[Symptom] = field(default_factory=list)
+    """These have no verdict, since they vary by themselves, as a timing does."""
 
     def weight(self, symptom: Symptom) -> Weight:
         return self.measured[symptom].weight if symptom in self.measured else symptom.aspect.weight
@@ -93,16 +95,18 @@ def judge(
         judgement = Judgement()
         for symptom in [quantity.symptom] if quantity else _shared(sampler, old, new, cases):
             is_noisy = isinstance(symptom.aspect, Number) or symptom in sampler.varying
+            is_noisy &= not (symptom.aspect.may_vary and symptom.aspect.weight == Weight.FORM)
             if is_noisy and effort.most_pairs and symptom not in quantities:
                 quantities[symptom] = quantity_for(sampler, symptom, old, new)
             if its := quantities.get(symptom):
                 doubt = effort.allowed_doubt / len(quantities)
                 judgement.measured[symptom] = PairedRuns(old, new, its, pairs, doubt)
             judgement.verdicts[symptom] = _verdict(sampler, old, new, symptom, judgement)
+        _set_aside(sampler, old, judgement)
 
         if not effort.most_pairs and Verdict.UNKNOWN in judgement.verdicts.values():
             return judgement
-        if _wants_pairs(judgement.measured.values(), effort, clock() - start):
+        if _wants_pairs(judgement, effort, clock() - start):
             if not pairs or clock() - told > _SECONDS_BETWEEN_NEWS:
                 logger.info("Running %s and %s in turns (%d)", short(old), short(new), len(pairs))
                 told = clock()
@@ -135,14 +139,33 @@ def _verdict(sampler: Sampler, old: str, new: str, symptom: Symptom, so_far: Jud
     return Verdict.SAME if one.agrees(other, symptom.aspect) else Verdict.DIFFERENT
 
 
-def _wants_pairs(measured: Collection[PairedRuns], effort: Effort, seconds: float) -> bool:
+def _set_aside(sampler: Sampler, old: str, judgement: Judgement) -> None:
+    """Unless that would leave nothing of the answer to compare."""
+    varying = [
+        symptom
+        for symptom in judgement.that_are(Verdict.UNKNOWN)
+        if symptom.aspect.may_vary
+        and (old in sampler.varying.get(symptom, ()) or symptom.aspect.weight == Weight.FORM)
+    ]
+    rest = (it for it in judgement.verdicts if it not in varying and it.aspect != FAILURE)
+    is_only_form = all(it.aspect.weight == Weight.FORM for it in varying)
+    if is_only_form or any(sampler.typical(old, it.case).get(it.aspect) for it in rest):
+        judgement.set_aside = varying
+        for symptom in varying:
+            del judgement.verdicts[symptom]
+
+
+def _wants_pairs(judgement: Judgement, effort: Effort, seconds: float) -> bool:
+    measured = judgement.measured.values()
     sure = [runs for runs in measured if runs.is_established]
     heaviest = min((runs.weight for runs in sure), default=math.inf)
+    steady = min(map(judgement.weight, judgement.that_are(Verdict.DIFFERENT)), default=math.inf)
     is_vague = any(runs.width > abs(runs.size) for runs in sure if runs.weight == heaviest)
     unknown = [
         runs
         for runs in measured
         if runs.quantity.symptom.aspect.weight < heaviest
+        and not (runs.quantity.symptom.aspect.may_vary and runs.weight > steady)
         and not (runs.is_established or runs.is_within(effort.negligible))
     ]
     if not unknown and not (is_vague and seconds <= _SECONDS_FOR_PRECISION):
@@ -162,7 +185,8 @@ def _repeat(
 ) -> bool:
     """Take one more sample of whatever has too few. False if nothing has."""
     cases = sorted({symptom.case for symptom in judgement.verdicts})
-    wanted = dict.fromkeys((old, new), effort.runs)
+    may_be_a_timing = any(it.aspect.may_vary for it in judgement.that_are(Verdict.DIFFERENT))
+    wanted = dict.fromkeys((old, new), max(effort.runs, 2 * may_be_a_timing))
     differing = [
         symptom
         for symptom in judgement.that_are(Verdict.DIFFERENT)
@@ -172,7 +196,7 @@ def _repeat(
     if not differing and seconds < effort.seconds_for_same:
         # A good side that fails may have been unlucky, and a bad side that works, lucky.
         suspect = old if all(sampler.typical(old, case).failure for case in cases) else new
-        wanted[suspect] = max(effort.runs, effort.runs_for_same)
+        wanted[suspect] = max(wanted[suspect], effort.runs_for_same)
     lacking = {
         name: [case for case in cases if sampler.runs(name, case) < runs]
         for name, runs in wanted.items()

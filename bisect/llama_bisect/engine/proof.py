@@ -98,7 +98,9 @@ def answer(
         wrong = short(guesses[-1].culprit.candidates[-1].id)
         result.notes.append(f"lean builds pointed to {wrong}, which full builds did not bear out")
     if binaries and guesses and result.status in (Status.NO_CHANGE, Status.ROUNDING):
-        return _only_in_binaries(real, binaries, guesses[0], result)
+        result = _only_in_binaries(real, binaries, guesses[0], result)
+    prefaces = [each.preface for each in real.descriptions if each.preface]
+    result.message = " ".join([*prefaces, result.message])
     return result
 
 

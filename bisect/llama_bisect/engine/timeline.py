@@ -9,10 +9,10 @@ from llama_bisect.engine import changes
 from llama_bisect.engine.behaviours import Behaviours
 from llama_bisect.engine.bisection import RangeSearch
 from llama_bisect.engine.coverage import Coverage
-from llama_bisect.engine.endpoints import Reason, is_right, varies
+from llama_bisect.engine.endpoints import Reason, is_right, shows_nothing, varies
 from llama_bisect.engine.explain import smallest_input
 from llama_bisect.engine.guides import Priors
-from llama_bisect.engine.judging import Effort, judge
+from llama_bisect.engine.judging import Effort, Verdict, judge
 from llama_bisect.engine.noisy import Found
 from llama_bisect.engine.sampler import Symptom
 from llama_bisect.engine.search import Search
@@ -40,6 +40,10 @@ class Timeline(RangeSearch):
             return Reason(Status.UNTESTABLE, message)
         effort = Effort(runs=0 if self.is_a_guide else 1, most_pairs=0)
         self.judgement = judge(sampler, old, new, cases, effort)
+        if unknown := self.judgement.that_are(Verdict.UNKNOWN):
+            return varies(sampler, unknown[0])
+        varying = set(sampler.varying)
+        self.judgement.set_aside = list(sampler.varying)
         behaviours = Behaviours(sampler, self._symptoms(), self.ends, every_crash_counts=True)
         search = Search([behaviours], self.cheaper, self.so_far)
         line = main_line(self.history(new).parents, old, new)
@@ -55,8 +59,12 @@ class Timeline(RangeSearch):
         )
         self.keep(search)
         self.confirm(found)
-        if sampler.varying:
-            return varies(sampler, next(iter(sampler.varying)))
+        if unsteady := [it for it in sampler.varying if not it.aspect.may_vary]:
+            return varies(sampler, unsteady[0])
+        if sampler.varying.keys() > varying:
+            return None
+        if not found and (reason := shows_nothing(sampler, old, new)):
+            return reason
         return self._list(found, line, behaviours)
 
     @property
@@ -75,6 +83,7 @@ class Timeline(RangeSearch):
             for case, (one, other) in enumerate(zip(*sides, strict=True))
             for aspect in dict.fromkeys([*one.aspects, *other.aspects])
             if aspect in old and aspect in new and case in watched
+            if Symptom(case, aspect) not in self.judgement.set_aside
         ]
 
     def _required(self, line: Sequence[str], behaviours: Behaviours) -> list[str]:
@@ -135,6 +144,9 @@ class Timeline(RangeSearch):
         if described:
             result.status = Status.FOUND if all(it.proven for it in described) else Status.RANGE
             result.message = f"{counted(len(described), 'change')} of behaviour."
+            result.notes += [f"taken for rounding: {words}" for words in seen.slight_steps]
+        elif seen.slight_steps:
+            result.status, result.message = Status.ROUNDING, self.only_rounding
         else:
             result.notes.append(self.coverage.scope)
             for case, aspect in self.judgement.verdicts:

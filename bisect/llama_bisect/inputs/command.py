@@ -4,14 +4,16 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
+from llama_bisect.inputs.pasted_line import programs_in_script, scripts_in, with_own_programs
 from llama_build import InputError, upstream
 
 
 @dataclass(frozen=True)
 class Command:
     line: str
-    """Run in the current directory by `sh`, or on Windows by the user's shell."""
+    """Run by `sh`, or on Windows by the user's shell. It can be empty if there is a server."""
     match: str | None = None
     """Compare only what this regular expression finds in the output."""
     exit_code: bool = False
@@ -21,7 +23,9 @@ class Command:
     crashes: bool = False
     """Like `exit_code`, but a crash is a verdict too."""
     serve: str | None = None
-    """A server's command line. Each run of `line` gets a new one, at `$LLAMA_BISECT_URL`."""
+    """A server's command line. Each run of `line` gets a new one."""
+    as_written: bool = False
+    """Swap no program and change no flag, and count it as a failure if a program refuses one."""
 
     def __post_init__(self) -> None:
         if self.exit_code and self.crashes:
@@ -34,9 +38,13 @@ class Command:
         except re.error as error:
             raise InputError(f"--match is not a regular expression: {error}") from error
 
-    @property
+    @cached_property
     def programs(self) -> list[str]:
-        return sorted({*upstream.programs_in(self.lines), *self.targets})
+        """Those that the lines name, or the scripts that they run."""
+        names = upstream.programs_in(with_own_programs(self.lines)).union(self.targets)
+        for script in scripts_in(self.lines).items():
+            names.update(map(upstream.file_stem, programs_in_script(*script)))
+        return sorted(names)
 
     @property
     def lines(self) -> str:

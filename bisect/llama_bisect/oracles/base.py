@@ -33,6 +33,9 @@ class Description:
     unwatched: Sequence[str]
     advice: str = ""
     """The one thing to try next if the endpoints agree."""
+    preface: str = ""
+    """What the user must hear before any answer."""
+    if_rounding: str = ""
     if_unstable: str = ""
     likely: Sequence[re.Pattern[str]] = ()
     related: Sequence[re.Pattern[str]] = ()
@@ -64,7 +67,7 @@ class Oracle(ABC):
     """Thousands can be tried, to shrink an input."""
 
     def __init__(
-        self, resources: Resources, ends: Sequence[str] = (), metric: Metric | None = None
+        self, resources: Resources, ends: Sequence[Job] = (), metric: Metric | None = None
     ) -> None:
         self.resources, self.settings = resources, resources.settings
         self.ends, self.metric = ends, metric
@@ -107,10 +110,13 @@ def watched(settings: Settings) -> dict[str, type[Oracle]]:
         if settings.model or settings.convert or settings.reference or settings.overrides:
             raise InputError("--exec takes no model, reference or override: put those in it")
         names = ["command"]
+    if settings.serve and "template" not in names:
+        raise InputError("the setting serve goes with --watch template; Command has its own")
     kinds = {name: pkgutil.resolve_name(ORACLES[name]) for name in names}
     is_for_outputs = settings.params or settings.workloads or settings.tolerance is not None
     if is_for_outputs and not any(kind.needs_weights for kind in kinds.values()):
-        raise InputError("--param, --workload and --tolerance go with --watch output")
+        hint = "; give a server's flags to --serve" * ("template" in names)
+        raise InputError(f"--param, --workload and --tolerance go with --watch output{hint}")
     if is_random(settings.model) and not all(kind.needs_weights for kind in kinds.values()):
         raise InputError("a random model goes with --watch output alone")
     if unknown := [name for name in settings.workloads if name not in WORKLOADS]:

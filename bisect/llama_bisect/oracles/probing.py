@@ -4,6 +4,7 @@ import contextlib
 import os
 import pickle
 import platform
+import re
 import sys
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -26,6 +27,7 @@ from llama_build.system.limits import memory_limits
 from llama_build.system.signals import OUR_FAULT, TIMED_OUT, ending
 
 _SHELLS_OWN = ("_", "OLDPWD", "PWD", "SHLVL")
+_LAST_LINES = 8
 _THIS_PROCESS = uuid.uuid4().hex
 
 Record = tuple[Any, ...]
@@ -114,9 +116,15 @@ def failure(record: Record) -> Observation:
     require_nothing_left_out(output)
     if status == TIMED_OUT:
         return Observation(Outcome.TIMEOUT)
-    lines = [line.strip() for line in output.splitlines() if line.strip()] or [""]
-    telling = [line for line in lines if "what():" in line or "ASSERT" in line or "fatal" in line]
-    return Observation(Outcome.CRASH, signal=ending(status), detail=(telling or lines)[-1][:300])
+    return Observation(Outcome.CRASH, signal=ending(status), detail=last_words(output))
+
+
+def last_words(log: str) -> str:
+    """The line that tells best why a program ended."""
+    lines = [line.strip() for line in log.splitlines() if line.strip()] or [""]
+    telling = [line for line in lines if re.search(r"what\(\):|ASSERT|fatal|\.c(pp)?:\d+: ", line)]
+    errors = [line for line in lines[-_LAST_LINES:] if re.search(r"\b(error|failed)\b", line)]
+    return (telling[-1] if telling else errors[0] if errors else lines[-1])[:300]
 
 
 def run_child(

@@ -28,6 +28,8 @@ class Code:
     language: str = ""
     exact: bool = False
     """A published report must not rewrite a prompt or source code, however private it looks."""
+    brief: str | None = None
+    """What a terminal shows in place of the text."""
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from llama_bisect.reports.align import Row, Token
 from llama_bisect.reports.document import Block, Code, Facts, Heading, Paragraph, Table, Tokens
 
 _MOST_ROWS, _MOST_TOKENS = 200, 50
+_LONGEST_CODE = 50_000  # a GitHub issue holds 65,536 characters
 _OUR_LINK = re.compile(r"https://github\.com/[\w./-]+")
 
 
@@ -71,7 +72,8 @@ def _block(block: Block) -> str:
                 f"- {_plain(k)}: {v if _OUR_LINK.fullmatch(v) else _span(v)}" for k, v in items
             )
         case Code(text, language):
-            body = "\n".join(map(printable, text.split("\n")))
+            body = "\n".join(map(printable, text[:_LONGEST_CODE].split("\n")))
+            body += "\n… and more; an HTML report has it all" * (len(text) > _LONGEST_CODE)
             return f"{_fence(body, 3)}{language}\n{body}\n{_fence(body, 3)}"
         case Table(header, rows, literal):
             return _table(header, (_text_row(row, literal) for row in rows))

@@ -37,7 +37,7 @@ def _cell(tokens: tuple[Token, ...]) -> Text:
 
 def _tokens(block: document.Tokens) -> Table:
     table = _table(["", *block.names])
-    for row in block.rows.excerpt(_MOST_ROWS if len(block.names) > 1 else 10 * _MOST_ROWS):
+    for row in block.rows.excerpt(_MOST_ROWS):
         if isinstance(row, int):
             table.add_row("", Text(f"       … {row} more rows", "dim"))
         else:
@@ -79,9 +79,11 @@ def show(blocks: Iterable[document.Block], console: Console) -> None:
                 width = max((len(printable(name)) for name, _ in items), default=0)
                 for name, value in items:
                     line((f"  {printable(name):<{width}}  ", "dim"), printable(value))
-            case document.Code(code, language):
+            case document.Code(brief=""):
+                pass
+            case document.Code(code, language, brief=brief):
                 styles = _DIFF_STYLES if language == "diff" else {}
-                for text in code.split("\n"):
+                for text in (brief or code).split("\n"):
                     line("  ", (printable(text), styles.get(text[:1], "")))
             case document.Table(header, rows):
                 table = _table(header)

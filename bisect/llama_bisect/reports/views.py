@@ -1,20 +1,21 @@
 """Show one case as several sides saw it. The view follows from the aspects that they have."""
 
-import difflib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import zip_longest
 
 import llama_bisect.aspects as aspects
-from llama_bisect.aspects import DECODED, EXIT_STATUS, FAILURE, IDS, OUTPUT, PROMPT, SERVER_LOG
+from llama_bisect.aspects import DECODED, EXIT_STATUS, FAILURE, IDS, PROMPT
 from llama_bisect.inputs.cases import Case, Kind
 from llama_bisect.observations import Observation
 from llama_bisect.oracles.output.logits import LOGITS, Candidate, Inference
 from llama_bisect.oracles.output.operations.findings import Operations, short_number
 from llama_bisect.oracles.output.workloads import WORKLOADS
 from llama_bisect.oracles.tokens import facts as vocabulary
-from llama_bisect.quoting import counted, printable, quoted, visible
+from llama_bisect.quoting import counted, quoted, visible
 from llama_bisect.reports.align import Alignment
+from llama_bisect.reports.commands import command_runs, server_logs
+from llama_bisect.reports.diffs import excerpt, text_diff
 from llama_bisect.reports.document import Block, Code, Facts, Heading, Paragraph, Table, Tokens
 from llama_bisect.results import Change, Column, Example
 
@@ -24,8 +25,7 @@ Inferences = Sequence[tuple[str, Inference]]
 
 _MOST_CASES, _MOST_IDS, _MOST_FINDINGS = 20, 100, 5
 _MOST_ROWS = 200  # a GitHub issue holds 65,536 characters
-_LINES_OF_A_DIFF, _LINES_OF_A_LOG, _LINES_OF_A_SAMPLE = 120, 15, 12
-_LONGEST_LINE, _LONGEST_GENERATION = 400, 600
+_LINES_OF_A_LOG, _LINES_OF_A_SAMPLE, _LONGEST_GENERATION = 15, 12, 600
 
 
 def _summary(seen: Observation) -> str:
@@ -147,37 +147,6 @@ def _outputs(case: Case, sides: Sides) -> Iterator[Block]:
         yield from _aligned(case, tokenized)
 
 
-def text_diff(before: tuple[str, bytes], after: tuple[str, bytes]) -> Iterator[Code]:
-    """Compare two named texts line by line, and yield nothing if they are equal."""
-    (old_name, old_text), (new_name, new_text) = before, after
-    old, new = _lines(old_text), _lines(new_text)
-    same = aspects.shared_start(old, new)
-    window = slice(max(0, same - 2), same + 10 * _LINES_OF_A_DIFF)  # difflib is quadratic
-    diff = difflib.unified_diff(old[window], new[window], old_name, new_name, n=2, lineterm="")
-    lines = ["…" if line.startswith("@@") else line for line in diff]
-    del lines[2:3]  # only a gap between two hunks is marked
-    if lines:
-        yield _excerpt(lines, _LINES_OF_A_DIFF, "diff", old[window.stop :] != new[window.stop :])
-
-
-def _lines(text: bytes) -> list[str]:
-    return [printable(line) for line in text.decode(errors="surrogateescape").split("\n")]
-
-
-def _excerpt(lines: list[str], most: int, language: str = "", goes_on: bool = False) -> Code:
-    shown = [line[:_LONGEST_LINE] + ("…" if line[_LONGEST_LINE:] else "") for line in lines[:most]]
-    if goes_on or len(lines) > most:
-        shown.append("… and more; --json has it all")
-    return Code("\n".join(shown), language)
-
-
-def _server_logs(sides: Sides) -> Iterator[Block]:
-    for name, seen in sides:
-        if log := seen.get(SERVER_LOG):
-            yield Paragraph(f"The end of the server's log, {name}:")
-            yield Code(log)
-
-
 def _prompts(case: Case, sides: Sides) -> Iterator[Block]:
     named = [(name, seen.values[PROMPT]) for name, seen in sides if PROMPT in seen.values]
     differing = list({prompt: (name, prompt) for name, prompt in reversed(named)}.values())
@@ -189,23 +158,8 @@ def _prompts(case: Case, sides: Sides) -> Iterator[Block]:
     for other in others:
         yield from (replace(diff, exact=True) for diff in text_diff(first, other))
     if first[1] and not others:
-        yield Code(first[1].decode(), exact=True)
-    yield from _server_logs(sides)
-
-
-def _endings(sides: Sides) -> Iterator[Block]:
-    facts = []
-    for name, seen in sides:
-        has_last_words = seen.ok and seen.failure and seen.detail
-        facts.append((name, f"{seen.summary} {seen.detail}" if has_last_words else seen.summary))
-    yield Facts(facts)
-    if len(sides) == 2 and all(seen.ok for _, seen in sides):
-        old, new = ((name, seen.get(OUTPUT) or b"") for name, seen in sides)
-        yield from text_diff(old, new)
-        if old[1] and old[1] == new[1]:  # it may show a mistake in the command
-            yield Paragraph("Both print:")
-            yield _excerpt(_lines(old[1].rstrip()), _LINES_OF_A_SAMPLE)
-    yield from _server_logs(sides)
+        yield excerpt(first[1], exact=True)
+    yield from server_logs(sides)
 
 
 def show(case: Case, sides: Sides) -> Iterator[Block]:
@@ -214,11 +168,13 @@ def show(case: Case, sides: Sides) -> Iterator[Block]:
         return _vocabularies(sides)
     if case.workload or LOGITS in keys:
         return _outputs(case, sides)
+    if EXIT_STATUS in keys:
+        return command_runs(sides)
     if case.kind == Kind.CHAT or PROMPT in keys:
         return _prompts(case, sides)
     if IDS in keys or case.text:
         return _aligned(case, sides)
-    return _endings(sides) if EXIT_STATUS in keys else _plainly(sides)
+    return _plainly(sides)
 
 
 def _plainly(sides: Sides) -> Iterator[Block]:
@@ -227,7 +183,7 @@ def _plainly(sides: Sides) -> Iterator[Block]:
     for name, seen in sides:
         facts += [(f"{name}: {it.name}", str(seen.get(it))) for it in seen.aspects if it != FAILURE]
     yield Facts(facts)
-    yield from _server_logs(sides)
+    yield from server_logs(sides)
 
 
 def before_and_after(example: Example) -> Sides:

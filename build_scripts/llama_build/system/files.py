@@ -2,6 +2,7 @@
 
 import os
 import platform
+import shlex
 import sys
 import sysconfig
 from collections.abc import Sequence
@@ -60,3 +61,14 @@ def write_alias(folder: Path, name: str, program: Path) -> None:
         (folder / name).symlink_to(program)
     else:  # a copy would miss the plug-ins beside the program
         (folder / f"{name}.cmd").write_text(f"@{program.name} %*\n", encoding="utf-8")
+
+
+def write_trap(folder: Path, name: str, report: Path) -> None:
+    """Make `name` a program that only writes its name into `report`, and fails."""
+    if sys.platform == "win32":
+        script = f'@echo {name} >> "{report}"\n@exit /b 9009\n'
+        (folder / f"{name}.cmd").write_text(script, encoding="utf-8")
+    else:
+        script = f"#!/bin/sh\necho {name} >> {shlex.quote(str(report))}\nexit 127\n"
+        (folder / name).write_bytes(os.fsencode(script))
+        (folder / name).chmod(0o755)

@@ -103,6 +103,8 @@ class Shell:
     """Whether `command` gets a word to a program unchanged."""
     not_found: Sequence[int]
     """The statuses that say that a program could not be started."""
+    setting: Callable[[str, str], str] | None = None
+    """What sets a variable in front of a command, where `NAME=VALUE` does not."""
 
 
 def _sh(program: str) -> Shell:
@@ -119,7 +121,10 @@ def _cmd(program: str) -> Shell:
     def can_pass(word: str) -> bool:  # a percent sign is read otherwise in a batch file
         return word.isprintable() and "%" not in word
 
-    return Shell("bat", running, cmd_command, can_pass, (9009,))
+    def setting(name: str, value: str) -> str:
+        return f'set "{name}={value}" &&'
+
+    return Shell("bat", running, cmd_command, can_pass, (9009,), setting)
 
 
 def _powershell(program: str) -> Shell:
@@ -131,7 +136,11 @@ def _powershell(program: str) -> Shell:
     def can_pass(word: str) -> bool:  # before 7.3 it mangles these on their way to a program
         return word.isprintable() and not re.search(r'"|\\\Z|\A\Z', word)
 
-    return Shell("powershell", running, powershell_command, can_pass, ())
+    def setting(name: str, value: str) -> str:
+        quoted = value.replace("'", "''")
+        return f"$env:{name} = '{quoted}';"
+
+    return Shell("powershell", running, powershell_command, can_pass, (), setting)
 
 
 @cache

@@ -1,29 +1,41 @@
 """Say how a command ended, and whose fault a failure is."""
 
-import os
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from llama_bisect.aspects import BLIND, EXIT_STATUS, FAILURE, OUTPUT, SERVER_LOG, Key
+from llama_bisect.aspects import BLIND, EXIT_STATUS, FAILURE, SERVER_LOG, Key
 from llama_bisect.inputs.command import Command
 from llama_bisect.inputs.metric import Metric
 from llama_bisect.observations import Observation, Outcome
-from llama_bisect.oracles.command.replies import first_error, without_passing_fields
-from llama_bisect.oracles.probing import measured
+from llama_bisect.oracles.command.parts import Part, Said
+from llama_bisect.oracles.command.replies import first_error, split_replies
+from llama_bisect.oracles.probing import last_words, measured
 from llama_build import Build, HostError, Level
 from llama_build.backends import BACKENDS, used_a_device
 from llama_build.errors import DISK_TROUBLE, OUT_OF_MEMORY, blame_limits, blame_loader, blame_signal
 from llama_build.process import Finished
 from llama_build.system import signals
-from llama_build.system.shells import users_shell
 
-if TYPE_CHECKING:  # it loads an HTTP client, for which other commands must not wait
+if TYPE_CHECKING:  # they load HTTP libraries, for which other commands must not wait
+    from llama_bisect.oracles.command.relay import Exchange
     from llama_bisect.oracles.command.server import Server
 
 _SKIP = 125
-_LOG_LINES = 15
+_STATUS = Part("HTTP status")
+_LOG_LINES, _LONGEST_END = 15, 8000
 _NAMES_THE_MODEL = re.compile(r".*failed to load model '.*")
+_COMPLAINT = re.compile(
+    r"^(error: (invalid|unknown) (argument|parameter)|error while handling (argument|environment)"
+    r"|Error: unknown option).*",
+    re.MULTILINE,
+)
+_USAGE = re.compile(r"\A\s*(example )?usage:\s+\S*llama-")
+_DIED = {  # what a shell prints for a program whose status a pipe or a later command hides
+    re.compile(r"^(.*: +\d+ +)?Aborted\b", re.MULTILINE): "SIGABRT",
+    re.compile(r"^(.*: +\d+ +)?Segmentation fault\b", re.MULTILINE): "SIGSEGV",
+}
 _PORT_TAKEN = re.compile(r"couldn't bind|Address already in use")
 _NO_LAYERS = re.compile(r"(-ngl|gpu-layers)[ =]+0\b")  # a device then still takes large batches
 _ENOUGH_MEMORY = 4 << 30  # under a lower limit, no failure is believed
@@ -33,7 +45,17 @@ def _last_lines(log: str) -> list[str]:
     return [line[:300] for line in log.strip().splitlines()[-_LOG_LINES:]]
 
 
-def server_failure(server: "Server") -> Observation:
+def _refusal(output: str, errors: str) -> Observation | None:
+    """A program that does not take its arguments has not been tested."""
+    complaint = _COMPLAINT.search(errors) or _COMPLAINT.search(output)
+    if not complaint and not _USAGE.match(output):
+        return None
+    words = complaint[0] if complaint else errors.rpartition("\n")[2] or "it prints its usage"
+    detail = f"it refuses the line ({words[:300]}); if that is the fault, add --as-written"
+    return Observation(Outcome.UNSUPPORTED, detail=detail)
+
+
+def server_failure(server: "Server", as_written: bool = False) -> Observation:
     lines = _last_lines(server.log) or [""]
     log = "\n".join(lines)
     if not server.has_ended():
@@ -43,17 +65,26 @@ def server_failure(server: "Server") -> Observation:
     _blame_machine(status, log)
     if _PORT_TAKEN.search(log):
         raise HostError(f"the server could not listen at {server.url}: run the command again")
-    detail = f"the server died: {lines[-1]}".removesuffix(": ")
+    if refusal := status > 0 and not as_written and _refusal("", server.log):
+        return refusal
+    detail = f"the server died: {last_words(server.log[-_LONGEST_END:])}".removesuffix(": ")
     return Observation(Outcome.CRASH, {SERVER_LOG: log}, signals.ending(status), detail)
 
 
-def judge(
-    command: Command, build: Build, done: Finished, metric: Metric | None, server_log: str = ""
+def ending_of(
+    command: Command,
+    build: Build,
+    done: Finished,
+    metric: Metric | None,
+    server_log: str = "",
+    exchanges: Sequence["Exchange"] = (),
 ) -> Observation:
     if done.timed_out:
         return Observation(Outcome.TIMEOUT)
     _require_backend(command, build, server_log + done.log)
-    seen = _observation(command, build, done, is_timed=bool(metric))
+    seen = _status(command, done)
+    if command.serve and seen.ok and not seen.failure:  # curl exits with 0 all the same
+        seen = _with_the_servers_errors(command, seen, exchanges)
     if not metric or not seen.ok or seen.failure:  # a run that failed is no timing
         return seen
     numbers = measured(metric, done.seconds, done.peak_bytes, server_log + done.log)
@@ -86,10 +117,10 @@ def _blame_machine(status: int, errors: str) -> None:
     blame_limits("the command", float("inf") if may_be_memory else _ENOUGH_MEMORY)
 
 
-def _observation(command: Command, build: Build, done: Finished, is_timed: bool) -> Observation:
-    errors = done.errors[-2000:].decode(errors="backslashreplace").strip()
-    detail = errors.rpartition("\n")[2]
-    status = signals.from_shell(done.status)
+def _status(command: Command, done: Finished) -> Observation:
+    errors = done.errors[-_LONGEST_END:].decode(errors="backslashreplace").strip()
+    output = done.output[:_LONGEST_END].decode(errors="backslashreplace")
+    detail, status = last_words(errors), signals.from_shell(done.status)
     if status:
         _blame_machine(status, errors)
     if command.exit_code and not 0 <= status < 128:
@@ -99,29 +130,40 @@ def _observation(command: Command, build: Build, done: Finished, is_timed: bool)
         )
     if status < 0:
         return Observation(Outcome.CRASH, signal=signals.ending(status), detail=detail)
-    if status and (refusal := _NAMES_THE_MODEL.search(errors)):
-        detail = refusal[0]  # upstream's last line tells only of what followed from it
+    may_refuse = command.programs and not command.as_written
+    if may_refuse and (refusal := _refusal(output if status else "", errors)):
+        return refusal
+    for said, signal in () if command.exit_code else _DIED.items():
+        if said.search(errors):
+            return Observation(Outcome.CRASH, signal=signal, detail=detail)
     if command.ignores_output and status == _SKIP:
         return Observation(Outcome.UNTESTABLE, detail=f"the command exited with {_SKIP}")
     summary = f"exit status {status}"
     values: dict[Key[Any], Any] = {EXIT_STATUS: status}
     if status:  # for git, 1 is as bad as 2
         values[FAILURE] = "a bad exit status" if command.ignores_output else summary
-    elif command.serve and (error := first_error(done.output)):  # curl exits with 0 all the same
-        values[BLIND] = f"the server answers both with the error {error}"
-        if not command.ignores_output:
-            summary, detail = "an error from the server", error
-            values[FAILURE] = summary
-    if not (command.ignores_output or is_timed or status in users_shell().not_found):
-        if done.flooded:
-            return Observation(Outcome.ERROR, detail="more than 16 MiB of output")
-        values[OUTPUT] = _compared(command, build, done.output)
-    return Observation(Outcome.OK, values, detail=detail, summary=summary)
+    if model := status and _NAMES_THE_MODEL.search(errors):
+        detail = model[0]  # upstream's last line tells only of what followed from it
+    return Observation(Outcome.OK, values, detail=detail if status else "", summary=summary)
 
 
-def _compared(command: Command, build: Build, output: bytes) -> bytes:
-    output = output.replace(os.fsencode(build.prefix), b"$LLAMA_BISECT_PREFIX")
-    if command.match:
-        found = re.finditer(os.fsencode(command.match), output, re.MULTILINE)
-        return b"".join(b" ".join(match.groups(b"") or [match[0]]) + b"\n" for match in found)
-    return without_passing_fields(output) if command.serve else output
+def _with_the_servers_errors(
+    command: Command, seen: Observation, exchanges: Sequence["Exchange"]
+) -> Observation:
+    """One fault's status and wording change now and then, so a failure is known by its page."""
+    failed = []
+    for exchange in exchanges:
+        error = first_error(split_replies(exchange.reply.decode(errors="backslashreplace"))[0])
+        if exchange.status >= 400 or error:
+            failed.append((exchange.page.partition("?")[0], exchange.status, error))
+    if not failed:
+        return seen
+    (page, status, error), values = failed[0], dict(seen.values)
+    summary = f"an error from {page}, with HTTP status {status}"
+    if len(failed) == len(exchanges):
+        values[BLIND] = f"both answer with {summary} {error}".strip()
+    if command.ignores_output:
+        return replace(seen, values=values)
+    values[FAILURE] = f"an error from {', '.join(sorted({page for page, _, _ in failed}))}"
+    values[_STATUS] = Said(sorted({status for _, status, _ in failed}))
+    return replace(seen, values=values, summary=summary, detail=error)

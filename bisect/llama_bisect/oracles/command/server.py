@@ -3,18 +3,20 @@
 import asyncio
 import contextlib
 import os
-import re
 import socket
 import subprocess
 import threading
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO, Any
 
 import httpx2
 import psutil
 
+from llama_bisect.oracles.command.addresses import at_our_address, variables
+from llama_bisect.oracles.command.relay import HOST
 from llama_build import Host
 from llama_build.process import OUTPUT_LIMIT
 from llama_build.system.children import Child, leaving_nothing
@@ -22,40 +24,14 @@ from llama_build.system.limits import peak_bytes
 from llama_build.system.shells import users_shell
 from llama_build.system.signals import from_popen
 
-_HOST = "127.0.0.1"
-_PROGRAM = re.compile(r"(?<![\w.=:-])(llama-server(\.exe)?[\"']?|llama +server?)(?=\s|$)")
-_VALUE = r"""(?:"[^"]*"|'[^']*'|(?:\$\([^)]*\)|`[^`]*`|[^\s;&|)"'])+)"""
-_GAP = r"(?:[\s=]|[\\^`]\r?\n)+"  # with the continued lines of sh, cmd and PowerShell
-_HOST_OPTION = re.compile(rf"""((?<![\w-])(["']?)--host\2{_GAP}|\bLLAMA_ARG_HOST=){_VALUE}""")
-_PORT_OPTION = re.compile(rf"\s--port{_GAP}{_VALUE}")
 _LONGEST_REPLY = 16 * OUTPUT_LIMIT
 _LOADING = 503
 _SECONDS_TO_ANSWER, _SECONDS_TO_DIE, _SECONDS_BETWEEN_TRIES = 2, 5, 0.05
 
 
-def at_our_address(line: str, port: int) -> str:
-    """A reporter's command has an address of its own, which may be taken, or open to the world."""
-    line = _HOST_OPTION.sub(rf"\g<1>{_HOST}", line)
-    program = _PROGRAM.search(line)
-    if not program or "LLAMA_BISECT_PORT" in line:
-        return line
-    arguments = _PORT_OPTION.sub("", line[program.end() :])
-    host = "" if "--host" in arguments else f" --host {_HOST}"
-    return f"{line[: program.end()]}{host} --port {port}{arguments}"
-
-
 def _free_port() -> int:
-    with socket.create_server((_HOST, 0)) as listener:
+    with socket.create_server((HOST, 0)) as listener:
         return int(listener.getsockname()[1])
-
-
-def _variables(port: int) -> dict[str, str]:
-    unproxied = [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), _HOST]
-    return {
-        "LLAMA_BISECT_URL": f"http://{_HOST}:{port}",
-        "LLAMA_BISECT_PORT": str(port),
-        "no_proxy": ",".join(filter(None, unproxied)),
-    }
 
 
 class _Log(threading.Thread):
@@ -91,12 +67,12 @@ async def _exchange(method: str, url: str, timeout: float, **body: Any) -> httpx
 class Server:
     host: Host
     child: Child
-    variables: dict[str, str]
+    port: int
     _log: _Log
 
     @property
     def url(self) -> str:
-        return self.variables["LLAMA_BISECT_URL"]
+        return f"http://{HOST}:{self.port}"
 
     @property
     def log(self) -> str:
@@ -163,17 +139,18 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(host: Host, line: str, env: Mapping[str, str], here: bool = True) -> Iterator[Server]:
-    """Unless it must run `here`, it gets an empty folder, since ggml loads plug-ins from there."""
+def serving(
+    host: Host, line: str, env: Mapping[str, str], cwd: Path | None = None
+) -> Iterator[Server]:
+    """By default it runs in an empty folder, since ggml loads plug-ins from there."""
     port = _free_port()
-    variables = _variables(port)
-    for_scripts = {"LLAMA_ARG_HOST": _HOST, "LLAMA_ARG_PORT": str(port)}
+    for_scripts = {"LLAMA_ARG_HOST": HOST, "LLAMA_ARG_PORT": str(port)}
     with host.cache.temporary() as scratch:
         shell = users_shell().running(at_our_address(line, port))
         child = host.runner.start(
             leaving_nothing(shell, scratch / "costs"),
-            {**env, **variables, **for_scripts},
-            cwd=None if here else scratch,
+            {**env, **variables(port), **for_scripts},
+            cwd=cwd or scratch,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -181,7 +158,7 @@ def serving(host: Host, line: str, env: Mapping[str, str], here: bool = True) ->
         try:
             pipe, child.stdout = child.stdout, None  # the log's thread closes it
             assert pipe
-            server = Server(host, child, variables, _Log(pipe))
+            server = Server(host, child, port, _Log(pipe))
             yield server
             server.stop()
         finally:

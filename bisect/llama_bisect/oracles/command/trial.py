@@ -2,22 +2,58 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from llama_bisect.inputs.command import Command
 from llama_bisect.inputs.metric import Metric
-from llama_bisect.observations import Observation
-from llama_bisect.oracles.command.endings import judge, server_failure
-from llama_build import Build, Host, HostError, LeftOut
+from llama_bisect.inputs.pasted_line import for_this_shell, refuse_foreign_programs
+from llama_bisect.inputs.shell_line import Call, calls_in, edited
+from llama_bisect.observations import Observation, Outcome
+from llama_bisect.oracles.command import eras
+from llama_bisect.oracles.command.endings import ending_of, server_failure
+from llama_bisect.oracles.command.folder import RunFolder
+from llama_bisect.oracles.command.hangs import HangWatch
+from llama_build import Build, Host, HostError, LeftOut, upstream
 from llama_build.native.lean.link import LEFT_OUT_FILE, require_nothing_left_out
 from llama_build.native.options import SHORTCUTS
 from llama_build.process import Finished
-from llama_build.strays import refuse_stray_plug_ins
 from llama_build.system.children import leaving_nothing
-from llama_build.system.files import write_alias
+from llama_build.system.files import write_alias, write_trap
 from llama_build.system.shells import users_shell
+
+if TYPE_CHECKING:
+    from llama_bisect.oracles.command.relay import Exchange
+
+_SECONDS_FOR_HELP = 60
+_HELP: dict[tuple[Path, ...], eras.Flags] = {}  # a build never changes
+
+
+@dataclass(frozen=True)
+class Ran:
+    ending: Observation
+    """How it ended, and under a metric its numbers."""
+    done: Finished | None = None
+    server_log: bytes = b""
+    exchanges: Sequence["Exchange"] = ()
+    models: Mapping[str, int] = field(default_factory=dict)
+    notes: Sequence[str] = ()
+    used_the_build: bool | None = None
+    """None if that cannot be told."""
+
+
+def flags_of(host: Host, build: Build, program: Path | None, *subcommand: str) -> eras.Flags:
+    if not program:
+        return {}
+    if (key := (program, *map(Path, subcommand))) not in _HELP:
+        with host.cache.temporary() as empty:
+            words, env = [str(program), *subcommand, "--help"], build.environment()
+            done = host.runner.run(words, cwd=empty, env=env, timeout=_SECONDS_FOR_HELP)
+        _HELP[key] = eras.flags_in(done.log)
+    return _HELP[key]
 
 
 @dataclass(frozen=True)
@@ -28,62 +64,122 @@ class Trial:
     revision: str
     aliases: Mapping[str, str]
     """For each program that the command names, today's name of the one that is to run."""
+    chats: bool
+    """Whether the program that runs as `llama-cli` is the chat, which never ends by itself."""
     timeout: float
+    usual_seconds: float | None
+    """Those of a run that worked, unless the user has said what a hang is."""
     metric: Metric | None
 
-    def run(self) -> tuple[Observation, bool | None]:
-        """How it ended, and whether it read any of the build's files, if that can be told."""
-        watch = _ReadWatch(self.build)
+    def run(self) -> Ran:
+        refuse_foreign_programs(self.command.lines)
+        for name, meant in self.aliases.items():
+            if name in upstream.PROGRAMS and not self.build.program(meant):
+                return Ran(Observation(Outcome.UNSUPPORTED, detail=f"it has no {name}"))
+        with self.surroundings() as (env, folder, scratch):
+            lines = [self.command.serve or "", self.command.line]
+            (serve, notes), (line, more) = (self.adjusted(each, folder) for each in lines)
+            watch = _ReadWatch(self.build)
+            with self._watching_for_traps(scratch / "left-out") as variables:
+                ran = self._run(serve, line, env | variables, folder)
+            if (lacking := scratch / "lacking").exists():
+                name = lacking.read_text().split()[0]
+                detail = f"the command runs {name}, which this build lacks: add --target {name}"
+                return Ran(Observation(Outcome.UNSUPPORTED, detail=detail))
+            used = watch.saw_a_read if watch.works else None
+            models = folder.models_written()
+        return replace(ran, models=models, notes=notes + more, used_the_build=used)
+
+    @contextlib.contextmanager
+    def surroundings(self) -> Iterator[tuple[dict[str, str], RunFolder, Path]]:
+        """A run's variables, its files, and a scratch folder."""
         with self.host.cache.temporary() as scratch:
-            self._write_aliases(scratch)
-            env = self.build.environment([scratch]) | {
+            (programs := scratch / "bin").mkdir()
+            for name in upstream.PROGRAMS.union(self.aliases):
+                program = self.build.program(self.aliases.get(name, name))
+                if program and program.stem != name:
+                    write_alias(programs, name, program)
+                elif not program and name in upstream.PROGRAMS and shutil.which(name):
+                    write_trap(programs, name, scratch / "lacking")
+            folder = RunFolder(scratch, self.host.cache.root)
+            env = self.build.environment([programs]) | {
                 "LLAMA_BISECT_PREFIX": str(self.build.prefix),
                 "LLAMA_BISECT_REVISION": self.revision,
+                "PWD": str(folder.here),
             }
-            if self.build.level in SHORTCUTS:
-                seen = self._run_on_a_shortcut(env, scratch / "left-out")
-            else:
-                seen = self._run(env)
-        return seen, watch.saw_a_read if watch.works else None
+            yield env, folder, scratch
 
-    def _write_aliases(self, folder: Path) -> None:
-        for name, meant in self.aliases.items():
-            program = self.build.program(meant)
-            if program and program.stem != name:
-                write_alias(folder, name, program)
+    def ask(self, call: Call) -> eras.Flags:
+        name, *subcommand = (word.text for word in call.program)
+        program = self.build.program(self.aliases.get(name, name))
+        return flags_of(self.host, self.build, program, *subcommand)
 
-    def _run(self, env: dict[str, str]) -> Observation:
-        refuse_stray_plug_ins()
+    def adjusted(self, line: str, folder: RunFolder) -> tuple[str, list[str]]:
+        """The line as this build is to run it, and notes on what that took."""
+        line, command = for_this_shell(line), self.command
+        compares_text = not (command.ignores_output or self.metric)
+        if compares_text and not command.match:  # the log would be taken for generated text
+            joins = [
+                (operator.start, operator.end, "")
+                for call in calls_in(line)
+                for operator, _ in call.step.redirections
+                if call.name in upstream.GENERATING and not call.step.is_piped
+                if operator.raw == "2>&1" and len(call.step.redirections) == 1
+            ]
+            line = edited(line, joins)
+        line, notes = eras.adjusted(line, self.ask, compares_text, self.chats, command.as_written)
+        return folder.enter(line), notes
+
+    def _run(self, serve: str, line: str, env: dict[str, str], folder: RunFolder) -> Ran:
         self.host.counts["probes"] += 1
-        if not self.command.serve:
-            return judge(self.command, self.build, self._in_a_shell(env), self.metric)
+        if not serve:
+            done = self._in_a_shell(line, env, folder)
+            return Ran(ending_of(self.command, self.build, done, self.metric), done)
 
+        from llama_bisect.oracles.command.addresses import reaching
         from llama_bisect.oracles.command.server import serving
 
-        with serving(self.host, self.command.serve, env) as server:
+        with serving(self.host, serve, env, folder.here) as server:
             if not server.becomes_healthy(self.timeout):
-                return server_failure(server)
-            done = self._in_a_shell(env | server.variables)
+                return Ran(server_failure(server, self.command.as_written))
+            with reaching(server.port, serve, line) as client:
+                done = self._in_a_shell(
+                    client.line, env | client.variables, folder, server.child.pid
+                )
             if server.has_died():
-                return server_failure(server)
+                return Ran(server_failure(server))
             if self.metric:
                 done = replace(done, peak_bytes=server.peak_bytes())
-            return judge(self.command, self.build, done, self.metric, server.log)
+            log, exchanges = server.log, client.exchanges
+        ending = ending_of(self.command, self.build, done, self.metric, log, exchanges)
+        return Ran(ending, done, folder.as_the_users(log.encode()), exchanges)
 
-    def _in_a_shell(self, env: dict[str, str]) -> Finished:
+    def _in_a_shell(
+        self, line: str, env: dict[str, str], folder: RunFolder, *server: int
+    ) -> Finished:
+        stdin = b"/exit\n" if self.chats and "llama-cli" in self.aliases else b""
         with self.host.cache.temporary() as scratch:
             costs = scratch / "costs"
-            shell = leaving_nothing(users_shell().running(self.command.line), costs)
-            done = self.host.runner.run(shell, env=env, timeout=self.timeout)
+            shell = leaving_nothing(users_shell().running(line), costs)
+            watch = HangWatch(self.usual_seconds, server)
+            done = self.host.runner.run(
+                shell, cwd=folder.here, env=env, stdin=stdin, timeout=self.timeout, has_hung=watch
+            )
             if costs.exists() and (words := costs.read_text().split()):
-                return replace(done, seconds=float(words[0]), peak_bytes=int(words[1]))
-            return done
+                done = replace(done, seconds=float(words[0]), peak_bytes=int(words[1]))
+        output, errors = map(folder.as_the_users, (done.output, done.errors))
+        output = output.replace(os.fsencode(self.build.prefix), b"$LLAMA_BISECT_PREFIX")
+        return replace(done, output=output, errors=errors)
 
-    def _run_on_a_shortcut(self, env: dict[str, str], report: Path) -> Observation:
-        """Raise `LeftOut` if the command met a trap, or any trouble that would stop a bisect."""
+    @contextlib.contextmanager
+    def _watching_for_traps(self, report: Path) -> Iterator[dict[str, str]]:
+        """On a lean build, raise `LeftOut` for a trap, or any trouble that would stop a bisect."""
+        if self.build.level not in SHORTCUTS:
+            yield {}
+            return
         report.touch()
         try:
-            return self._run(env | {LEFT_OUT_FILE: str(report)})
+            yield {LEFT_OUT_FILE: str(report)}
         except HostError as error:
             self.host.runner.check()
             raise LeftOut(str(error)) from error

@@ -38,7 +38,7 @@ class OutputOracle(Oracle):
     checks_itself = False
 
     def __init__(
-        self, resources: Resources, ends: Sequence[str] = (), metric: Metric | None = None
+        self, resources: Resources, ends: Sequence[Job] = (), metric: Metric | None = None
     ) -> None:
         super().__init__(resources, ends, metric)
         self.runs, self._planner = Runs(resources), Planner(resources)

@@ -1,13 +1,16 @@
 """The prompt and the ids that a revision's own server makes of each conversation."""
 
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 
+from llama_bisect.aspects import IDS, PROMPT, Items
 from llama_bisect.inputs.cases import Case, Kind, cases_key
 from llama_bisect.inputs.chat import as_case
 from llama_bisect.inputs.gguf_metadata import read_entries, write_with_tiny_weights
 from llama_bisect.inputs.model import ModelFile
+from llama_bisect.inputs.server_flags import ServerFlags
 from llama_bisect.observations import Job, Needs, Observation, Probe
 from llama_bisect.oracles.base import Description, Oracle, case_options
 from llama_bisect.oracles.probing import recall_or_run
@@ -18,17 +21,28 @@ from llama_build.system.shells import users_shell
 
 _TIMEOUT = 60
 _INLINE = 4000  # bytes of a request that still make a readable argument
+_IDS_OF_ONE_PROMPT: Items[tuple[int, ...]] = Items(IDS.name, given=PROMPT)
 
 
 class TemplateOracle(Oracle):
     takes_texts, takes_requests = False, True
+
+    @cached_property
+    def _server(self) -> ServerFlags:
+        return ServerFlags.parse(self.settings.serve)
+
+    @property
+    def _flags(self) -> str:
+        flags = self._server.for_the_prompt
+        return flags if "--no-jinja" in flags.split() else f"--jinja {flags}".strip()
 
     def cases(self, given: Sequence[Case]) -> list[Case]:
         if self.metric:
             raise InputError("--watch template has nothing to measure: use --serve and --exec")
         if self.settings.overrides or not self.settings.parse_special:
             raise InputError("--watch template takes no --override and no --no-parse-special")
-        self.resources.template()
+        if not self._server.names_a_template:
+            self.resources.template()
         return [case for case in given if case.kind == Kind.CHAT]
 
     def corpus(self, jobs: Sequence[Job], seed: int) -> list[tuple[Case, float]]:
@@ -44,15 +58,27 @@ class TemplateOracle(Oracle):
 
         assert needs.model
         tiny, timeout = self._with_tiny_weights(needs.model), self.settings.timeout or _TIMEOUT
-        work = partial(render_all, self.resources.host, build, tiny, job.cases, timeout)
+        work = partial(
+            render_all, self.resources.host, build, tiny, self._flags, job.cases, timeout
+        )
         run = partial(self.resources.provider.run_beside, build, work)
-        request = tiny.key, cases_key(job.cases), timeout
+        request = tiny.key, self._flags, cases_key(job.cases), timeout
         records, is_recalled = recall_or_run(self.resources, build, request, run, job.is_repeat)
         recalled = range(len(records)) if is_recalled else ()
-        return Probe(tuple(seen for _, _, seen in records), build.level, recalled=recalled)
+        results = tuple(self._weighed(job.cases[at], seen) for _, at, seen in records)
+        others = ", ".join(self._server.others)
+        notes = (f"left out of the server's line, since no prompt depends on it: {others}",)
+        return Probe(results, build.level, notes if others else (), recalled=recalled)
+
+    def _weighed(self, case: Case, seen: Observation) -> Observation:
+        """Another prompt has other ids anyway, so they count only if the right ones are known."""
+        if not seen.ok or case.ids is not None or self.settings.reference:
+            return seen
+        values = {key: value for key, value in seen.values.items() if key != IDS}
+        return replace(seen, values={**values, _IDS_OF_ONE_PROMPT: seen.ids})
 
     def _with_tiny_weights(self, model: ModelFile) -> ModelFile:
-        template = self.resources.stand_in_template
+        template = "" if self._server.names_a_template else self.resources.stand_in_template
 
         def write(folder: Path) -> None:
             tokens = len(model.metadata().get("tokenizer.ggml.tokens", ()))
@@ -68,9 +94,9 @@ class TemplateOracle(Oracle):
     def describe(self, reached: frozenset[str] | None) -> Description:
         return Description(
             topic="chat templates",
-            watched="the prompt and its ids, under --jinja",
+            watched=f"the prompt and its ids, under {self._flags}",
             unwatched=[
-                *("other inputs", "dates in the prompt", "the built-in templates of --no-jinja"),
+                *("other inputs", "dates in the prompt", "other flags of the server"),
                 *("images", "how a reply is parsed", "stop tokens", "generated text"),
             ],
             advice="for a model that never stops, try --watch vocab",
@@ -82,11 +108,13 @@ class TemplateOracle(Oracle):
 
     def reproduce(self, case: Case, seen: Observation) -> tuple[list[str], str]:
         shell, origin = users_shell(), case.origin or ("--chat", "CHAT_FILE")
-        server = ["llama-server", "--jinja", "-m", "MODEL.gguf"]
+        server = ["llama-server", "-m", "MODEL.gguf"]
         if self.settings.chat_template:
             server += ["--chat-template-file", str(self.settings.chat_template)]
         body = case.text.decode()
         if len(body) > _INLINE or not shell.can_pass(body):
             body = "@" + origin[-1]
         curl = ["curl", "http://localhost:8080/apply-template", "-d", body]
-        return case_options(case, origin), f"{shell.command(server)}\n{shell.command(curl)}"
+        return case_options(
+            case, origin
+        ), f"{shell.command(server)} {self._flags}\n{shell.command(curl)}"

@@ -1,22 +1,27 @@
 """Have one build's server render and tokenize requests."""
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
 import httpx2
 
-from llama_bisect.aspects import IDS, PIECES, PROMPT, Key
+from llama_bisect.aspects import IDS, PIECES
 from llama_bisect.inputs.cases import Case
 from llama_bisect.inputs.chat import without_dates
 from llama_bisect.inputs.model import ModelFile
+from llama_bisect.inputs.shell_line import Call
 from llama_bisect.observations import Observation, Outcome
+from llama_bisect.oracles.command import eras
 from llama_bisect.oracles.command.endings import server_failure
 from llama_bisect.oracles.command.server import Server, serving
+from llama_bisect.oracles.command.trial import flags_of
 from llama_bisect.oracles.probing import Record
+from llama_bisect.oracles.prompts import prompt_aspects
 from llama_build import Build, Host
 from llama_build.system.shells import users_shell
 
-_SETTINGS = ("--jinja", "--ctx-size", "256", "--parallel", "1", "--threads", "1", "-ngl", "0")
+_SETTINGS = ("--ctx-size", "256", "--parallel", "1", "--threads", "1", "-ngl", "0")
 
 
 def _post(server: Server, page: str, timeout: float, **body: Any) -> Any:
@@ -31,7 +36,8 @@ def _refusal(answer: httpx2.Response) -> Observation:
         detail = str(answer.json()["error"]["message"])
     except (ValueError, LookupError, TypeError):
         detail = answer.text
-    return Observation(Outcome.ERROR, detail=" ".join(detail.split())[:300])
+    detail = f"HTTP {answer.status_code}, {' '.join(detail.split())[:300]}"
+    return Observation(Outcome.ERROR, detail=detail)
 
 
 def _render(server: Server, case: Case, timeout: float) -> Observation:
@@ -40,8 +46,8 @@ def _render(server: Server, case: Case, timeout: float) -> Observation:
     asked = {"content": prompt, "add_special": case.add_special, "with_pieces": True}
     tokens = _post(server, "/tokenize", timeout, json=asked)["tokens"]
     pieces = [token["piece"] for token in tokens]  # a list of bytes where it is not UTF-8
-    values: dict[Key[Any], Any] = {IDS: tuple(token["id"] for token in tokens)}
-    values[PROMPT] = prompt.encode()
+    values = prompt_aspects(prompt, json.loads(case.text))
+    values[IDS] = tuple(token["id"] for token in tokens)
     values[PIECES] = tuple(it.encode() if isinstance(it, str) else bytes(it) for it in pieces)
     return Observation(Outcome.OK, values)
 
@@ -63,14 +69,19 @@ def _until_it_fails(server: Server, cases: Sequence[Case], timeout: float) -> li
 
 
 def render_all(
-    host: Host, build: Build, model: ModelFile, cases: Sequence[Case], timeout: float
+    host: Host, build: Build, model: ModelFile, flags: str, cases: Sequence[Case], timeout: float
 ) -> list[Record]:
     """A server that dies or hangs is replaced for the remaining cases."""
     host.counts["probes"] += 1
     line = users_shell().command(["llama-server", "--model", str(model.path), *_SETTINGS])
+
+    def ask(call: Call) -> eras.Flags:
+        return flags_of(host, build, build.program(call.name))
+
+    line, _ = eras.adjusted(f"{line} {flags}", ask, pins_the_seed=False, chats=False)
     results: list[Observation] = []
     while remaining := cases[len(results) :]:
-        with serving(host, line, build.environment(), here=False) as server:
+        with serving(host, line, build.environment()) as server:
             if server.becomes_healthy(timeout):
                 results += _until_it_fails(server, remaining, timeout)
             else:

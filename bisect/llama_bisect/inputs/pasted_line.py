@@ -1,0 +1,106 @@
+"""Make a line from someone's machine run on this one, with the programs of the build under test."""
+
+import contextlib
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from llama_bisect.inputs.shell_line import (
+    ASSIGNMENT,
+    Edit,
+    Step,
+    call_of,
+    edited,
+    joined,
+    steps_of,
+)
+from llama_build import InputError, upstream
+from llama_build.system.shells import users_shell
+
+_LONGEST_SCRIPT = 1 << 20
+_SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
+_PATH = rf"""[^\s"';|&()=]*[/\\](?P<name>{"|".join(sorted(upstream.PROGRAMS))})(?:\.exe)?"""
+_NESTED = re.compile(rf"""(?:(?<=^["'])|(?<=\$\()){_PATH}(?=\s+-)""")
+_STARTS_A_STRING = re.compile(
+    r"""^[^#\n]*?["']((?:[^\s"']*[/\\])?llama-[a-z-]+(?:\.exe)?)(?=["']| -)""", re.MULTILINE
+)
+_IN_OTHER_LANGUAGES = (".py", ".js", ".mjs", ".ts")
+_SCRIPTS = (".sh", ".ps1", ".bat", ".cmd", *_IN_OTHER_LANGUAGES)
+
+
+def _own_programs(step: Step) -> Iterator[Edit]:
+    call = call_of(step)
+    if call:
+        program = call.program[0]
+        yield program.start, program.end, upstream.file_stem(program.text)
+    elif step.name == "curl" and os.name != "nt":  # PowerShell's users write curl.exe
+        program = step.from_the_program[0]
+        yield program.start, program.end, program.raw.removesuffix(".exe")
+    for word in step.words:
+        is_a_line = not call and step.name != "curl"  # as for `sh -c`, and not a prompt
+        if (is_a_line or "$(" in word.raw) and _NESTED.search(word.raw):
+            yield word.start, word.end, _NESTED.sub(r"\g<name>", word.raw)
+
+
+def _variables(step: Step) -> Iterator[Edit]:
+    shell, words = users_shell(), step.from_the_program
+    is_exported = step.name == "export"
+    for word in step.words if is_exported else step.words[: len(step.words) - len(words)]:
+        if not (assignment := ASSIGNMENT.match(word.text)):
+            continue
+        name, value = assignment.groups()
+        if shell.setting:
+            yield word.start, word.end, shell.setting(name, value)
+        elif name in _SEARCH_PATHS:  # the build's folders must stay in front of the user's
+            at = word.start + len(name) + 1
+            yield at, at, f'"${{{name}:+${name}:}}"'
+
+
+def with_own_programs(line: str) -> str:
+    """One line for each command, in which llama.cpp's programs have no path."""
+    line = joined(line)
+    return edited(line, (edit for step in steps_of(line) for edit in _own_programs(step)))
+
+
+def for_this_shell(line: str) -> str:
+    line = with_own_programs(line)
+    return edited(line, (edit for step in steps_of(line) for edit in _variables(step)))
+
+
+def scripts_in(line: str) -> dict[str, str]:
+    """The text of each script that a line names, by its path."""
+    scripts = {}
+    for step in steps_of(with_own_programs(line)):
+        for at, word in enumerate(() if call_of(step) else step.from_the_program):
+            with contextlib.suppress(OSError, ValueError):  # most words name no file
+                path = Path(os.path.expanduser(word.text))
+                is_on_path = at == 0 and not path.exists() and shutil.which(word.text)
+                path = Path(is_on_path or path)
+                if path.is_file() and path.stat().st_size <= _LONGEST_SCRIPT:
+                    data = path.read_bytes()
+                    if data.startswith(b"#!") or path.suffix in _SCRIPTS:
+                        scripts[word.text] = data.decode(errors="replace")
+    return scripts
+
+
+def programs_in_script(name: str, text: str) -> list[str]:
+    """Those of llama.cpp that a script seems to run, each with its path if it has one."""
+    words = _STARTS_A_STRING.findall(text)
+    if not name.endswith(_IN_OTHER_LANGUAGES):
+        steps = steps_of(joined(text).replace("$(", "("))
+        words += [call.program[0].text for call in map(call_of, steps) if call]
+        words += [word.text.partition("=")[2] for step in steps for word in step.words]
+    return [word for word in words if upstream.file_stem(word) in upstream.PROGRAMS]
+
+
+def refuse_foreign_programs(line: str) -> None:
+    """A script cannot be rewritten, and the user's program would run on each build's library."""
+    for name, text in scripts_in(line).items():
+        for program in () if "LLAMA_BISECT_PREFIX" in text else programs_in_script(name, text):
+            if re.search(r"[/\\]", program):
+                raise InputError(
+                    f"{name} runs {program}, which is the same program at every revision: write"
+                    f" only {upstream.file_stem(program)} there"
+                )

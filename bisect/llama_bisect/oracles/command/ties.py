@@ -1,0 +1,103 @@
+"""Tell whether two generated texts part by chance, from the probabilities of their tokens.
+
+Rounding moves every probability a little, so where two tokens are nearly tied either can win.
+From there on the texts have nothing in common, although neither build is wrong.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from llama_bisect.aspects import Aspect, Key, Weight
+
+# The share of probability that may move at one token. docs/command-lines.md has the measurement.
+_MOST_MOVED, _MOST_MOVED_IF_SAMPLED = 0.25, 0.3
+_MOST_UNLISTED = 2  # a token that ends inside a character gets no probabilities
+
+
+@dataclass(frozen=True)
+class Token:
+    id: int
+    candidates: Mapping[int, float]
+    """The probabilities of the likeliest ids at this step."""
+
+
+@dataclass(frozen=True)
+class Generation:
+    tokens: Sequence[Token] = ()
+    is_greedy: bool = True
+    """If not, its probabilities are those that the samplers left."""
+    prompt_tokens: int | None = None
+    was_cut: bool = False
+    """A limit on its length ended it."""
+    reply: object = None
+    """What the server made of the tokens."""
+    prompt: Mapping[Key[Any], Any] = field(default_factory=dict)
+    """The aspects of a chat's rendered prompt."""
+    is_a_variant: bool = False
+    """The run did not generate this. It may show a fault that an early tie has hidden."""
+
+
+class Generations:
+    """All that one run generated. To learn its probabilities takes another, so that is put off."""
+
+    def __init__(self, replay: Callable[[], Sequence[Generation]]) -> None:
+        self._replay = replay
+
+    @cached_property
+    def each(self) -> Sequence[Generation]:
+        return self._replay()
+
+
+def moved(one: Token, other: Token) -> float:
+    """The total variation distance of two steps."""
+    ids = one.candidates.keys() | other.candidates.keys()
+    return sum(abs(one.candidates.get(it, 0) - other.candidates.get(it, 0)) for it in ids) / 2
+
+
+def _parting(one: Generation, other: Generation) -> str | None:
+    """Words for a parting by chance, nothing for no parting, and None for one with a cause."""
+    shorter, longer = sorted((one, other), key=lambda it: len(it.tokens))
+    if one.prompt_tokens != other.prompt_tokens:
+        return None
+    if shorter.was_cut and len(longer.tokens) > len(shorter.tokens) + _MOST_UNLISTED:
+        return None
+    largest, most = 0.0, _MOST_MOVED if one.is_greedy else _MOST_MOVED_IF_SAMPLED
+    for number, (old, new) in enumerate(zip(one.tokens, other.tokens, strict=False), 1):
+        largest = max(largest, moved(old, new))
+        if old.id == new.id:
+            continue
+        if largest > most or (one.is_greedy and not moved(old, new)):
+            return None
+        if not largest:
+            return f"token {number} is another draw from the same probabilities"
+        return (
+            f"the text parts at a near tie, at token {number}, and no more than {largest:.1%} of"
+            " the probability has moved"
+        )
+    return "" if one.reply == other.reply and len(one.tokens) == len(other.tokens) else None
+
+
+def is_reworded(one: Generations | None, other: Generations | None) -> bool:
+    """Whether two runs generated from other prompts that have the same content."""
+    if not one or not other or len(one.each) != len(other.each):
+        return False
+    weights = [
+        key.weight
+        for old, new in zip(one.each, other.each, strict=True)
+        for key in old.prompt.keys() & new.prompt.keys()
+        if isinstance(key, Aspect) and old.prompt[key] != new.prompt[key]
+    ]
+    return min(weights, default=Weight.SUBSTANCE) > Weight.SUBSTANCE
+
+
+def by_chance(one: Generations | None, other: Generations | None) -> str:
+    """Words for how two runs' texts part, if some do and all of those do so by chance."""
+    if not one or not other or len(one.each) != len(other.each):
+        return ""
+    partings = [_parting(old, new) for old, new in zip(one.each, other.each, strict=True)]
+    if None in partings:
+        return ""
+    own = (words for words, it in zip(partings, one.each, strict=True) if not it.is_a_variant)
+    return next(filter(None, own), "")
