@@ -71,6 +71,22 @@ def test_no_adjustment_touches_a_prompt(prompt):
     assert line == f"llama-cli --seed 1 -p {quoted} -fa on"
 
 
+def test_a_server_and_its_request_can_be_pasted_together():
+    command = Command("./llama-server \\\n  -m x\n\ncurl localhost:8080")
+    assert (command.serve, command.line) == ("./llama-server -m x", "curl localhost:8080")
+    for line in (
+        "llama-server --version",
+        "llama-server -m x &\ncurl",
+        "timeout 5 llama-server -m x",
+    ):
+        assert Command(line).serve is None
+
+
+def test_a_requests_random_seed_is_pinned():
+    line = """curl -d '{"seed": -1, "prompt": "\\"seed\\": -1"}'"""
+    assert eras.adjusted(line, dict, True, False)[0] == line.replace("-1,", "1,")
+
+
 def test_a_scripts_programs_are_built_and_a_path_in_it_is_refused(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "try.sh"

@@ -78,6 +78,16 @@ class Behaviours:
         differing = [it for it in self.symptoms if self._kind(old, it) != self._kind(new, it)]
         return [it for it in differing if self._agree(old, new, it) is not None] or differing
 
+    def beyond_rounding(self, boundary: Boundary) -> list[Symptom]:
+        """Those of them whose step is a real one. It is all of them if none is."""
+        every = self.across(boundary)
+        return [it for it in every if not self._is_slight(boundary, it)] or every
+
+    def _is_slight(self, boundary: Boundary, symptom: Symptom) -> bool:
+        sides = boundary.before[0], boundary.after
+        can_be_compared = self._agree(*sides, symptom) is not None
+        return can_be_compared and symptom.aspect.is_slight(*self._values(symptom, *sides))
+
     def _agree(self, old: str, new: str, symptom: Symptom) -> bool | None:
         typical = self.sampler.typical
         return typical(old, symptom.case).agrees(typical(new, symptom.case), symptom.aspect)
@@ -94,9 +104,7 @@ class Behaviours:
             sides = boundary.before[0], boundary.after
             kept, dropped = sorted(self.verdicts[side] or 0 for side in sides)
             if kept != dropped and all(
-                self._agree(*sides, it) is not None
-                and it.aspect.is_slight(*self._values(it, *sides))
-                for it in self.across(boundary)
+                self._is_slight(boundary, it) for it in self.across(boundary)
             ):
                 each = (
                     it.aspect.rounding(*self._values(it, *sides)) for it in self.across(boundary)

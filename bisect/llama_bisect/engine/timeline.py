@@ -43,7 +43,7 @@ class Timeline(RangeSearch):
         if unknown := self.judgement.that_are(Verdict.UNKNOWN):
             return varies(sampler, unknown[0])
         varying = set(sampler.varying)
-        self.judgement.set_aside = list(sampler.varying)
+        self.judgement.set_aside = [it for it in sampler.varying if it.aspect.may_vary]
         behaviours = Behaviours(sampler, self._symptoms(), self.ends, every_crash_counts=True)
         search = Search([behaviours], self.cheaper, self.so_far)
         line = main_line(self.history(new).parents, old, new)
@@ -51,7 +51,7 @@ class Timeline(RangeSearch):
         found = [
             Found(symptom, boundary)
             for boundary in search.narrow(self.history(new), old, new)[behaviours]
-            for symptom in behaviours.across(boundary)
+            for symptom in behaviours.beyond_rounding(boundary)
         ]
         # A corpus puts common text first. A wrong answer says more than a crash does.
         found.sort(
@@ -59,7 +59,9 @@ class Timeline(RangeSearch):
         )
         self.keep(search)
         self.confirm(found)
-        if unsteady := [it for it in sampler.varying if not it.aspect.may_vary]:
+        if unsteady := [
+            it for it, names in sampler.varying.items() if names and not it.aspect.may_vary
+        ]:
             return varies(sampler, unsteady[0])
         if sampler.varying.keys() > varying:
             return None

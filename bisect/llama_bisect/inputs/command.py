@@ -6,7 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from llama_bisect.inputs.pasted_line import programs_in_script, scripts_in, with_own_programs
+from llama_bisect.inputs.pasted_line import (
+    programs_in_script,
+    scripts_in,
+    split_off_a_server,
+    with_own_programs,
+)
 from llama_build import InputError, upstream
 
 
@@ -28,6 +33,10 @@ class Command:
     """Swap no program and change no flag, and count it as a failure if a program refuses one."""
 
     def __post_init__(self) -> None:
+        serve, rest = split_off_a_server(self.line)
+        if serve and not self.serve:
+            object.__setattr__(self, "serve", serve)
+            object.__setattr__(self, "line", rest)
         if self.exit_code and self.crashes:
             raise InputError("give --exit-code or --crashes, not both")
         if self.match and self.ignores_output:

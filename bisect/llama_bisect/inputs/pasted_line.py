@@ -69,6 +69,19 @@ def for_this_shell(line: str) -> str:
     return edited(line, (edit for step in steps_of(line) for edit in _variables(step)))
 
 
+def split_off_a_server(line: str) -> tuple[str | None, str]:
+    """A line that starts with a server in the foreground would never get to the rest."""
+    line = joined(line).strip()
+    steps = steps_of(line)
+    call = call_of(steps[0]) if steps else None
+    if not call or call.name != "llama-server" or steps[0].name not in ("llama", call.name):
+        return None, line
+    end = call.step.words[-1].end
+    is_alone = not line[end:].partition("\n")[0].strip()
+    serves = call.find("-m", "--model", "-hf", "--hf-repo", "--models-dir", "--models-preset")
+    return (line[:end], line[end:].strip()) if is_alone and serves else (None, line)
+
+
 def scripts_in(line: str) -> dict[str, str]:
     """The text of each script that a line names, by its path."""
     scripts = {}

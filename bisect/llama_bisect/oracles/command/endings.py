@@ -32,10 +32,9 @@ _COMPLAINT = re.compile(
     re.MULTILINE,
 )
 _USAGE = re.compile(r"\A\s*(example )?usage:\s+\S*llama-")
-_DIED = {  # what a shell prints for a program whose status a pipe or a later command hides
-    re.compile(r"^(.*: +\d+ +)?Aborted\b", re.MULTILINE): "SIGABRT",
-    re.compile(r"^(.*: +\d+ +)?Segmentation fault\b", re.MULTILINE): "SIGSEGV",
-}
+# A shell tells so of a program whose status is hidden by a pipe or by a later command.
+_DIED = re.compile(r"^(?:.*: +\d+ +)?(Aborted|Segmentation fault)(?: +\(core| {2}|$)", re.MULTILINE)
+_SIGNALS = {"Aborted": "SIGABRT", "Segmentation fault": "SIGSEGV"}
 _PORT_TAKEN = re.compile(r"couldn't bind|Address already in use")
 _NO_LAYERS = re.compile(r"(-ngl|gpu-layers)[ =]+0\b")  # a device then still takes large batches
 _ENOUGH_MEMORY = 4 << 30  # under a lower limit, no failure is believed
@@ -133,9 +132,8 @@ def _status(command: Command, done: Finished) -> Observation:
     may_refuse = command.programs and not command.as_written
     if may_refuse and (refusal := _refusal(output if status else "", errors)):
         return refusal
-    for said, signal in () if command.exit_code else _DIED.items():
-        if said.search(errors):
-            return Observation(Outcome.CRASH, signal=signal, detail=detail)
+    if not command.exit_code and (died := _DIED.search(errors)):
+        return Observation(Outcome.CRASH, signal=_SIGNALS[died[1]], detail=detail)
     if command.ignores_output and status == _SKIP:
         return Observation(Outcome.UNTESTABLE, detail=f"the command exited with {_SKIP}")
     summary = f"exit status {status}"

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from llama_bisect.inputs.shell_line import Call, Edit, Option, calls_in, edited
+from llama_bisect.inputs.shell_line import Call, Edit, Option, calls_in, edited, steps_of
 
 Flags = Mapping[str, str]
 """Each flag that a program takes, with what its help shows for the value, if it has one."""
@@ -14,6 +14,7 @@ _HELP_LINE = re.compile(
     r"^ {0,4}(?P<flags>--?[A-Za-z][\w-]*(?:, +--?[A-Za-z][\w-]*)*)(?: (?P<value>\S+))?(?P<rest>.*)",
     re.MULTILINE,
 )
+_RANDOM_SEED = re.compile(r'("seed":\s*)-1\b')
 _SPELLINGS = {
     "--flash-attn": "-fa",
     "--no-conversation": "-no-cnv",
@@ -139,5 +140,11 @@ def adjusted(
         never_ends = chats and call.name == "llama-cli" and not call.find("-st", "--single-turn")
         if never_ends and "-st" in ask(call):
             changes.append(([call.adding("-st")], "llama-cli gets -st, to end after one turn"))
+    for step in steps_of(line) if pins_the_seed else ():
+        for word in step.words if step.name == "curl" else ():
+            if (body := _RANDOM_SEED.sub(rf"\g<1>{SEED}", word.raw)) != word.raw:
+                changes.append(
+                    ([(word.start, word.end, body)], f"the request's seed becomes {SEED}")
+                )
     edits = (edit for its, _ in changes for edit in its)
     return edited(line, edits), [note for _, note in changes]
