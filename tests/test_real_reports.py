@@ -92,6 +92,14 @@ def test_a_flag_that_changed_its_form_works_in_both_eras(folder, flag):
     assert not list((folder / "slots").iterdir())
 
 
+def test_a_flag_that_only_the_bad_end_refuses_is_no_all_clear_and_can_be_bisected():
+    given = ("b8646", "b9222", "--serve", "llama-server -m tiny.gguf --draft-max 4", "--repeat", 2)
+    given += ("--exec", """curl localhost:8080/completion -d '{"prompt": "a", "n_predict": 0}'""")
+    result = bisect(*given)
+    assert result["culprit"] is None and "add --as-written" in result["message"]
+    assert culprit(bisect(*given, "--as-written"))["revision"] == "b9222"
+
+
 def test_no_run_reads_the_prompt_cache_of_another(folder):
     run = "llama-completion -m tiny.gguf -p 'a b c' -n 6 --temp 0 --prompt-cache p"
     change = culprit(bisect("b7423", "b9222", "--exec", f"{run}; {run} --prompt-cache-ro"))

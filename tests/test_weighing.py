@@ -132,6 +132,13 @@ def test_two_changes_of_a_text_are_both_named():
     assert (result.status, [it.revision.id for it in result.changes]) == ("several", ["5", "17"])
 
 
+def test_a_line_that_is_lost_in_the_end_is_not_blamed_for_its_earlier_change():
+    def run(at):
+        return "first\nsecond\nthird" + " one" * (at >= 5) if at < 17 else "all in one"
+
+    assert told(search(run, OWN)) == "found 17"
+
+
 def test_a_timeline_sets_aside_what_varies():
     rng = random.Random(0)
 

@@ -129,15 +129,31 @@ class RangeSearch:
             )
             return Reason(Status.UNTESTABLE, message, unplaced.case)
         if not any(it.is_cause for it in found):
-            return Reason(Status.ROUNDING, self.only_rounding, symptoms[0].case)
+            message = f"{self.only_rounding} {ends.caveat}".strip()
+            return Reason(Status.ROUNDING, message, symptoms[0].case)
         result = self._conclude(found)
-        if self._slight_steps and not has_a_cause:
-            self.cause, result.culprit, result.status = None, None, Status.ROUNDING
+        if not has_a_cause:
+            return self._only_in_form(result, ends.caveat)
+        result.notes += [f"taken for rounding: {words}" for words in self._slight_steps[:1]]
+        if ends.caveat and min(change.weight for change in result.changes) > Weight.SUBSTANCE:
+            result.message += f" {ends.caveat}"
+        return result
+
+    def _only_in_form(self, result: Bisection, caveat: str) -> Bisection:
+        """A change of form is no culprit where the user may mean rounding, or a refused flag."""
+        if self._slight_steps:
+            result.status = Status.ROUNDING
             result.message = f"{self.only_rounding} Apart from that, only the form changes."
-        elif self._slight_steps:
-            result.notes.append(f"taken for rounding: {self._slight_steps[0]}")
-        elif not has_a_cause:
+        elif caveat:
+            result.status, result.message = Status.UNTESTABLE, "The endpoints differ only in form."
+        else:
             result.message = f"The endpoints differ only in form. {result.message}"
+            return result
+        self.cause, result.culprit, result.message = (
+            None,
+            None,
+            f"{result.message} {caveat}".strip(),
+        )
         return result
 
     @property

@@ -10,10 +10,12 @@ from llama_bisect.engine.noisy import Found, measure_part
 from llama_bisect.engine.sampler import Sampler
 from llama_bisect.inputs.metadata_diff import summarise
 from llama_bisect.observations import NOT_RUN, Job, Observation
-from llama_bisect.quoting import counted, short
+from llama_bisect.quoting import counted, listed, short
 from llama_bisect.results import Change, Column, Effect, Example, Step, as_confidence, figure
 from llama_bisect.search.boundaries import Boundary
 from llama_build import Source
+
+_MOST_NAMED = 3
 
 
 def by_boundary(found: Sequence[Found]) -> dict[Boundary, list[Found]]:
@@ -146,7 +148,8 @@ def naming_several(sampler: Sampler, causes: Sequence[Found]) -> str:
         place = "at" if cause.boundary.proven else "at or before"
         places[f"{place} {short(cause.boundary.after)}"].append(sampler.name_of(cause.symptom))
     each = [
-        f"{' and '.join(dict.fromkeys(names))} changed {place}" for place, names in places.items()
+        f"{listed([*dict.fromkeys(names)], _MOST_NAMED)} changed {place}"
+        for place, names in places.items()
     ]
     return f"There is more than one cause: {'; '.join(each)}."
 

@@ -83,6 +83,11 @@ class Endpoints:
     def _coverage(self) -> Coverage:
         return Coverage(self.sampler, self.good, self.bad)
 
+    @property
+    def caveat(self) -> str:
+        usual, caveat = (seen.get(CAVEAT) for seen in self._sides(0))
+        return caveat if caveat and caveat != usual else ""
+
     def symptoms(self) -> list[Symptom]:
         """The heaviest first. Where the right ids are known, nothing lighter than they counts."""
         if self._unsettled_failure():
@@ -197,9 +202,7 @@ class Endpoints:
                 message = f"The endpoints differ only by rounding: {apart}."
                 return Reason(Status.ROUNDING, message, case, notes)
         message = f"Both endpoints behave the same on {self.sampler.first[self.good].level} builds."
-        usual, caveat = (seen.get(CAVEAT) for seen in self._sides(shown))
-        message += f" {caveat}" if caveat and caveat != usual else ""
-        return Reason(Status.NO_CHANGE, message, shown, notes)
+        return Reason(Status.NO_CHANGE, f"{message} {self.caveat}".strip(), shown, notes)
 
 
 def _course(runs: PairedRuns) -> str:

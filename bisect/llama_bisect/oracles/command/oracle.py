@@ -100,7 +100,8 @@ class CommandOracle(Oracle):
             seen = replace(seen, values={**seen.values, BLIND: why})
         if refused := [note for note in ran.notes if note.endswith(eras.REFUSED)]:
             caveat = (
-                f"But the bad one needs a change: {refused[0]}. --as-written searches for that."
+                f"But the bad revision refuses the line as written ({refused[0]}): if that is the"
+                " fault, add --as-written."
             )
             seen = replace(seen, values={**seen.values, CAVEAT: caveat})
         return Probe((seen,), build.level, tuple(ran.notes))

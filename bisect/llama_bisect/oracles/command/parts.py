@@ -74,6 +74,12 @@ class Part(Aspect[Said]):
         return by_chance(one.generations, other.generations) if self._may_follow(one, other) else ""
 
 
+class Line(Part):
+    def lacks_the_fault(self, value: Said, good: Said, bad: Said) -> bool:
+        """If the bad side has lost it, how it changed before that does not matter."""
+        return bool(value) and not bad
+
+
 class Rewording(Part):
     """All that was generated, as far as it changes because the prompt is worded otherwise."""
 

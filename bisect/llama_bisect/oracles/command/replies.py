@@ -25,7 +25,7 @@ _BETWEEN_REPLIES = re.compile(r"^(event: \S+|data: *|error: *|:.*|[\s\[\],]*)$\n
 # item and a stream's event stand in it with their type. The first pattern that fits counts.
 _KINDS = {
     "form": r"(.*\.)?(generation_settings|__verbose)\..*|\[response\.(?!completed|.*delta).*"
-    r"|\[response\.completed\]\.response\.output.*|(.*\.)?(model|object|owned_by)",
+    r"|\[response\.completed\]\.response\.output.*|(.*\.)?(model|object|owned_by|id_slot)",
     "probabilities": r"(.*\.)?(logprobs|completion_probabilities)\b.*",
     "call id": r".*(tool_calls\[\w*\]|\[tool_use\]|content_block)\.id|.*\.call_id",
     "tool calls": r".*(tool_calls\[\w*\]\.function|\[tool_use\]|\[function_call\]|content_block)"

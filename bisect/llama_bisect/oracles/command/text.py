@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from llama_bisect.aspects import Weight, shared_start
-from llama_bisect.oracles.command.parts import Part, Said
+from llama_bisect.oracles.command.parts import Line, Part, Said
 from llama_bisect.oracles.command.ties import Generations
 
 _MOST_ASPECTS, _MOST_ALIGNED, _MOST_WEIGHED, _LONGEST_NAME = 100, 2000, 400, 60
@@ -117,7 +117,7 @@ def line_parts(
         name = f"line {start + 1}" + f" to {group.stop}" * (len(group) > 1)
         name += f" ({baseline[start].strip()[:_LONGEST_NAME]})"
         said = Said(text.strip("\n"), [numbers] if numbers else [], generations)
-        parts[Part(name, may_vary=True, is_verbatim=True)] = said
+        parts[Line(name, may_vary=True, is_verbatim=True)] = said
     paired = set(places.values())
     new = [_shape(line) for at, line in enumerate(lines) if at not in paired]
     return parts | {_NEW_LINES: Said(new, (), generations)}
