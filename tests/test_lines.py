@@ -198,6 +198,7 @@ def contents(folder):
         "cd @/beside && cat kept && rm kept && mkdir -p a/b && touch a/b/c && ls a/b",
         "ls -Ls large.gguf; echo small > large.gguf; cat large.gguf",
         "rm @/beside/*; ls @/beside",
+        "rm @/b*/kept d*/inner; ls @/beside deep",
     ],
 )
 def test_each_run_starts_from_the_same_files_and_changes_none(line, tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """What a command prints is weighed part by part. The real engine judges made-up outputs."""
 
+import copy
 import json
 import random
 
@@ -79,6 +80,7 @@ def shuffled(value, rng):
 FAULTS = [
     *({"text": "No"}, {"text": ""}, {"reason": "length"}, {"call_id": ""}),
     *({"arguments": '{"a": 2}'}, {"arguments": {"a": 1}}, {"usage": {"prompt_tokens": 9}}),
+    {"timings": {"draft_n": 4}},
 ]
 
 
@@ -89,8 +91,9 @@ def test_no_banner_timing_field_or_order_of_keys_moves_the_culprit_in_a_reply(se
     culprit, banner, timing, field, order, chunks = rng.choices(range(1, REVISIONS), k=6)
 
     def run(at):
-        reply = chat(rng, **(fault if at >= culprit else {}))
-        reply |= {"elapsed": rng.random(), "timings": {"ms": rng.random()}} if at >= timing else {}
+        reply = chat(rng, **(copy.deepcopy(fault) if at >= culprit else {}))
+        if at >= timing:
+            reply["elapsed"] = reply.setdefault("timings", {})["prompt_ms"] = rng.random()
         reply |= {"service_tier": "default"} if at >= field else {}
         reply = shuffled(reply, random.Random(at)) if at >= order else reply
         text = json.dumps(reply)
@@ -190,6 +193,17 @@ def test_only_the_probabilities_make_a_parting_rounding(old, new, status):
         return json.dumps(chat(rng, "Yes" if at < 9 else "No"))
 
     assert told(search(run, generates=lambda at: old if at < 9 else new)) == status
+
+
+@pytest.mark.parametrize(("is_lost", "status"), [(True, "found 12"), (False, "rounding")])
+def test_beside_rounding_a_lost_field_is_a_culprit_and_a_new_one_is_not(is_lost, status):
+    rng, tokens = random.Random(0), [Token(1, TIED), Token(2, TIED_OTHERWISE)]
+
+    def run(at):
+        more = {"extra": 1} if (at < 12) == is_lost else {}
+        return json.dumps(chat(rng, "Yes" if at < 9 else "No", **more))
+
+    assert told(search(run, generates=lambda at: Generation([tokens[at >= 9]]))) == status
 
 
 def test_a_fault_late_in_a_text_is_found_behind_a_tie_and_a_reworded_prompt():

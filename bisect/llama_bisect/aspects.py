@@ -66,6 +66,10 @@ class Aspect(Key[T]):
         """Whether a third value is free of what makes the bad one differ from the good one."""
         return False
 
+    def loses(self, good: T, bad: T) -> bool:
+        """For a change of form: whether it takes something away, and so can break a client."""
+        return False
+
 
 class _Failure(Aspect[str]):
     def lacks_the_fault(self, value: str, good: str, bad: str) -> bool:

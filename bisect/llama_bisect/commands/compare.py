@@ -7,7 +7,7 @@ from llama_bisect.aspects import BLIND, EXIT_STATUS, Weight
 from llama_bisect.commands.subjects import Subject
 from llama_bisect.commands.work import Work
 from llama_bisect.engine.coverage import Coverage, set_aside
-from llama_bisect.engine.endpoints import forgotten_specials, shows_nothing
+from llama_bisect.engine.endpoints import Endpoints, forgotten_specials, shows_nothing
 from llama_bisect.engine.judging import Effort, Judgement, Verdict, judge
 from llama_bisect.engine.sampler import Sampler, Symptom
 from llama_bisect.inputs.cases import Case
@@ -140,8 +140,9 @@ def check(lab: Lab, cases: Cases, *, good: str | None = None) -> Check:
     # A failure that came and went is a fault too, unless the good side has it as well.
     unknown = judgement.that_are(Verdict.UNKNOWN)
     symptoms, remarks = _differences(sampler, right, tree, judgement)
-    if lab.command:  # over a long range, fields and banners always come and go
-        of_form = [it for it in symptoms if it.aspect.weight == Weight.FORM]
+    if lab.command:  # over a long range, new fields and labels are the rule
+        ends = Endpoints(sampler, right, tree, True, [], judgement)
+        of_form = [it for it in symptoms if it.aspect.weight == Weight.FORM and not ends.loses(it)]
         symptoms = [it for it in symptoms if it not in of_form]
         names = listed([*dict.fromkeys(map(sampler.name_of, of_form))], _MOST_SHOWN)
         remarks += [f"only the form differs, which does not count: {names}"] * bool(of_form)

@@ -30,6 +30,7 @@ logger = logging.getLogger(__name__)
 MOST_RUNS = 10_000
 _PAIRS_FOR_A_PROOF = 13  # if all go one way
 _MOST_LISTED = 6
+_ONLY_FORM = "The endpoints differ only in form."
 
 
 @dataclass(frozen=True)
@@ -132,29 +133,22 @@ class RangeSearch:
             message = f"{self.only_rounding} {ends.caveat}".strip()
             return Reason(Status.ROUNDING, message, symptoms[0].case)
         result = self._conclude(found)
-        if not has_a_cause:
-            return self._only_in_form(result, ends.caveat)
+        if not has_a_cause and not any(map(ends.loses, of_form)):
+            if self._slight_steps:
+                message = f"{self.only_rounding} Apart from that, only the form changes."
+                return self._blaming_none(result, Status.ROUNDING, f"{message} {ends.caveat}")
+            if ends.caveat:
+                return self._blaming_none(result, Status.UNTESTABLE, f"{_ONLY_FORM} {ends.caveat}")
         result.notes += [f"taken for rounding: {words}" for words in self._slight_steps[:1]]
-        if ends.caveat and min(change.weight for change in result.changes) > Weight.SUBSTANCE:
-            result.message += f" {ends.caveat}"
+        is_light = min(change.weight for change in result.changes) > Weight.SUBSTANCE
+        sentences = [_ONLY_FORM * (not has_a_cause), result.message, ends.caveat * is_light]
+        result.message = " ".join(filter(None, sentences))
         return result
 
-    def _only_in_form(self, result: Bisection, caveat: str) -> Bisection:
-        """A change of form is no culprit where the user may mean rounding, or a refused flag."""
-        if self._slight_steps:
-            result.status = Status.ROUNDING
-            result.message = f"{self.only_rounding} Apart from that, only the form changes."
-        elif caveat:
-            result.status, result.message = Status.UNTESTABLE, "The endpoints differ only in form."
-        else:
-            result.message = f"The endpoints differ only in form. {result.message}"
-            return result
-        self.cause, result.culprit, result.message = (
-            None,
-            None,
-            f"{result.message} {caveat}".strip(),
-        )
-        return result
+    def _blaming_none(self, result: Bisection, status: Status, message: str) -> Bisection:
+        """A harmless change of form is no culprit where the user may mean something else."""
+        self.cause = None
+        return replace(result, status=status, message=message.strip(), culprit=None)
 
     @property
     def only_rounding(self) -> str:

@@ -88,6 +88,11 @@ class Endpoints:
         usual, caveat = (seen.get(CAVEAT) for seen in self._sides(0))
         return caveat if caveat and caveat != usual else ""
 
+    def loses(self, symptom: Symptom) -> bool:
+        return symptom.aspect.loses(
+            *(seen.get(symptom.aspect) for seen in self._sides(symptom.case))
+        )
+
     def symptoms(self) -> list[Symptom]:
         """The heaviest first. Where the right ids are known, nothing lighter than they counts."""
         if self._unsettled_failure():

@@ -77,7 +77,7 @@ class Timeline(RangeSearch):
         """Each aspect that both endpoints' eras can state, although a case may crash at one."""
         sides = [self.sampler.first[end].results for end in self.ends]
         old, new = ({aspect for seen in side for aspect in seen.aspects} for side in sides)
-        if not all(any(seen.ok for seen in side) for side in sides):
+        if not all(any(seen.ok and not seen.failure for seen in side) for side in sides):
             old = new = old | new
         watched = set(self.coverage.watched)
         return [

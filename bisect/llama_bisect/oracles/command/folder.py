@@ -10,7 +10,7 @@ import re
 import shutil
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from pathlib import Path
 
 from llama_bindings.linking import plug_ins_in
@@ -36,19 +36,10 @@ _WRITTEN = re.compile(
     r"|save-all-logits|kl-divergence-base|\w+-output-dir|dump-header|trace)"
 )
 _CHANGE_ALL = ("cd", "rm", "mv", "mkdir", "touch", "tee", "del", "truncate")
-_SHOW_WHAT_THEY_WRITE = {
-    *_CHANGE_ALL,
-    "cp",
-    "curl",
-    "jq",
-    "grep",
-    "head",
-    "tail",
-    "cat",
-    "wc",
-    "ls",
-}
-_SHOW_WHAT_THEY_WRITE |= {"echo", "printf", "sleep", "true", "exit", "export", "diff", "done", ""}
+_SHOW_WHAT_THEY_WRITE = (
+    *(*_CHANGE_ALL, "cp", "curl", "jq", "grep", "head", "tail", "cat", "wc", "ls", "diff"),
+    *("echo", "printf", "sleep", "true", "exit", "export", "done", ""),
+)
 _UNASKED_OUTPUT = {
     "llama-quantize": r"ggml-model-.*|.*-\d{5}-of-\d{5}\.gguf",
     "llama-gguf-split": r".*-\d{5}-of-\d{5}\.gguf",
@@ -87,6 +78,17 @@ def _converted_by(step: Step) -> list[Word]:
     return [word for word in files if word.text != matrix and "=" not in word.text]
 
 
+def _split_at_a_pattern(path: Path) -> tuple[Path, str]:
+    """The part of a path before its first wildcard, and the rest."""
+    fixed = Path(*takewhile(lambda part: not re.search(r"[*?]", part), path.parts))
+    rest = os.sep.join(path.parts[len(fixed.parts) :])
+    return fixed, re.sub(r"\*+", "*", rest)
+
+
+def _may_write_unseen(step: Step) -> bool:
+    return not call_of(step) and step.name not in _SHOW_WHAT_THEY_WRITE
+
+
 class RunFolder:
     def __init__(self, scratch: Path, cache: Path) -> None:
         self._root, self._cache = scratch / "files", cache
@@ -123,10 +125,8 @@ class RunFolder:
     def _copy(self, file: Path) -> None:
         own = self._inside(file)
         if own.is_symlink() or not own.exists():
-            copy = shutil.copy2(
-                file, self._root.with_name("copy")
-            )  # a file that cannot be read stays a link
-            os.replace(copy, own)
+            copy = self._root.with_name("copy")  # so that an unreadable file stays a link
+            os.replace(shutil.copy2(file, copy), own)
 
     def _copy_around(self, folder: Path) -> None:
         pending, entries, size = deque([folder]), 0, 0
@@ -143,11 +143,15 @@ class RunFolder:
                         self._copy(path)
 
     def _make_writable(self, path: Path, program: str) -> None:
-        self._open(path.parent)
-        self._moved.add(path)
-        if re.search(r"[*?]", path.name):
-            self._moved.add(path.parent)
-        elif path.is_dir():
+        fixed, pattern = _split_at_a_pattern(path)
+        self._open(fixed.parent)
+        self._moved.add(fixed)
+        if pattern:
+            self._open(fixed)
+            for match in fixed.glob(pattern):
+                self._make_writable(match, program)
+            return
+        if path.is_dir():
             self._open(path)
         if program in ("rm", "mkdir", "cd") and HAS_LINKS:  # which write through no link
             return
@@ -167,13 +171,10 @@ class RunFolder:
             if not re.search(r"^import |\A#!.*(python|node)", text, re.MULTILINE):
                 steps += (its := steps_of(joined(text)))
                 named += self._follow(its)
-        calls = list(map(call_of, steps))
-        if any(
-            not it and step.name not in _SHOW_WHAT_THEY_WRITE
-            for step, it in zip(steps, calls, strict=True)
-        ):
+        if any(map(_may_write_unseen, steps)):
             self._copy_around(Path.cwd())
-        self._leave_out({call.name for call in calls if call}, [path for _, path, _ in named])
+        programs = {call.name for call in map(call_of, steps) if call}
+        self._leave_out(programs, [path for _, path, _ in named])
         return edited(line, edits)
 
     def _leave_out(self, programs: Collection[str], named: Sequence[Path]) -> None:
@@ -219,11 +220,10 @@ class RunFolder:
         return not self._moved.isdisjoint([path, *path.parents])
 
     def _edit(self, word: Word, path: Path) -> Edit:
-        own, is_a_pattern = self._inside(path), re.search(r"[*?]", path.name)
-        text = "@" * word.text.startswith("@") + str(own.parent if is_a_pattern else own)
-        text += os.sep * word.text.endswith(("/", "\\"))
-        rest = os.sep + path.name if is_a_pattern else ""
-        return word.start, word.end, users_shell().command([text]) + rest
+        fixed, pattern = _split_at_a_pattern(path)
+        quoted = users_shell().command(["@" * word.text.startswith("@") + str(self._inside(fixed))])
+        end = os.sep * word.text.endswith(("/", "\\"))
+        return word.start, word.end, quoted + (os.sep + pattern if pattern else "") + end
 
     def as_the_users(self, printed: bytes) -> bytes:
         """What a run printed, with the paths that its files would have had."""

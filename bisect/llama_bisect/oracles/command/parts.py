@@ -74,6 +74,13 @@ class Part(Aspect[Said]):
         return by_chance(one.generations, other.generations) if self._may_follow(one, other) else ""
 
 
+class Names(Part):
+    """Its value is a set."""
+
+    def loses(self, good: Said, bad: Said) -> bool:
+        return bool(good.value - bad.value)
+
+
 class Line(Part):
     def lacks_the_fault(self, value: Said, good: Said, bad: Said) -> bool:
         """If the bad side has lost it, how it changed before that does not matter."""

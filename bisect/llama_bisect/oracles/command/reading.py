@@ -81,9 +81,8 @@ def _output_values(
     found: list[replies.Reply] = []
     generated = ""
     if generating:
-        printed, generated = text.split_at_the_prompt(
-            printed, generating[0].value("-p", "--prompt")
-        )
+        prompt = generating[0].value("-p", "--prompt")
+        printed, generated = text.split_at_the_prompt(printed, prompt)
         values[_TEXT] = Said(generated, (), its)
     elif speeds := read_bench(printed):
         values |= {BLIND: _SPEEDS, Part("tests"): Said([number.name for number in speeds])}

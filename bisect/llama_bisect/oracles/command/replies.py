@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from llama_bisect.aspects import Weight
 from llama_bisect.inputs.files import split_at_objects
-from llama_bisect.oracles.command.parts import Part, Said, generated
+from llama_bisect.oracles.command.parts import Names, Part, Said, generated
 from llama_bisect.oracles.command.ties import Generations
 
 Reply = list[dict[str, Any]]
@@ -19,6 +19,7 @@ Reply = list[dict[str, Any]]
 _PASSING = {"created", "created_at", "completed_at", "modified_at", "timings", "time_ms"}
 _PASSING |= {"system_fingerprint", "build_info", "media_marker"}
 _IDS = {"id", "call_id", "item_id", "tool_call_id"}
+_COUNT = re.compile(r"\w+_n(_accepted)?")  # among the timings, such as cache_n
 _LAST_EVENTS = ("message_stop", "response.completed")
 _BETWEEN_REPLIES = re.compile(r"^(event: \S+|data: *|error: *|:.*|[\s\[\],]*)$\n?", re.MULTILINE)
 # A field's path says what it is, in the dialects of llama.cpp, OpenAI and Anthropic. A list's
@@ -40,7 +41,7 @@ _KINDS = {
     "vectors": r"(.*\.)?(embedding|relevance_score|score)(\[\])*",
     "error": r"(\[error\]\.)?error\b.*",
 }
-_FOLLOWS_THE_TEXT = re.compile(r"tokens|stopping_word|has_new_line|truncated|delta|tool_|draft")
+_FOLLOWS_THE_TEXT = re.compile(r"tokens|stopping_word|has_new_line|truncated|delta|tool_|timings")
 
 
 class _Field(NamedTuple):
@@ -99,7 +100,9 @@ def split_replies(text: str) -> tuple[list[Reply], str]:
 def _fields(value: Any, path: str, place: tuple[int, ...]) -> Iterator[_Field]:
     is_whole = path.endswith((".arguments", "[tool_use].input"))
     if isinstance(value, dict) and value and not is_whole:
-        for key in sorted(value.keys() - _PASSING):
+        for key in sorted(value.keys() - (_PASSING - {"timings"})):
+            if path.endswith("timings") and not _COUNT.fullmatch(key):
+                continue
             yield from _fields(value[key], f"{path}.{key}".lstrip("."), place)
     elif isinstance(value, list) and any(isinstance(it, dict | list) for it in value):
         for at, item in enumerate(value):
@@ -235,7 +238,8 @@ def reply_parts(reply: Reply, generations: Generations | None) -> dict[Part, Sai
         Part("tool calls' ids", Weight.VALUE): Said(_call_ids(kinds["call id"], len(calls))),
         Part("prompt tokens", Weight.VALUE, each_step_counts=True): Said(prompt),
         Part("generated tokens", Weight.VALUE): Said(completion, (), generations),
+        Part("whether it drafts", Weight.VALUE): Said(any("draft_n" in path for path in paths)),
         Part("probabilities", Weight.VALUE): _probabilities(kinds["probabilities"], generations),
-        Part("fields", Weight.FORM, may_vary=True, each_step_counts=True): Said(frozenset(paths)),
+        Names("fields", Weight.FORM, may_vary=True, each_step_counts=True): Said(frozenset(paths)),
         **dict(_other_fields(kinds, generations)),
     }
