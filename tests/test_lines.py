@@ -52,6 +52,8 @@ NEW = eras.flags_in(
         ("llama-cli ^\r\n  -m x `\n  -n 1 \\ -t 1", "llama-cli -m x -n 1 -t 1"),
         ("sh -c './bin/llama-cli -m x'", "sh -c 'llama-cli -m x'"),
         ('echo "$(/opt/llama-tokenize -m x)"', 'echo "$(llama-tokenize -m x)"'),
+        (".\\perplexity -m .\\a\\b.gguf -p a\\nb", "llama-perplexity -m ./a/b.gguf -p a\\nb"),
+        ('set "A=1 2"\n$env:B = "3"; set -e', "export A='1 2'\nexport B=\"3\"; set -e"),
         ("PATH=/mine ./llama-cli", 'PATH="${PATH:+$PATH:}"/mine llama-cli'),
         ("llama-cli -p './llama-cli -m \\\n ^\n x' -m models/llama-cli", None),
         ("cat <<'END'\nit's ./llama-cli \\\n-m\nEND\n# ./llama-cli \\\ntrue", None),
@@ -167,6 +169,8 @@ def test_only_what_bears_on_a_prompt_is_taken_from_a_servers_line():
         "a.gguf", "t.jinja", "--reasoning-budget 0", others=("-ngl",)
     )
     assert ServerFlags.parse("--chat-template chatml").names_a_template
+    flags = ServerFlags.parse("export A=1\ncd x; B=2 llama-server --reasoning-budget=$A")
+    assert (flags.variables, flags.for_the_prompt) == ("export A=1; B=2 ", "--reasoning-budget=$A")
 
 
 @on_posix
@@ -198,6 +202,10 @@ def contents(folder):
         "cd @/beside && cat kept && rm kept && mkdir -p a/b && touch a/b/c && ls a/b",
         "ls -Ls large.gguf; echo small > large.gguf; cat large.gguf",
         "rm @/beside/*; ls @/beside",
+        "for n in kept new; do echo more >> @/beside/$n; done; cat @/beside/*",
+        'echo more >> "@/beside/$(echo kept)"; cat @/beside/kept',
+        "sh @/beside/own.sh",
+        "curl -so @/beside/kept file://@/work/notes; cat ~/kept",
         "rm @/b*/kept d*/inner; ls @/beside deep",
     ],
 )
@@ -210,6 +218,8 @@ def test_each_run_starts_from_the_same_files_and_changes_none(line, tmp_path, mo
     (work / "change.sh").write_text(
         "for f in notes deep/inner new; do echo more >> $f; done\n: > large.gguf"
     )
+    script = f'cd "$(dirname "$0")"; echo a >> kept; echo b | tee -a \\\n {work}/notes'
+    (users / "beside/own.sh").write_text(f"{script}; cat kept {work}/notes")
     (work / "large.gguf").write_bytes(bytes(17 << 20))
     monkeypatch.chdir(work)
     monkeypatch.setenv("HOME", str(users / "beside"))

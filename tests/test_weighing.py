@@ -115,7 +115,7 @@ def test_no_banner_or_timing_moves_the_culprit_in_a_text(seed, command):
     def run(at):
         lines = wrong if at >= culprit else ["first words", "last words"]
         lines = ["*** Welcome ***"] * (at >= banner) + ["Once"] * (command is CLI) + lines
-        lines += [f"took {rng.random() * 100:.2f} ms"] * (at >= timing)
+        lines += [f"took {rng.random() * 100:8.2f} ms"] * (at >= timing)
         lines += [f"llama_context: n_ctx = {at}"] * (at >= log)
         return "\n".join([f"run {rng.getrandbits(64):x} of b{at}-abcdef{at % 10}", *lines])
 
@@ -129,6 +129,16 @@ def test_a_change_of_form_alone_is_called_that():
     assert "+fields: extra" in render(result)
 
 
+def test_an_event_with_no_choices_is_more_than_form():
+    rng = random.Random(0)
+
+    def run(at):
+        events = as_a_stream(chat(rng), 1) + [{"choices": []}] * (at >= 7)
+        return "".join(f"data: {json.dumps(event)}\n\n" for event in events)
+
+    assert [(it.revision.id, it.weight) for it in search(run).changes] == [("7", 3)]
+
+
 def test_two_changes_of_a_text_are_both_named():
     rng = random.Random(0)
     result = search(lambda at: json.dumps(chat(rng, "abc"[(at >= 5) + (at >= 17)])))
@@ -140,6 +150,10 @@ def test_a_line_that_is_lost_in_the_end_is_not_blamed_for_its_earlier_change():
         return "first\nsecond\nthird" + " one" * (at >= 5) if at < 17 else "all in one"
 
     assert told(search(run, OWN)) == "found 17"
+
+
+def test_the_padding_of_a_timing_is_no_change():
+    assert told(search(lambda at: f"done\ntime = {3.0**at:12.2f} ms", OWN)) == "no-change"
 
 
 def test_a_timeline_sets_aside_what_varies():

@@ -130,7 +130,10 @@ PROGRAMS = frozenset(
 )
 GENERATING = ("llama-cli", "llama-completion", "llama-simple")
 """The programs whose standard output is the model's text."""
-PRINTING_NUMBERS = ("llama-embedding", "llama-perplexity", "llama-retrieval", "llama-eval-callback")
+PRINTING_NUMBERS = (
+    *("llama-embedding", "llama-perplexity", "llama-imatrix", "llama-retrieval"),
+    *("llama-eval-callback", "llama-debug"),
+)
 SUBCOMMANDS = {
     **{name: f"llama-{name}" for name in ("server", "cli", "completion", "bench", "version")},
     **{name: f"llama-{name}" for name in ("batched-bench", "fit-params", "quantize", "perplexity")},
@@ -197,6 +200,12 @@ def programs_in(line: str) -> set[str]:
 def file_stem(path: str) -> str:
     """A program's name, from its path on any system."""
     return re.split(r"[/\\]", path)[-1].removesuffix(".exe")
+
+
+def todays_name(old: str) -> str | None:
+    """That of a program from before June 2024, when all got their prefix."""
+    name = "llama-cli" if old == "main" else f"llama-{old}"
+    return name if name in PROGRAMS else None
 
 
 def targets_of(program: str) -> list[str]:

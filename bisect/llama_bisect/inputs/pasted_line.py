@@ -3,8 +3,11 @@
 import contextlib
 import os
 import re
+import shlex
 import shutil
 from collections.abc import Iterator
+from functools import partial
+from itertools import dropwhile
 from pathlib import Path
 
 from llama_bisect.inputs.shell_line import (
@@ -23,6 +26,10 @@ _LONGEST_SCRIPT = 1 << 20
 _SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
 _PATH = rf"""[^\s"';|&()=]*[/\\](?P<name>{"|".join(sorted(upstream.PROGRAMS))})(?:\.exe)?"""
 _NESTED = re.compile(rf"""(?:(?<=^["'])|(?<=\$\()){_PATH}(?=\s+-)""")
+_WINDOWS_PATH = re.compile(r"""["']?@?[\w.-]+(\\[\w.-]+)+\\?["']?""")
+_SETTING = re.compile(
+    r'(?:(?i:set) +(?P<quote>")?|(?P<is_powershell>\$[Ee]nv:))(?P<name>\w+) *= *(?P<value>.*)'
+)
 _STARTS_A_STRING = re.compile(
     r"""^[^#\n]*?["']((?:[^\s"']*[/\\])?llama-[a-z-]+(?:\.exe)?)(?=["']| -)""", re.MULTILINE
 )
@@ -30,11 +37,19 @@ _IN_OTHER_LANGUAGES = (".py", ".js", ".mjs", ".ts")
 _SCRIPTS = (".sh", ".ps1", ".bat", ".cmd", *_IN_OTHER_LANGUAGES)
 
 
+def _is_a_missing_file(step: Step) -> bool:
+    """If `./main` is there, it may be a program of the user's own."""
+    path = step.from_the_program[0].text.replace("\\", "/")
+    return "/" in path and "$" not in path and not os.path.exists(os.path.expanduser(path))
+
+
 def _own_programs(step: Step) -> Iterator[Edit]:
     call = call_of(step)
     if call:
         program = call.program[0]
         yield program.start, program.end, upstream.file_stem(program.text)
+    elif (name := upstream.todays_name(step.name)) and _is_a_missing_file(step):
+        yield step.from_the_program[0].start, step.from_the_program[0].end, name
     elif step.name == "curl" and os.name != "nt":  # PowerShell's users write curl.exe
         program = step.from_the_program[0]
         yield program.start, program.end, program.raw.removesuffix(".exe")
@@ -44,9 +59,29 @@ def _own_programs(step: Step) -> Iterator[Edit]:
             yield word.start, word.end, _NESTED.sub(r"\g<name>", word.raw)
 
 
+def _windows_paths(step: Step) -> Iterator[Edit]:
+    """Only a word that then names a file or a place in the current folder is taken for one."""
+    for word in () if os.name == "nt" else step.words:
+        if _WINDOWS_PATH.fullmatch(word.raw):
+            meant = word.raw.replace("\\", "/")
+            if os.path.exists(path := meant.strip("@\"'")) or path.startswith("./"):
+                yield word.start, word.end, meant
+
+
+def _as_for_sh(line: str, step: Step) -> Iterator[Edit]:
+    """A variable that is set as in cmd or PowerShell."""
+    if step.words and users_shell().language == "sh":
+        start, end = step.words[0].start, step.words[-1].end
+        if setting := _SETTING.fullmatch(line, start, end):
+            value = setting["value"]
+            if not setting["is_powershell"]:
+                value = shlex.quote(value.removesuffix('"') if setting["quote"] else value)
+            yield start, end, f"export {setting['name']}={value}"
+
+
 def _variables(step: Step) -> Iterator[Edit]:
     shell, words = users_shell(), step.from_the_program
-    is_exported = step.name == "export"
+    is_exported = step.name == "export" and not shell.setting
     for word in step.words if is_exported else step.words[: len(step.words) - len(words)]:
         if not (assignment := ASSIGNMENT.match(word.text)):
             continue
@@ -66,13 +101,20 @@ def with_own_programs(line: str) -> str:
 
 def for_this_shell(line: str) -> str:
     line = with_own_programs(line)
-    return edited(line, (edit for step in steps_of(line) for edit in _variables(step)))
+    for change in (partial(_as_for_sh, line), _windows_paths, _variables):
+        line = edited(line, [edit for step in steps_of(line) for edit in change(step)])
+    return line
+
+
+def only_sets_variables(step: Step) -> bool:
+    words = step.from_the_program
+    return not words or words[0].raw in ("export", "set") or words[0].raw.startswith("$env:")
 
 
 def split_off_a_server(line: str) -> tuple[str | None, str]:
     """A line that starts with a server in the foreground would never get to the rest."""
     line = joined(line).strip()
-    steps = steps_of(line)
+    steps = list(dropwhile(only_sets_variables, steps_of(line)))
     call = call_of(steps[0]) if steps else None
     if not call or call.name != "llama-server" or steps[0].name not in ("llama", call.name):
         return None, line
@@ -85,7 +127,7 @@ def split_off_a_server(line: str) -> tuple[str | None, str]:
 def scripts_in(line: str) -> dict[str, str]:
     """The text of each script that a line names, by its path."""
     scripts = {}
-    for step in steps_of(with_own_programs(line)):
+    for step in steps_of(for_this_shell(line)):
         for at, word in enumerate(() if call_of(step) else step.from_the_program):
             with contextlib.suppress(OSError, ValueError):  # most words name no file
                 path = Path(os.path.expanduser(word.text))
@@ -94,14 +136,19 @@ def scripts_in(line: str) -> dict[str, str]:
                 if path.is_file() and path.stat().st_size <= _LONGEST_SCRIPT:
                     data = path.read_bytes()
                     if data.startswith(b"#!") or path.suffix in _SCRIPTS:
-                        scripts[word.text] = data.decode(errors="replace")
+                        scripts[word.text] = os.fsdecode(data)
     return scripts
+
+
+def is_for_sh(name: str, text: str) -> bool:
+    """Whether a script is written for a shell."""
+    return not name.endswith(_IN_OTHER_LANGUAGES) and not re.match(r"#!.*(python|node|perl)", text)
 
 
 def programs_in_script(name: str, text: str) -> list[str]:
     """Those of llama.cpp that a script seems to run, each with its path if it has one."""
     words = _STARTS_A_STRING.findall(text)
-    if not name.endswith(_IN_OTHER_LANGUAGES):
+    if is_for_sh(name, text):
         steps = steps_of(joined(text).replace("$(", "("))
         words += [call.program[0].text for call in map(call_of, steps) if call]
         words += [word.text.partition("=")[2] for step in steps for word in step.words]

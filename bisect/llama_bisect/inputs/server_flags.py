@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from llama_bisect.inputs.pasted_line import with_own_programs
-from llama_bisect.inputs.shell_line import calls_in
+from llama_bisect.inputs.pasted_line import for_this_shell, only_sets_variables
+from llama_bisect.inputs.shell_line import calls_in, steps_of
 from llama_build import InputError
 
 _FOR_THE_PROMPT = re.compile(r"-rea|--.*(jinja|chat|reason|think|prefill|override-kv).*")
@@ -19,21 +19,29 @@ class ServerFlags:
     """These are passed on as they were written."""
     names_a_template: bool = False
     others: tuple[str, ...] = ()
+    variables: str = ""
+    """What stands before the program to set some."""
 
     @classmethod
     def parse(cls, line: str | None) -> "ServerFlags":
         """The line can also be the flags alone."""
         if not line:
             return cls()
-        calls = calls_in(with_own_programs("llama-server " * line.startswith("-") + line))
-        if not (call := next((it for it in calls if it.name == "llama-server"), None)):
+        line = for_this_shell("llama-server " * line.startswith("-") + line)
+        if not (call := next((it for it in calls_in(line) if it.name == "llama-server"), None)):
             raise InputError("with --watch template, --serve takes llama-server's line or flags")
         options = [it for it in call.options if it.flag.raw not in (*_MODEL, _TEMPLATE)]
         kept = [it for it in options if _FOR_THE_PROMPT.fullmatch(it.flag.raw)]
+        settings = [
+            step.words for step in steps_of(line) if only_sets_variables(step) and step.words
+        ]
+        variables = "".join(f"{line[words[0].start : words[-1].end]}; " for words in settings)
+        in_front = line[call.step.words[0].start : call.step.from_the_program[0].start]
         return cls(
             call.value(*_MODEL),
             call.value(_TEMPLATE),
             " ".join(option.raw for option in kept),
             bool(call.find("--chat-template")),
             tuple(option.flag.raw for option in options if option not in kept),
+            variables + in_front,
         )

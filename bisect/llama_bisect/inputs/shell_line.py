@@ -18,13 +18,13 @@ _CONTINUATION = re.compile(
     _FLAGS,
 )
 _TOKEN = re.compile(
-    rf"""(?P<ignored>{_HERE_DOCUMENT}|\#[^\n]*)
+    rf"""(?P<ignored>\\\n|{_HERE_DOCUMENT}|\#[^\n]*)
     |(?P<redirection>\d?>&[\d-]|[\d&]?>>?|<)
     |(?P<operator>&&|\|\||[;|&()\n])
-    |(?:{_QUOTED}|\\.|\$\([^()]*\)|\$\{{[^}}]*\}}|`[^`\n]*`|[^\s;|&()<>])+""",
+    |(?:{_QUOTED}|\\(?!\n).|\$\([^()]*\)|\$\{{[^}}]*\}}|`[^`\n]*`|(?!\\\n)[^\s;|&()<>])+""",
     _FLAGS,
 )
-_FLAG = re.compile(r"--?[A-Za-z][\w-]*")
+_FLAG = re.compile(r"--?[A-Za-z][\w-]*(=.*)?", re.DOTALL)
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _KEYWORDS = ("do", "then", "else", "if", "while", "until", "!", "{", "time", "exec", "env", "nohup")
 _LAUNCHERS = (

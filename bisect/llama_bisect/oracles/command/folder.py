@@ -9,12 +9,13 @@ import os
 import re
 import shutil
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import pairwise, takewhile
 from pathlib import Path
+from typing import NamedTuple
 
 from llama_bindings.linking import plug_ins_in
-from llama_bisect.inputs.pasted_line import scripts_in
+from llama_bisect.inputs.pasted_line import is_for_sh, scripts_in
 from llama_bisect.inputs.shell_line import (
     ASSIGNMENT,
     Edit,
@@ -22,7 +23,6 @@ from llama_bisect.inputs.shell_line import (
     Word,
     call_of,
     edited,
-    joined,
     steps_of,
 )
 from llama_build.strays import refuse_stray_plug_ins
@@ -33,8 +33,9 @@ from llama_build.system.shells import users_shell
 _MOST_ENTRIES, _MOST_BYTES = 500, 16 << 20
 _WRITTEN = re.compile(
     r"-o|-lcd|--(output(-file)?|prompt-cache|slot-save-path|log-file|logdir|lookup-cache-dynamic"
-    r"|save-all-logits|kl-divergence-base|\w+-output-dir|dump-header|trace)"
+    r"|save-all-logits|kl-divergence-base|\w+-output-dir)"
 )
+_CURL_WRITES = re.compile(r"-[A-Za-z]*[oDc]|--(output(-dir)?|dump-header|trace(-ascii)?)")
 _CHANGE_ALL = ("cd", "rm", "mv", "mkdir", "touch", "tee", "del", "truncate")
 _SHOW_WHAT_THEY_WRITE = (
     *(*_CHANGE_ALL, "cp", "curl", "jq", "grep", "head", "tail", "cat", "wc", "ls", "diff"),
@@ -53,8 +54,9 @@ _UNASKED_OUTPUT = {
 }
 _SHARD = re.compile(r"-\d{5}-of-\d{5}\.gguf$")
 _CONVERT = ("llama-quantize", "llama-gguf-split")
-_VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
-_NO_FILE = re.compile(r"[$`\0\n]|[^/\\]{250}|^/dev/|^/proc/|^(?i:nul)$")
+_VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)[^}]*\}|\$\([^()]*\)|`[^`]*`")
+_MOST_VALUES = 100  # of one word, in loops
+_NO_FILE = re.compile(r"^$|[$`\0\n]|[^/\\]{250}|^/dev/|^/proc/|^(?i:nul)$")
 
 
 def _written_by(step: Step) -> Iterator[Word]:
@@ -64,7 +66,9 @@ def _written_by(step: Step) -> Iterator[Word]:
         yield from (word for word in words if not word.raw.startswith("-"))
     elif step.name in ("cp", "copy", "ln"):
         yield from words[-1:]
-    elif step.name == "curl" or (call and "bench" not in call.name):  # whose -o names a format
+    elif step.name == "curl":
+        yield from (value for flag, value in pairwise(words) if _CURL_WRITES.fullmatch(flag.raw))
+    elif call and "bench" not in call.name:  # whose -o names a format
         yield from (value for flag, value in pairwise(words) if _WRITTEN.fullmatch(flag.raw))
 
 
@@ -83,6 +87,31 @@ def _split_at_a_pattern(path: Path) -> tuple[Path, str]:
     fixed = Path(*takewhile(lambda part: not re.search(r"[*?]", part), path.parts))
     rest = os.sep.join(path.parts[len(fixed.parts) :])
     return fixed, re.sub(r"\*+", "*", rest)
+
+
+def _values(text: str, variables: Mapping[str, Sequence[str]]) -> list[str]:
+    """What a word may stand for. What is not known before the run becomes a wildcard."""
+    if not (found := _VARIABLE.search(text)):
+        return [os.path.expanduser(text)]
+    values = variables.get(found[1] or found[2] or "", ["*"])
+    rests = _values("." + text[found.end() :], variables)
+    every = [text[: found.start()] + value + rest[1:] for value in values for rest in rests]
+    return [value for value in every if not value.startswith("*")][:_MOST_VALUES]
+
+
+def _note_variables(step: Step, variables: dict[str, list[str]]) -> None:
+    words = [word.text for word in step.from_the_program]
+    if words[:1] == ["for"] and words[2:3] == ["in"]:
+        values = (re.sub(r"\{.*\}", "*", word) for word in words[3:])
+        variables[words[1]] = [it for word in values for it in _values(word, variables) or ["*"]]
+    for assignment in filter(None, (ASSIGNMENT.match(word.text) for word in step.words)):
+        variables[assignment[1]] = _values(assignment[2], variables) or ["*"]
+
+
+class _Named(NamedTuple):
+    word: Word
+    path: Path
+    is_absolute: bool
 
 
 def _may_write_unseen(step: Step) -> bool:
@@ -162,20 +191,34 @@ class RunFolder:
 
     def enter(self, line: str) -> str:
         """Make room for what a line writes, and return it with those paths inside the view."""
-        steps = steps_of(line)
-        named = self._follow(steps)
-        edits = [self._edit(word, path) for word, path, must in named if must and self._has(path)]
-        if not HAS_LINKS:
-            return edited(line, edits)
-        for text in scripts_in(line).values():
-            if not re.search(r"^import |\A#!.*(python|node)", text, re.MULTILINE):
-                steps += (its := steps_of(joined(text)))
-                named += self._follow(its)
-        if any(map(_may_write_unseen, steps)):
-            self._copy_around(Path.cwd())
-        programs = {call.name for call in map(call_of, steps) if call}
-        self._leave_out(programs, [path for _, path, _ in named])
-        return edited(line, edits)
+        scripts = scripts_in(line) if HAS_LINKS else {}
+        files = {Path(os.path.abspath(os.path.expanduser(it))): its for it, its in scripts.items()}
+        files = {path: text for path, text in files.items() if path.is_file()}
+        for path in files:  # a script often works beside itself
+            self._copy_around(path.parent)
+            self._make_writable(path, "")
+        lines: dict[Path | None, str] = {None: line}
+        lines |= {path: text for path, text in files.items() if is_for_sh(path.name, text)}.items()
+        steps = {name: steps_of(text) for name, text in lines.items()}
+        named = {name: self._follow(its, Path.cwd()) for name, its in steps.items()}
+        for path in filter(None, lines):
+            self._follow(steps[path], path.parent)
+            script = self._redirected(lines[path], named[path])
+            if script != lines[path]:
+                self._inside(path).chmod(0o700)
+                self._inside(path).write_bytes(os.fsencode(script))
+        if HAS_LINKS:
+            every = [step for its in steps.values() for step in its]
+            if any(map(_may_write_unseen, every)):
+                self._copy_around(Path.cwd())
+            programs = {call.name for call in map(call_of, every) if call}
+            self._leave_out(programs, [it.path for its in named.values() for it in its])
+        return self._redirected(line, named[None])
+
+    def _redirected(self, line: str, named: Sequence[_Named]) -> str:
+        leaving = [it for it in named if it.is_absolute or not HAS_LINKS]
+        moved = {it.word: it.path for it in leaving if self._has(it.path)}
+        return edited(line, [self._edit(word, path) for word, path in moved.items()])
 
     def _leave_out(self, programs: Collection[str], named: Sequence[Path]) -> None:
         """Remove the links to what these programs write under names of their own."""
@@ -186,44 +229,44 @@ class RunFolder:
             if is_output and _SHARD.sub("-", str(path)) not in inputs and path.is_file():
                 self._inside(path).unlink(missing_ok=True)
 
-    def _follow(self, steps: Sequence[Step]) -> list[tuple[Word, Path, bool]]:
-        """Returns each word that may be a path, that path, and whether it leads out of the view."""
-        here, variables = Path.cwd(), {**os.environ, "PWD": str(Path.cwd())}
-        named = []
-
-        def expanded(text: str) -> str:
-            text = _VARIABLE.sub(lambda it: variables.get(it[1] or it[2], it[0]), text)
-            return os.path.expanduser(text)
-
+    def _follow(self, steps: Sequence[Step], here: Path) -> list[_Named]:
+        """Make room for what these steps write. Returns all that their words may name."""
+        variables = {name: [value] for name, value in {**os.environ, "PWD": "."}.items()}
+        named: list[_Named] = []
         for step in steps:
             converted = _converted_by(step)
             written, then = [*_written_by(step), *converted[1:]], here
+            _note_variables(step, variables)
             for word in [*step.words, *filter(None, (file for _, file in step.redirections))]:
-                if assignment := ASSIGNMENT.match(word.text):
-                    variables[assignment[1]] = expanded(assignment[2])
-                text = expanded(word.text.removeprefix("@"))
-                if assignment or not text or _NO_FILE.search(text):
-                    continue
-                path = Path(os.path.normpath(here / text))
-                named.append((word, path, os.path.isabs(text) or not HAS_LINKS))
-                is_entered = word in written and step.name == "cd"
-                then = path if is_entered else then
-                if word in written and (HAS_LINKS or not is_entered):
-                    self._make_writable(path, step.name if word in step.words else "")
-                elif word in converted and HAS_LINKS:
-                    self._open(path.parent)
-                    self._moved.add(path)
+                for text in () if ASSIGNMENT.match(word.raw) else _values(word.text, variables):
+                    if _NO_FILE.search(text := text.removeprefix("@")):
+                        continue
+                    path = Path(os.path.normpath(here / text))
+                    named.append(_Named(word, path, os.path.isabs(text)))
+                    is_entered = word in written and step.name == "cd"
+                    then = path if is_entered else then
+                    if word in written and (HAS_LINKS or not is_entered):
+                        self._make_writable(path, step.name if word in step.words else "")
+                    elif word in converted and HAS_LINKS:
+                        self._open(path.parent)
+                        self._moved.add(path)
             here = then
         return named
 
     def _has(self, path: Path) -> bool:
-        return not self._moved.isdisjoint([path, *path.parents])
+        """Whether it is written, lies in what is, or lists a folder that holds some."""
+        folder, _ = _split_at_a_pattern(path)
+        holds_some = folder != folder.parent and any(it.parent == folder for it in self._moved)
+        return holds_some or not self._moved.isdisjoint([path, *path.parents])
 
     def _edit(self, word: Word, path: Path) -> Edit:
-        fixed, pattern = _split_at_a_pattern(path)
-        quoted = users_shell().command(["@" * word.text.startswith("@") + str(self._inside(fixed))])
-        end = os.sep * word.text.endswith(("/", "\\"))
-        return word.start, word.end, quoted + (os.sep + pattern if pattern else "") + end
+        """The view's root goes in front of the word, whose variables and wildcards then stay."""
+        at_sign, command = "@" * word.text.startswith("@"), users_shell().command
+        if not HAS_LINKS:
+            end = os.sep * word.text.endswith(("/", "\\"))
+            return word.start, word.end, command([at_sign + str(self._inside(path)) + end])
+        rest = re.sub(r"^~(?=/|$)", '"$HOME"', word.raw.replace(at_sign, "", 1))
+        return word.start, word.end, at_sign + command([str(self._root)]) + rest
 
     def as_the_users(self, printed: bytes) -> bytes:
         """What a run printed, with the paths that its files would have had."""

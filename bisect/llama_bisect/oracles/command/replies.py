@@ -239,6 +239,7 @@ def reply_parts(reply: Reply, generations: Generations | None) -> dict[Part, Sai
         Part("prompt tokens", Weight.VALUE, each_step_counts=True): Said(prompt),
         Part("generated tokens", Weight.VALUE): Said(completion, (), generations),
         Part("whether it drafts", Weight.VALUE): Said(any("draft_n" in path for path in paths)),
+        Part("an event with no choices", Weight.VALUE): Said("choices" in paths),
         Part("probabilities", Weight.VALUE): _probabilities(kinds["probabilities"], generations),
         Names("fields", Weight.FORM, may_vary=True, each_step_counts=True): Said(frozenset(paths)),
         **dict(_other_fields(kinds, generations)),

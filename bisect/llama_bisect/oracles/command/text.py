@@ -9,7 +9,7 @@ from llama_bisect.aspects import Weight, shared_start
 from llama_bisect.oracles.command.parts import Line, Part, Said
 from llama_bisect.oracles.command.ties import Generations
 
-_MOST_ASPECTS, _MOST_ALIGNED, _MOST_WEIGHED, _LONGEST_NAME = 100, 2000, 400, 60
+_MOST_ASPECTS, _MOST_ALIGNED, _MOST_WEIGHED, _LONGEST_NAME = 100, 2000, 400, 40
 _CONTROLS = re.compile(r"\x1b\[[\d;?]*[A-Za-z]|[|/\\ -]\x08|\r(?=\n)")
 _BANNER = re.compile(r"\A.*?^available commands:\n(?: .*?\n)*+\n*(?:> .*?\n\n)?", re.S | re.M)
 _FAREWELL = re.compile(r"\n*\[ Prompt: .* t/s \]\n*|\s*(> (/exit)?\s*)*Exiting\.\.\.\s*\Z")
@@ -21,14 +21,14 @@ _LOG_LINE = re.compile(
     r"|(?i:date|server|content-length|keep-alive|etag): "
 )
 _TIMING = re.compile(
-    r"\d[\d.,]*(?: *± *[\d.]+)?(?= ?(?:[mµun]?s|secs?|seconds?|minutes?|(?:t|tok|tokens)/s"
+    r" *\d[\d.,]*(?: *± *[\d.]+)?(?= ?(?:[mµun]?s|secs?|seconds?|minutes?|(?:t|tok|tokens)/s"
     r"|tokens per second)\b)|\b\d\d?:\d\d:\d\d(?:\.\d+)?"
 )
 _MEASUREMENT = re.compile(r"\d\.\d+ ?(m?s|t/s|tokens per second)\b")
 _BUILD = re.compile(r"\bb\d+-[\da-f]{7,}\b")
 _NUMBER = re.compile(r"\S*\d\S*")
 _NEW_LINES = Part("new lines", Weight.FORM, may_vary=True, each_step_counts=True, is_verbatim=True)
-_DECIMAL = re.compile(r" *-?\d+\.\d+(?:e[-+]?\d+)?")
+_DECIMAL = re.compile(r" *-?\d+\.\d+(?:e[-+]?\d+)?(?: ?%| *± *[\d.]+ ?%)?")
 
 
 def as_on_a_screen(text: str) -> str:
@@ -54,7 +54,7 @@ def lines_of(text: str) -> list[str]:
     """Those that are not llama.cpp's log, with timings and the build's name masked."""
     lines = [line.rpartition("\r")[2] for line in text.removesuffix("\n").split("\n")]
     kept = (line for line in lines if text and not _LOG_LINE.match(line))
-    return [_BUILD.sub("…", _TIMING.sub("…", line)) for line in kept]
+    return [_BUILD.sub("…", _TIMING.sub(" …", line)) for line in kept]
 
 
 def _shape(line: str) -> str:
@@ -97,6 +97,10 @@ def _aligned(old: Sequence[str], new: Sequence[str]) -> dict[int, int]:
     return places
 
 
+def _number(text: str) -> float:
+    return float(re.split("[±%]", text)[0]) / (100 if text.endswith("%") else 1)
+
+
 def line_parts(
     lines: Sequence[str],
     baseline: Sequence[str],
@@ -112,7 +116,7 @@ def line_parts(
     for start in range(0, len(baseline), size):
         group = range(start, min(start + size, len(baseline)))
         text = "".join(f"{lines[places[at]]}\n" for at in group if at in places)
-        numbers = list(map(float, _DECIMAL.findall(text))) if has_rounding else []
+        numbers = list(map(_number, _DECIMAL.findall(text))) if has_rounding else []
         text = _DECIMAL.sub(" #", text) if numbers else text
         name = f"line {start + 1}" + f" to {group.stop}" * (len(group) > 1)
         name += f" ({baseline[start].strip()[:_LONGEST_NAME]})"

@@ -1,5 +1,6 @@
 """The prompt and the ids that a revision's own server makes of each conversation."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -34,7 +35,11 @@ class TemplateOracle(Oracle):
     @property
     def _flags(self) -> str:
         flags = self._server.for_the_prompt
-        return flags if "--no-jinja" in flags.split() else f"--jinja {flags}".strip()
+        return flags if re.search(r"--(no-)?jinja\b", flags) else f"--jinja {flags}".strip()
+
+    @property
+    def _line(self) -> str:
+        return f"{self._server.variables}llama-server {self._flags}"
 
     def cases(self, given: Sequence[Case]) -> list[Case]:
         if self.metric:
@@ -58,11 +63,9 @@ class TemplateOracle(Oracle):
 
         assert needs.model
         tiny, timeout = self._with_tiny_weights(needs.model), self.settings.timeout or _TIMEOUT
-        work = partial(
-            render_all, self.resources.host, build, tiny, self._flags, job.cases, timeout
-        )
+        work = partial(render_all, self.resources.host, build, tiny, self._line, job.cases, timeout)
         run = partial(self.resources.provider.run_beside, build, work)
-        request = tiny.key, self._flags, cases_key(job.cases), timeout
+        request = tiny.key, self._line, cases_key(job.cases), timeout
         records, is_recalled = recall_or_run(self.resources, build, request, run, job.is_repeat)
         recalled = range(len(records)) if is_recalled else ()
         results = tuple(self._weighed(job.cases[at], seen) for _, at, seen in records)
@@ -108,7 +111,7 @@ class TemplateOracle(Oracle):
 
     def reproduce(self, case: Case, seen: Observation) -> tuple[list[str], str]:
         shell, origin = users_shell(), case.origin or ("--chat", "CHAT_FILE")
-        server = ["llama-server", "-m", "MODEL.gguf"]
+        server = ["-m", "MODEL.gguf"]
         if self.settings.chat_template:
             server += ["--chat-template-file", str(self.settings.chat_template)]
         body = case.text.decode()
@@ -117,4 +120,4 @@ class TemplateOracle(Oracle):
         curl = ["curl", "http://localhost:8080/apply-template", "-d", body]
         return case_options(
             case, origin
-        ), f"{shell.command(server)} {self._flags}\n{shell.command(curl)}"
+        ), f"{self._line} {shell.command(server)}\n{shell.command(curl)}"

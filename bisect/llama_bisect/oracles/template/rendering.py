@@ -69,16 +69,16 @@ def _until_it_fails(server: Server, cases: Sequence[Case], timeout: float) -> li
 
 
 def render_all(
-    host: Host, build: Build, model: ModelFile, flags: str, cases: Sequence[Case], timeout: float
+    host: Host, build: Build, model: ModelFile, line: str, cases: Sequence[Case], timeout: float
 ) -> list[Record]:
     """A server that dies or hangs is replaced for the remaining cases."""
     host.counts["probes"] += 1
-    line = users_shell().command(["llama-server", "--model", str(model.path), *_SETTINGS])
+    settings = users_shell().command(["--model", str(model.path), *_SETTINGS])
 
     def ask(call: Call) -> eras.Flags:
         return flags_of(host, build, build.program(call.name))
 
-    line, _ = eras.adjusted(f"{line} {flags}", ask, pins_the_seed=False, chats=False)
+    line, _ = eras.adjusted(f"{line} {settings}", ask, pins_the_seed=False, chats=False)
     results: list[Observation] = []
     while remaining := cases[len(results) :]:
         with serving(host, line, build.environment()) as server:
