@@ -193,8 +193,8 @@ TIED, TIED_OTHERWISE, SURE = {1: 0.51, 2: 0.49}, {1: 0.49, 2: 0.51}, {1: 0.02, 2
             "found 9",
         ),
         (
-            Generation([Token(1, TIED)], was_cut=True),
-            Generation([Token(2, TIED_OTHERWISE)] * 9),
+            Generation([Token(1, TIED)], length=1, was_cut=True),
+            Generation([Token(2, TIED_OTHERWISE)], length=9),
             "found 9",
         ),
         (Generation(), Generation(), "found 9"),

@@ -65,7 +65,10 @@ def _generate(
         steps = reply.get("completion_probabilities") or reply["choices"][0]["logprobs"]["content"]
         answer, tokens = answer_in([reply]), list(map(_token, steps))
         was_cut = answer.finish_reason in ("length", "limit")
-        return Generation(tokens, is_greedy, answer.prompt_tokens, was_cut, answer[:4]), answer
+        length = answer.generated_tokens or len(tokens)
+        return Generation(
+            tokens, is_greedy, answer.prompt_tokens, length, was_cut, answer[:4]
+        ), answer
     return None
 
 

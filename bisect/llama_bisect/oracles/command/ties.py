@@ -13,7 +13,6 @@ from llama_bisect.aspects import Aspect, Key, Weight
 
 # The share of probability that may move at one token. docs/command-lines.md has the measurement.
 _MOST_MOVED, _MOST_MOVED_IF_SAMPLED = 0.25, 0.3
-_MOST_UNLISTED = 2  # a token that ends inside a character gets no probabilities
 
 
 @dataclass(frozen=True)
@@ -29,6 +28,8 @@ class Generation:
     is_greedy: bool = True
     """If not, its probabilities are those that the samplers left."""
     prompt_tokens: int | None = None
+    length: int = 0
+    """It can be more than the `tokens`, since one that ends inside a character is not listed."""
     was_cut: bool = False
     """A limit on its length ended it."""
     reply: object = None
@@ -58,10 +59,10 @@ def moved(one: Token, other: Token) -> float:
 
 def _parting(one: Generation, other: Generation) -> str | None:
     """Words for a parting by chance, nothing for no parting, and None for one with a cause."""
-    shorter, longer = sorted((one, other), key=lambda it: len(it.tokens))
+    shorter, longer = sorted((one, other), key=lambda it: it.length)
     if one.prompt_tokens != other.prompt_tokens:
         return None
-    if shorter.was_cut and len(longer.tokens) > len(shorter.tokens) + _MOST_UNLISTED:
+    if shorter.was_cut and longer.length > shorter.length:
         return None
     largest, most = 0.0, _MOST_MOVED if one.is_greedy else _MOST_MOVED_IF_SAMPLED
     for number, (old, new) in enumerate(zip(one.tokens, other.tokens, strict=False), 1):
