@@ -9,8 +9,8 @@ import os
 import re
 import shutil
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from itertools import pairwise, takewhile
+from collections.abc import Collection, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,22 +25,19 @@ from llama_bisect.inputs.shell_line import (
     edited,
     steps_of,
 )
+from llama_bisect.oracles.command.writes import (
+    converted_by,
+    may_write_unseen,
+    note_variables,
+    values_of,
+    written_by,
+)
 from llama_build.strays import refuse_stray_plug_ins
 from llama_build.system.files import HAS_LINKS
 from llama_build.system.shells import users_shell
 
 # Scripts write what no word of the line shows, so this much is copied unasked, the nearest first.
 _MOST_ENTRIES, _MOST_BYTES = 500, 16 << 20
-_WRITTEN = re.compile(
-    r"-o|-lcd|--(output(-file)?|prompt-cache|slot-save-path|log-file|logdir|lookup-cache-dynamic"
-    r"|save-all-logits|kl-divergence-base|\w+-output-dir)"
-)
-_CURL_WRITES = re.compile(r"-[A-Za-z]*[oDc]|--(output(-dir)?|dump-header|trace(-ascii)?)")
-_CHANGE_ALL = ("cd", "rm", "mv", "mkdir", "touch", "tee", "del", "truncate")
-_SHOW_WHAT_THEY_WRITE = (
-    *(*_CHANGE_ALL, "cp", "curl", "jq", "grep", "head", "tail", "cat", "wc", "ls", "diff"),
-    *("echo", "printf", "sleep", "true", "exit", "export", "done", ""),
-)
 _UNASKED_OUTPUT = {
     "llama-quantize": r"ggml-model-.*|.*-\d{5}-of-\d{5}\.gguf",
     "llama-gguf-split": r".*-\d{5}-of-\d{5}\.gguf",
@@ -53,33 +50,7 @@ _UNASKED_OUTPUT = {
     **dict.fromkeys(("llama-cli", "llama-completion", "llama-server"), r"(main|llama)[.\d]*\.log"),
 }
 _SHARD = re.compile(r"-\d{5}-of-\d{5}\.gguf$")
-_CONVERT = ("llama-quantize", "llama-gguf-split")
-_VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)[^}]*\}|\$\([^()]*\)|`[^`]*`")
-_MOST_VALUES = 100  # of one word, in loops
 _NO_FILE = re.compile(r"^$|[$`\0\n]|[^/\\]{250}|^/dev/|^/proc/|^(?i:nul)$")
-
-
-def _written_by(step: Step) -> Iterator[Word]:
-    yield from (file for operator, file in step.redirections if file and ">" in operator.raw)
-    words, call = step.from_the_program[1:], call_of(step)
-    if step.name in _CHANGE_ALL:
-        yield from (word for word in words if not word.raw.startswith("-"))
-    elif step.name in ("cp", "copy", "ln"):
-        yield from words[-1:]
-    elif step.name == "curl":
-        yield from (value for flag, value in pairwise(words) if _CURL_WRITES.fullmatch(flag.raw))
-    elif call and "bench" not in call.name:  # whose -o names a format
-        yield from (value for flag, value in pairwise(words) if _WRITTEN.fullmatch(flag.raw))
-
-
-def _converted_by(step: Step) -> list[Word]:
-    """The model that a program reads and then those that it writes, by default beside the first."""
-    call = call_of(step)
-    if not call or call.name not in _CONVERT:
-        return []
-    matrix = call.value("--imatrix")
-    files = [it for it in call.arguments if re.search(r"\.gguf$|[/\\]", it.text)]
-    return [word for word in files if word.text != matrix and "=" not in word.text]
 
 
 def _split_at_a_pattern(path: Path) -> tuple[Path, str]:
@@ -89,33 +60,10 @@ def _split_at_a_pattern(path: Path) -> tuple[Path, str]:
     return fixed, re.sub(r"\*+", "*", rest)
 
 
-def _values(text: str, variables: Mapping[str, Sequence[str]]) -> list[str]:
-    """What a word may stand for. What is not known before the run becomes a wildcard."""
-    if not (found := _VARIABLE.search(text)):
-        return [os.path.expanduser(text)]
-    values = variables.get(found[1] or found[2] or "", ["*"])
-    rests = _values("." + text[found.end() :], variables)
-    every = [text[: found.start()] + value + rest[1:] for value in values for rest in rests]
-    return [value for value in every if not value.startswith("*")][:_MOST_VALUES]
-
-
-def _note_variables(step: Step, variables: dict[str, list[str]]) -> None:
-    words = [word.text for word in step.from_the_program]
-    if words[:1] == ["for"] and words[2:3] == ["in"]:
-        values = (re.sub(r"\{.*\}", "*", word) for word in words[3:])
-        variables[words[1]] = [it for word in values for it in _values(word, variables) or ["*"]]
-    for assignment in filter(None, (ASSIGNMENT.match(word.text) for word in step.words)):
-        variables[assignment[1]] = _values(assignment[2], variables) or ["*"]
-
-
 class _Named(NamedTuple):
     word: Word
     path: Path
     is_absolute: bool
-
-
-def _may_write_unseen(step: Step) -> bool:
-    return not call_of(step) and step.name not in _SHOW_WHAT_THEY_WRITE
 
 
 class RunFolder:
@@ -209,7 +157,7 @@ class RunFolder:
                 self._inside(path).write_bytes(os.fsencode(script))
         if HAS_LINKS:
             every = [step for its in steps.values() for step in its]
-            if any(map(_may_write_unseen, every)):
+            if any(map(may_write_unseen, every)):
                 self._copy_around(Path.cwd())
             programs = {call.name for call in map(call_of, every) if call}
             self._leave_out(programs, [it.path for its in named.values() for it in its])
@@ -234,11 +182,11 @@ class RunFolder:
         variables = {name: [value] for name, value in {**os.environ, "PWD": "."}.items()}
         named: list[_Named] = []
         for step in steps:
-            converted = _converted_by(step)
-            written, then = [*_written_by(step), *converted[1:]], here
-            _note_variables(step, variables)
+            converted = converted_by(step)
+            written, then = [*written_by(step), *converted[1:]], here
+            note_variables(step, variables)
             for word in [*step.words, *filter(None, (file for _, file in step.redirections))]:
-                for text in () if ASSIGNMENT.match(word.raw) else _values(word.text, variables):
+                for text in () if ASSIGNMENT.match(word.raw) else values_of(word.text, variables):
                     if _NO_FILE.search(text := text.removeprefix("@")):
                         continue
                     path = Path(os.path.normpath(here / text))
