@@ -185,6 +185,13 @@ def test_what_a_program_writes_unasked_is_no_link_to_the_users_file(tmp_path, mo
     assert sorted(os.listdir(folder.here)) == names[1:]
 
 
+@on_posix
+def test_a_prompt_that_names_a_written_file_stays(tmp_path):
+    folder, path = RunFolder(tmp_path / "scratch", tmp_path / "cache"), tmp_path / "p"
+    line = folder.enter(f"llama-cli --prompt-cache {path} -p {path}")
+    assert line.endswith(f" -p {path}") and f"cache {path} " not in line
+
+
 def contents(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
@@ -233,3 +240,17 @@ def test_each_run_starts_from_the_same_files_and_changes_none(line, tmp_path, mo
     first, second = run("first"), run("second")
     assert contents(users) == before
     assert first == second == subprocess.check_output(line, shell=True)
+
+
+@on_posix
+def test_without_links_what_a_line_writes_is_still_kept_apart(tmp_path, monkeypatch):
+    """This is what Windows gets."""
+    monkeypatch.setattr("llama_bisect.oracles.command.folder.HAS_LINKS", False)
+    (work := tmp_path / "work/deep").mkdir(parents=True)
+    (work / "notes").write_text("old\n")
+    (work / "read").write_text("read\n")
+    monkeypatch.chdir(work.parent)
+    before, folder = contents(work), RunFolder(tmp_path / "scratch", tmp_path / "cache")
+    line = folder.enter("cd deep && echo new >> notes && cat notes read | tee copy")
+    assert subprocess.check_output(line, shell=True, cwd=folder.here) == b"old\nnew\nread\n"
+    assert contents(work) == before

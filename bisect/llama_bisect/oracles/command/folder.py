@@ -17,7 +17,6 @@ from typing import NamedTuple
 from llama_bindings.linking import plug_ins_in
 from llama_bisect.inputs.pasted_line import is_for_sh, scripts_in
 from llama_bisect.inputs.shell_line import (
-    ASSIGNMENT,
     Edit,
     Step,
     Word,
@@ -29,6 +28,7 @@ from llama_bisect.oracles.command.writes import (
     converted_by,
     may_write_unseen,
     note_variables,
+    possible_paths,
     values_of,
     written_by,
 )
@@ -185,8 +185,8 @@ class RunFolder:
             converted = converted_by(step)
             written, then = [*written_by(step), *converted[1:]], here
             note_variables(step, variables)
-            for word in [*step.words, *filter(None, (file for _, file in step.redirections))]:
-                for text in () if ASSIGNMENT.match(word.raw) else values_of(word.text, variables):
+            for word in possible_paths(step):
+                for text in values_of(word.text, variables):
                     if _NO_FILE.search(text := text.removeprefix("@")):
                         continue
                     path = Path(os.path.normpath(here / text))
@@ -205,7 +205,7 @@ class RunFolder:
         """Whether it is written, lies in what is, or lists a folder that holds some."""
         folder, _ = _split_at_a_pattern(path)
         holds_some = folder != folder.parent and any(it.parent == folder for it in self._moved)
-        return holds_some or not self._moved.isdisjoint([path, *path.parents])
+        return (holds_some and HAS_LINKS) or not self._moved.isdisjoint([path, *path.parents])
 
     def _edit(self, word: Word, path: Path) -> Edit:
         """The view's root goes in front of the word, whose variables and wildcards then stay."""

@@ -17,9 +17,18 @@ _SHOW_WHAT_THEY_WRITE = (
     *(*_CHANGE_ALL, "cp", "curl", "jq", "grep", "head", "tail", "cat", "wc", "ls", "diff"),
     *("echo", "printf", "sleep", "true", "exit", "export", "done", ""),
 )
+_PROMPTS = ("-p", "--prompt", "-sys", "--system-prompt")
 _CONVERT = ("llama-quantize", "llama-gguf-split")
 _VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)[^}]*\}|\$\([^()]*\)|`[^`]*`")
 _MOST_VALUES = 100  # of one word, in loops
+
+
+def possible_paths(step: Step) -> list[Word]:
+    """A prompt is none, whatever it looks like."""
+    call = call_of(step)
+    prompts = [it.value for it in (call.options if call else ()) if it.flag.raw in _PROMPTS]
+    words = [it for it in step.words if it not in prompts and not ASSIGNMENT.match(it.raw)]
+    return words + [file for _, file in step.redirections if file]
 
 
 def written_by(step: Step) -> Iterator[Word]:
