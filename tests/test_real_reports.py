@@ -94,7 +94,7 @@ def test_a_flag_that_changed_its_form_works_in_both_eras(folder, flag):
 
 def test_a_flag_that_only_the_bad_end_refuses_is_no_all_clear_and_can_be_bisected():
     given = ("b8646", "b9222", "--serve", "llama-server -m tiny.gguf --draft-max 4", "--repeat", 2)
-    given += ("--exec", """curl localhost:8080/completion -d '{"prompt": "a", "n_predict": 0}'""")
+    given += ("--exec", """curl localhost:8080/tokenize -d '{"content": "a"}'""")
     result = bisect(*given)
     assert result["culprit"] is None and "add --as-written" in result["message"]
     assert culprit(bisect(*given, "--as-written"))["revision"] == "b9222"
@@ -143,6 +143,14 @@ def test_a_line_that_shows_nothing_gets_no_culprit_and_no_all_clear(line, said):
     result = bisect("b7700", "b8606", "--exec", line, "--repeat", 2)
     assert (result["status"], result["changes"]) == ("untestable", [])
     assert said in result["message"]
+
+
+def test_a_folder_of_the_users_runs_its_own_programs(folder):
+    cli("build", "b7880", "--repo", "conda-forge", "--prefix", folder / "mine")
+    given = ("--exec", "./mine/bin/llama-quantize tiny.gguf Q8_0", "--match", r"converting to \w+")
+    [column] = cli("compare", "./mine", *given, "--json").json["columns"]
+    assert "converting to q8_0" in column["results"][0]["output"]
+    assert not list(folder.glob("ggml-model*"))
 
 
 def test_huge_inputs_take_a_screenful(folder):

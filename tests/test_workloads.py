@@ -157,7 +157,7 @@ def test_a_cmake_build_gets_the_header_that_it_was_built_from(host, tmp_path):
     def header(*in_order_of_age):
         for age, path in enumerate(in_order_of_age):
             os.utime(path, (age, age))
-        return (open_folder(host, str(tree), None).prefix / "include/llama.h").read_text()
+        return (open_folder(host, str(tree), None, ()).prefix / "include/llama.h").read_text()
 
     source, configured = repo.path / "include/llama.h", tree / "llama-config.cmake"
     source.write_text("edited")

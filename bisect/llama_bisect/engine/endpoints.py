@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from llama_bisect.aspects import BLIND, CAVEAT, FAILURE, Number, Weight
 from llama_bisect.engine.coverage import Coverage, scope
@@ -159,7 +159,7 @@ class Endpoints:
         measured, unknown = self.judgement.measured, self.judgement.that_are(Verdict.UNKNOWN)
         numbers = [runs for runs in measured.values() if not runs.quantity.is_rate and runs.values]
         if not unknown and (reason := shows_nothing(self.sampler, self.good, self.bad)):
-            return reason
+            return replace(reason, message=f"{reason.message} {self.caveat}".strip())
         if numbers and not self._unsettled_failure():
             return self._same_number(max(numbers, key=lambda runs: abs(runs.size)))
         if unknown and (runs := measured.get(unknown[0])) and runs.values:
