@@ -156,6 +156,12 @@ def test_the_padding_of_a_timing_is_no_change():
     assert told(search(lambda at: f"done\ntime = {3.0**at:12.2f} ms", OWN)) == "no-change"
 
 
+def test_a_perplexity_is_compared_within_rounding_and_without_its_uncertainty():
+    rows = ["5.1234 ± -nan  100.00 ± 0.00 %", "5.1241 ± 0.02  99.21 ± 0.79 %", "5.3 ± 0.02  99.2 %"]
+    result = search(lambda at: rows[(at >= 4) + (at >= 9)], Command("llama-perplexity"))
+    assert (told(result), len(result.changes)) == ("found 9", 1)
+
+
 def test_a_timeline_sets_aside_what_varies():
     rng = random.Random(0)
 

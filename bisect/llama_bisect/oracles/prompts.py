@@ -4,13 +4,15 @@ import contextlib
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from llama_bisect.aspects import PROMPT, Aspect, Items, Key, Weight
 
 _NO_CONTENT = ("role", "type", "id", "tool_call_id")  # templates spell or drop these as they like
 _MOST_CHECKED = 500  # strings of each kind; each is searched for in the whole prompt
-WORDING: Items[str] = Items("prompt's wording", Weight.VALUE, each_step_counts=True)
+_WORDING: Items[str] = Items("prompt's wording", Weight.VALUE, each_step_counts=True)
+_SPACING = replace(PROMPT, given=_WORDING)
 
 
 def _strings(value: Any) -> Iterator[str]:
@@ -61,4 +63,4 @@ def prompt_aspects(prompt: str, request: dict[str, Any]) -> dict[Key[Any], Any]:
         distinct = list(dict.fromkeys(texts))
         checked = dict.fromkeys(distinct[: _MOST_CHECKED // 2] + distinct[-_MOST_CHECKED // 2 :])
         values[Aspect(f"prompt's {kind}", each_step_counts=True)] = [*filter(is_there, checked)]
-    return values | {WORDING: squeezed, PROMPT: prompt.encode()}
+    return values | {_WORDING: squeezed, _SPACING: prompt.encode()}

@@ -28,7 +28,7 @@ _MEASUREMENT = re.compile(r"\d\.\d+ ?(m?s|t/s|tokens per second)\b")
 _BUILD = re.compile(r"\bb\d+-[\da-f]{7,}\b")
 _NUMBER = re.compile(r"\S*\d\S*")
 _NEW_LINES = Part("new lines", Weight.FORM, may_vary=True, each_step_counts=True, is_verbatim=True)
-_DECIMAL = re.compile(r" *-?\d+\.\d+(?:e[-+]?\d+)?(?: ?%| *± *[\d.]+ ?%)?")
+_DECIMAL = re.compile(r" *-?\d+\.\d+(?:e[-+]?\d+)?(?: *± *-?(?:[\d.]+|nan))?(?: ?%)?")
 
 
 def as_on_a_screen(text: str) -> str:
