@@ -166,6 +166,15 @@ def test_huge_inputs_take_a_screenful(folder):
 
 
 @pytest.mark.slow
+def test_a_sampled_text_that_leaves_its_grammar_is_no_rounding(folder, smollm2):
+    (folder / "two.gbnf").write_text('root ::= "Hi" | "Hello"')
+    server = f"llama-server -m {smollm2('Q8_0')} -c 512 --grammar-file two.gbnf"
+    line = f"curl localhost:8080/v1/chat/completions -d '{HELLO}'"
+    change = culprit(bisect("b7423", "b8646", "--serve", server, "--exec", line))
+    assert (change["revision"], change["aspects"][0]) == ("b8606", "text")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "given",
     [
