@@ -3,6 +3,7 @@
 from llama_bisect.commands.audit import audit as audit
 from llama_bisect.commands.build import build as build, model as model, tokenizer as tokenizer
 from llama_bisect.commands.compare import check as check, compare as compare, tokenize as tokenize
+from llama_bisect.commands.diagnose import diagnose as diagnose
 from llama_bisect.commands.replay import replay as replay
 from llama_bisect.commands.run import run as run, timeline as timeline
 from llama_bisect.inputs.cases import (
@@ -29,6 +30,7 @@ from llama_bisect.results import (
     Finding as Finding,
     Interrupted as Interrupted,
     Replay as Replay,
+    Stage as Stage,
     Status as Status,
     Tokenization as Tokenization,
 )

@@ -123,6 +123,15 @@ class Probe:
 
 
 @dataclass(frozen=True)
+class Variant:
+    """How a job's flags and variables differ from those that the user gave."""
+
+    dropped: frozenset[str] = frozenset()
+    added: str = ""
+    variables: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Job:
     subject: str | Tree | Build | None
     """A resolved revision, a tree that is none (such as a graft), a user's own build, or None for
@@ -138,6 +147,7 @@ class Job:
     """It is applied on top of the patches that every revision gets."""
     params: Mapping[str, Value] = field(default_factory=dict)
     """They go before the parameters that every revision gets."""
+    variant: Variant | None = None
     converter_from: str | None = None
     """The model is converted by this revision, and not by the subject."""
     configured_as: Tree | None = None

@@ -1,5 +1,6 @@
 """What one set of settings opens: the source, the builds, the model and the reference."""
 
+import copy
 import filecmp
 import json
 import shutil
@@ -70,6 +71,16 @@ class Resources:
 
     def with_settings(self, **changed: Any) -> "Resources":
         return Resources(replace(self.settings, **changed), self.host, self._wants_weights)
+
+    def sharing_builds(self, settings: Settings, wants_weights: bool | None = None) -> "Resources":
+        """For other inputs and flags. It needs no closing."""
+        other = copy.copy(self)
+        other.settings, other.source = settings, self.source
+        if wants_weights is not None or settings.model != self.settings.model:
+            other._model, other._wants_weights = None, bool(wants_weights)
+        for name in ("_users_template", "stand_in_template"):
+            vars(other).pop(name, None)
+        return other
 
     def close(self) -> None:
         self.provider.close()
@@ -164,8 +175,8 @@ class Resources:
     @cached_property
     def stand_in_template(self) -> str:
         """The template to put into the model. Empty if it has its own, which then holds."""
-        has_its_own = self._own_template().source
-        return "" if has_its_own and not self._users_template else self.template().source
+        may_borrow = self.reference and not self._own_template().source
+        return self.template().source if self._users_template or may_borrow else ""
 
     def rendered(self, case: Case) -> Case:
         """A request as the text that the model's template makes of it, once for all revisions."""

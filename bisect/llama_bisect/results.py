@@ -167,6 +167,12 @@ class Explanation(Example):
     complete: bool = True
     """False if the budget ran out, so that fewer hunks might do."""
     departure: Departure | None = None
+    needs: list[str] | None = None
+    """The flags without which the fault goes. None where nothing takes flags."""
+    line: str = ""
+    """The command line with no others, but for its model, its input and its limits."""
+    cured_by: list[str] = field(default_factory=list)
+    """Each is flags or variables under which the side with the fault behaves as the other."""
 
 
 @dataclass(kw_only=True)
@@ -181,6 +187,10 @@ class Change(Example):
     weight: Weight
     more_examples: list[Example]
     """One for each other `--watch` that changes here."""
+    is_a_cause: bool = False
+    """The endpoints differ because of it. Another change is undone, or lies beside the fault."""
+    stage: str | None = None
+    """Under `diagnose`, one of `STAGES`."""
     expected: Observation | None = None
     side: str = "library"
     vocabulary_changes: list[str] = field(default_factory=list)
@@ -205,6 +215,22 @@ class Change(Example):
     def reconvert(self) -> bool:
         """Whether files converted on one side of the change differ from the other's in effect."""
         return self.side != "library"
+
+
+STAGES = (
+    *("start", "settings", "vocabulary", "prompt", "tokens"),
+    *("computation", "sampling", "reply", "speed", "memory"),
+)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """How the endpoints compare in one of `STAGES`."""
+
+    name: str
+    standing: str
+    """`differs`, `varies`, `form`, `rounding`, `better`, `same` or `not watched`."""
+    detail: str = ""
 
 
 @dataclass(frozen=True)
@@ -254,11 +280,17 @@ class Bisection(Result):
     """As in a change, but from the good endpoint to the bad."""
     grid: list[Column] = field(default_factory=list)
     """For `timeline`, all cases at the start and after each change."""
+    stages: list[Stage] = field(default_factory=list)
+    """For `diagnose`."""
     model: str = ""
     converted: bool = False
     backend: str = "cpu"
     command: str = ""
     """A command line that gives this result again."""
+    public_command: str = ""
+    """The same for another machine, which lacks the user's clone."""
+    files: dict[str, bytes | None] = field(default_factory=dict)
+    """Those that the command reads, with the contents of each that is a small text."""
     upstream_command: str = ""
     """One that shows the behaviour with llama.cpp's own programs, where the oracle knows one."""
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 from llama_bisect.inputs.command import Command
+from llama_bisect.inputs.confinement import Confinement
 from llama_bisect.inputs.flags import by_the_headers_names
 from llama_bisect.inputs.random_model import is_random
 from llama_bisect.inputs.server_flags import ServerFlags
@@ -45,6 +46,8 @@ class Settings:
     converter_python: str | Path | None = None
     cache: str | Path | None = None
     scheduler: str | None = None
+    confinement: Confinement | None = field(default=None, repr=False)
+    """`diagnose` sets it for the line of a report."""
 
     def snapshot(self) -> "Settings":
         """A copy that no later change reaches. Raises `InputError` for senseless settings."""

@@ -9,7 +9,7 @@ from llama_build.sources import UPSTREAM, Source
 from llama_build.urls import without_secrets
 
 
-def _enclosing_clone() -> Path | None:
+def enclosing_clone() -> Path | None:
     for folder in (Path.cwd(), *Path.cwd().parents):
         if (folder / ".git").exists():
             headers = (folder / "include/llama.h", folder / "llama.h")
@@ -48,7 +48,7 @@ def open_source(host: Host, repo: str | Path | None = None, backend: str = "cpu"
         return Releases(host)
     from llama_build.sources.git.clones import LocalClone, RemoteClone
 
-    location = str(repo or _enclosing_clone() or UPSTREAM)
+    location = str(repo or enclosing_clone() or UPSTREAM)
     if Path(location).is_dir():
         return LocalClone(host, Path(location).resolve())
     if re.match(r"\w[\w+.-]*://|\w[\w.-]*@[\w.-]+:", location):

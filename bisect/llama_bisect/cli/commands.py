@@ -1,8 +1,10 @@
 """The commands. Each returns its exit status, and imports the API only when it runs."""
 
 import json
+import os
 import re
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +19,10 @@ if TYPE_CHECKING:
     from llama_bisect.cli.invocation import R
 
 _CHECK_STATUS = {"good": 0, "bad": 1, "skip": 125}
+_DIAGNOSIS = r"""
+    llama-bisect diagnose --good b6191 --bad b9222 \
+        "llama-server -m model.gguf --jinja" --request chat.json
+"""
 _FIRST_BISECT = r"""
     llama-bisect run --repo pypi --good 0.2.0 --bad 0.2.18 \
         --model vocab:llama-spm --text "The quick brown fox"
@@ -33,26 +39,71 @@ def _invoke(options: dict[str, Any], work: "Callable[[api.Lab, list[api.Case]], 
     return invoke(options, work)
 
 
+def _ask(question: str, choices: Sequence[str]) -> str:
+    from llama_bisect.cli.progress import ask
+
+    return ask(question, choices)
+
+
 @click.group(
     cls=Group,
-    example=_FIRST_BISECT,
+    example=_DIAGNOSIS,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="llama-bisect")
 def cli() -> None:
-    """Find the llama.cpp commit that changed your tokens or your model's output, or made it slower.
+    """Find the llama.cpp commit that made your model worse, or slower.
+
+    Start with diagnose. Use run if you know the symptom.
+    """
+
+
+def _is_a_report(word: str) -> bool:
+    return os.path.isfile(word) or bool(re.fullmatch(r"\S+\.(md|txt)", word))
+
+
+@takes(
+    "--good --bad --repo --prebuilt --line --allow --model --request --as-written --backend",
+    "--explain --report --json --quiet",
+    good="A revision that is right: a build number, a commit, or a pasted version.",
+    bad="A revision that is wrong.",
+    repo="conda-forge, a clone or a git URL. Default: the llama.cpp clone you are in, else"
+    " upstream's binaries.",
+    model="In place of the line's: a file, user/repo:QUANT, a URL, or vocab:NAME.",
+    request="What to send the server: a request's JSON, curl lines, or a recording. Default:"
+    " built-in ones.",
+)
+@takes("--workload --repeat --budget --cuda-arch -D --patch --jobs --timeout", is_rare=True)
+@cli.command(example=_DIAGNOSIS + "    llama-bisect diagnose report.md")
+@click.argument("subject", metavar="LINE|REPORT")
+def diagnose(subject: str, good: str | None, bad: str | None, **options: Any) -> int:
+    """Find the stage and the commit at which a command line got worse.
+
+    It takes a line of llama.cpp's, or a file with upstream's bug form. Exits 0 when it names one
+    commit, 1 when it cannot, 2 on wrong use, 3 when this machine failed.
+    """
+    names = "request", "allow", "workloads", "as_written", "explain", "budget", "prebuilt", "repeat"
+    how, line, context = _pop(options, *names), options.pop("own_line"), click.get_current_context()
+    if _is_a_report(subject):
+        how |= {"report": subject, "ask": _ask if sys.stdin.isatty() else None}
+    elif line or how["allow"]:
+        raise click.UsageError("--line and --allow go with a report, and its file is not there")
+    if context.get_parameter_source("backend") != click.core.ParameterSource.DEFAULT:
+        how["backend"] = options["backend"]
+    line = line if "report" in how else subject
+    result = _invoke(options, lambda lab, _: api.diagnose(lab, good, bad, line, **how))
+    return int(result.status != "found")
+
+
+@takes("--good --bad --expect --prebuilt --explain --budget", WATCHING)
+@takes(COMMANDS, "--ask --record --metric --repeat --max-runs")
+@cli.command(example=_FIRST_BISECT)
+def run(good: str | None, bad: str, **options: Any) -> int:
+    """Find the first bad commit for a symptom that you know, or its fix.
 
     A revision is anything that git resolves, a date, or a merged pull request as pr/10864. With
     --repo pypi it is a version of llama-cpp-python, and with --repo conda-forge or --repo releases
     a build number. REV@vulkan names a backend too.
-    """
-
-
-@takes("--good --bad --expect --prebuilt --explain --budget", WATCHING)
-@takes(COMMANDS, "--metric --repeat --max-runs")
-@cli.command(example=_FIRST_BISECT)
-def run(good: str | None, bad: str, **options: Any) -> int:
-    """Find the first bad commit, or the fix if good is newer.
 
     Exits 0 when it names one, 1 when it cannot, 2 on wrong use, 3 when this machine failed.
     """

@@ -35,6 +35,14 @@ class Command(click.Command):
             if rows := [row for usage in usages if (row := records.get(usage.split()[0]))]:
                 with formatter.section(title):
                     formatter.write_dl(rows)
+        rare = [
+            it.opts[0]
+            for it in self.params
+            if isinstance(it, click.Option) and it.hidden and it.help
+        ]
+        if rare:
+            formatter.write_paragraph()
+            formatter.write_text(f"As for run, also: {', '.join(rare)}.")
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:

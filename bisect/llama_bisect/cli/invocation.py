@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import click
 
 from llama_bisect.cli import streams
-from llama_bisect.cli.progress import Terminal, showing_progress
+from llama_bisect.cli.progress import Terminal, ask, showing_progress
 from llama_bisect.commands.subjects import split_subject
 from llama_bisect.inputs.cases import Case, is_pair, process_escapes, read_cases, read_prompt
 from llama_bisect.inputs.chat import read_request
@@ -29,7 +29,17 @@ from llama_build import Build, InputError
 
 R = TypeVar("R", bound=Result | Build)
 
-_FILES = ("file", "chat", "patches", "expect", "model", "chat_template", "reference")
+_FILES = (
+    "file",
+    "chat",
+    "patches",
+    "expect",
+    "model",
+    "chat_template",
+    "reference",
+    "request",
+    "subject",
+)
 
 
 def _values(options: Mapping[str, Any], names: Sequence[str]) -> Iterator[str]:
@@ -53,7 +63,7 @@ def _inputs(options: Mapping[str, Any]) -> Iterator[str | Path]:
             yield patch
     for folder in _values(options, ["convert", "reference"]):
         yield Path(folder, "README.md")  # the model card
-    for line in _values(options, ["line", "serve"]):
+    for line in _values(options, ["line", "serve", "subject", "own_line"]):
         for words in re.findall(r"""'([^']*)'|"([^"]*)"|([^\s'"<>|;&()=@]+)""", line):
             yield os.path.expanduser("".join(words))
 
@@ -61,6 +71,8 @@ def _inputs(options: Mapping[str, Any]) -> Iterator[str | Path]:
 def _refuse_overwriting(options: Mapping[str, Any]) -> None:
     """Raise `InputError` if a file that a command is to write is also one that it reads."""
     outputs = [("--report", path) for path in options.get("report", ())]
+    if recording := options.get("record"):
+        outputs.append(("--record", recording))
     if save := options.get("save"):
         outputs += [("--save", path) for path in _case_files(save)]
     for option, output in outputs:
@@ -101,11 +113,17 @@ def _read_cases(options: dict[str, Any]) -> list[Case]:
 
 def _read_command(options: dict[str, Any]) -> None:
     """Replace the options that make up a command by that command."""
-    names = ("match", "exit_code", "crashes", "as_written", "targets")
-    line, details = options.pop("line"), {name: options.pop(name) for name in names}
+    names = ("match", "exit_code", "crashes", "as_written", "targets", "request", "record")
+    line, details = (
+        options.pop("line"),
+        {it: given for it in names if (given := options.pop(it, None))},
+    )
+    details |= {"ask": ask} if options.pop("ask", False) else {}
     if line or (options["serve"] and "template" not in options["watch"]):
         options["command"] = Command(line or "", serve=options.pop("serve"), **details)
-    elif any(details.values()):
+    elif details.keys() & {"request", "ask", "record"}:
+        raise click.UsageError("--request, --ask and --record go with --serve, and no --watch")
+    elif details:
         raise click.UsageError(
             "--match, --exit-code, --crashes, --as-written and --target go with --exec"
         )

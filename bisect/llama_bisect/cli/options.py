@@ -23,6 +23,10 @@ SECTIONS = {
         "--patch FILE...": "Apply this patch at every revision.",
         "--exhaustive": "Test every revision of the main line.",
     },
+    "A stranger's report": {
+        "--line COMMAND": "A line of your own, in place of the report's.",
+        "--allow NAME...": "Let the report read this file, or fetch this model.",
+    },
     "Model": {
         "--model FILE": "A GGUF or pre-GGUF file, user/repo:QUANT, a URL, an Ollama name,"
         " vocab:NAME, random:ARCHITECTURE[:TYPE] or random:all.",
@@ -63,6 +67,9 @@ SECTIONS = {
         "--crashes": "Like --exit-code, and a crash is bad too.",
         "--serve COMMAND": "Start this server for each run of --exec. With --watch template: its"
         " flags.",
+        "--request FILE": "Send the server this: a request's JSON, curl lines, or a recording.",
+        "--ask": "With --serve: you try each build from your own client, and answer good or bad.",
+        "--record FILE": "With --serve: save the client's requests, for --request.",
         "--as-written": "Swap no program and change no flag. A refused flag is then a failure.",
     },
     "Slowdowns and rare failures": {
@@ -94,7 +101,7 @@ SECTIONS = {
     },
     "Output": {
         "--prefix DIRECTORY": "Install lib/, include/ and bin/ here.",
-        "--explain": "Find the smallest input or the first wrong operation, and the hunks.",
+        "--explain": "Find a workaround, the flags and input that the fault needs, and the hunks.",
         "--budget": "Builds that --explain may try.",
         "--fail-if-different": "Exit 1 if any case differs, as for a CI.",
         "--report FILE...": "Also write FILE.md or FILE.html.",
@@ -111,7 +118,7 @@ PROBING = f"""{BUILDING} --full --lean --timeout --scheduler --report
     --convert --pre-tokenizer --architecture --keep --trust-remote-code --converter-python
     --text --file --escape --cases --chat --add-special --parse-special"""
 WATCHING = f"{PROBING} --watch --workload --tolerance --param"
-COMMANDS = "--exec --match --exit-code --crashes --serve --as-written --target"
+COMMANDS = "--exec --match --exit-code --crashes --serve --request --as-written --target"
 
 
 def _writable(value: str, suffixes: Sequence[str]) -> Path:
@@ -140,6 +147,11 @@ def _case_file(context: click.Context, option: click.Parameter, values: list[str
     return None if value is None else _writable(value, (".jsonl", ".inp", ".out"))
 
 
+def _recording(context: click.Context, option: click.Parameter, values: list[str]) -> Path | None:
+    value = _only_one(context, option, values)
+    return None if value is None else _writable(value, (".json",))
+
+
 _BACKENDS = ("cpu", "cuda", "vulkan", "metal", "hip", "sycl")
 _TYPES = {
     "FILE": click.Path(dir_okay=False, readable=False),  # the readers word their own errors
@@ -161,6 +173,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "--workload": {"also": "workloads"},
     "--param": {"also": "params"},
     "--exec": {"also": "line"},
+    "--line": {"also": "own_line"},
     "--max-runs": {"default": 10_000, "show_default": True},
     "--backend": {"type": click.Choice(_BACKENDS), "default": "cpu"},
     "-D": {"also": "defines"},
@@ -171,6 +184,8 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "--budget": {"type": click.IntRange(0), "default": 30, "show_default": True},
     "--report": {"callback": _reports},
     "--save": {"multiple": True, "callback": _case_file},
+    "--record": {"multiple": True, "callback": _recording},
+    "--request": {"multiple": True, "callback": _only_one},
     "--json": {"also": "as_json"},
     "--quiet": {"also": "-q"},
 }
@@ -187,12 +202,22 @@ def _option(usage: str, text: str) -> click.Option:
     return click.Option(names, help=text, **settings)
 
 
-def takes(*names: str) -> Callable[[click.Command], click.Command]:
-    """Give a command the options of these names. One string may hold several."""
+def takes(
+    *names: str, is_rare: bool = False, **texts: str
+) -> Callable[[click.Command], click.Command]:
+    """Give a command the options of these names. One string may hold several.
+
+    `texts` has a help of the command's own for some. Help only names those that are rare.
+    """
     rows = {row[0].split()[0]: row for section in SECTIONS.values() for row in section.items()}
 
     def add_to(command: click.Command) -> click.Command:
-        command.params += [_option(*rows[name]) for name in " ".join(names).split()]
+        for name in " ".join(names).split():
+            option = _option(*rows[name])
+            if text := texts.get(name.lstrip("-")):
+                option.help, option.required = text, False
+            option.hidden = is_rare
+            command.params.append(option)
         return command
 
     return add_to

@@ -2,7 +2,8 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
 
 import rich.progress
 from rich.console import Console, RenderableType
@@ -13,6 +14,8 @@ from rich.text import Text
 from llama_bisect.cli import streams
 from llama_bisect.quoting import printable
 from llama_build.progress import Progress
+
+_SHOWN: list[Live] = []  # it would draw over a question
 
 
 class Terminal(Console):
@@ -56,6 +59,23 @@ class _Display(logging.Handler):
         return self._spinner
 
 
+def ask(question: str, choices: Sequence[str]) -> str:
+    """The first letters of a choice will do. The end of the input is like Ctrl-C."""
+    console = Terminal(stderr=True)
+    for live in _SHOWN:
+        live.stop()
+    console.print(Text(printable(question), "bold"), soft_wrap=True)
+    meant: list[str] = []
+    while len(meant) != 1:
+        console.print(Text(f"{', '.join(choices[:-1])} or {choices[-1]}? "), end="")
+        if not (answer := sys.stdin.readline()):
+            raise KeyboardInterrupt
+        meant = [choice for choice in choices if choice.startswith(answer.strip().lower())]
+    for live in _SHOWN:
+        live.start()
+    return meant[0]
+
+
 @contextlib.contextmanager
 def showing_progress(quiet: bool) -> Iterator[None]:
     console = Terminal(stderr=True)
@@ -67,5 +87,6 @@ def showing_progress(quiet: bool) -> Iterator[None]:
             logger.addHandler(display)
             stack.callback(logger.removeHandler, display)
         if console.is_terminal and not quiet:
-            stack.enter_context(Live(display, console=console, transient=True))
+            _SHOWN.append(stack.enter_context(Live(display, console=console, transient=True)))
+            stack.callback(_SHOWN.clear)
         yield

@@ -8,7 +8,7 @@ import pickle
 import zipfile
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -84,7 +84,7 @@ class Package(pickle.Pickler):
         if isinstance(obj, Host):
             return ("host",)
         if isinstance(obj, RemoteBuild):
-            return "build", obj.job, obj.needs, obj.level, obj.hints
+            return "build", obj.job, obj.needs, obj.level, obj.hints, obj.variables
         if isinstance(obj, Outbox):
             self._outbox = obj
             return ("outbox",)
@@ -187,7 +187,7 @@ class Unpacker(pickle.Unpickler):
         self._host, self._blobs = host, blobs
         self._makers: dict[str, Callable[..., object]] = {
             "host": lambda: host,
-            "build": build,
+            "build": lambda *what: replace(build(*what[:-1]), variables=what[-1]),
             "outbox": lambda: Outbox(outbox),
             "tree": self._tree,
             "model": self._model,

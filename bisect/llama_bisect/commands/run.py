@@ -3,8 +3,9 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
-from llama_bisect.commands.command_line import command_line
+from llama_bisect.commands.command_line import add_command
 from llama_bisect.commands.subjects import split_range
 from llama_bisect.commands.work import Work
 from llama_bisect.engine.bisection import MOST_RUNS, Question
@@ -51,6 +52,8 @@ def run(
     for name, number in (("--repeat", 1 if repeat is None else repeat), ("--max-runs", max_runs)):
         if not isinstance(number, int) or number < 1:
             raise InputError(f"{name} takes a whole number from 1 up, not {number!r}")
+    if lab.command and lab.command.ask and (explain or metric or repeat):
+        raise InputError("--ask takes no --explain, --metric or --repeat: --record your requests")
     named_good, bad, backend = split_range(lab, bad if good is None else good, bad)
     watch = lab.watch if good is not None else without_a_baseline(lab.snapshot().watch)
     with lab.changed(backend=backend, watch=watch):
@@ -68,15 +71,21 @@ def run(
         question = replace(question, budget=budget if explain else None)
         options = {"--metric": metric, "--repeat": repeat}
         words = [str(word) for pair in options.items() if pair[1] for word in pair]
-        if good is not None:
-            result = _between(work, question, prebuilt, words)
-        elif metric or not (has_expectation or work.observer().descriptions[0].only_failures):
+        if good is None and (
+            metric or not (has_expectation or work.observer().descriptions[0].only_failures)
+        ):
             raise InputError(
                 "give --good, or say what is right with --expect, --reference, --exit-code,"
                 " --crashes or --watch output"
             )
-        else:
-            result = _from_the_bad(work, question, prebuilt, words)
+        search = partial(
+            _from_the_bad if good is None else _between, work, question, prebuilt, words
+        )
+        if lab.command and lab.command.ask:
+            from llama_bisect.oracles.command.asking import with_a_person
+
+            search = partial(with_a_person, resources, ends, search)
+        result = search()
         result.model, result.converted = resources.model_name, bool(lab.convert)
         result.backend = backend
         return work.finish(result, (column.probe for column in result.endpoints))
@@ -98,7 +107,7 @@ def _from_the_bad(work: Work, question: Question, prebuilt: bool, words: list[st
     return result
 
 
-def _between(work: Work, question: Question, prebuilt: bool, words: list[str]) -> Bisection:
+def search(work: Work, question: Question, prebuilt: bool) -> tuple[Bisection, Observer]:
     good, bad = ends = question.ends
     if good == bad:
         raise InputError(f"--good and --bad are the same revision, {short(good)}")
@@ -108,6 +117,11 @@ def _between(work: Work, question: Question, prebuilt: bool, words: list[str]) -
         result = answer(question, observer, binaries=binaries)
     if prebuilt and not binaries:
         result.notes.append("upstream published no two builds on a line between the endpoints")
+    return result, observer
+
+
+def _between(work: Work, question: Question, prebuilt: bool, words: list[str]) -> Bisection:
+    (result, observer), (good, bad) = search(work, question, prebuilt), question.ends
     if result.status == Status.NO_CHANGE and not observer.is_timed:
         result.notes += _nearby(observer if result.proven else observer.lean(), question)
 
@@ -119,7 +133,7 @@ def _between(work: Work, question: Question, prebuilt: bool, words: list[str]) -
     told = [observer.oracle_of(case).reproduce(case, seen) for case in shown]
     inputs = [word for options in dict.fromkeys(tuple(its) for its, _ in told) for word in options]
     task = ["run", "--good", good, "--bad", bad, *["--prebuilt"] * prebuilt, *words]
-    result.command = command_line(work.resources, task, inputs)
+    add_command(result, work.resources, task, inputs)
     result.upstream_command = told[0][1]
     return result
 

@@ -2,13 +2,13 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from llama_bisect.aspects import FAILURE, Weight
+from llama_bisect.aspects import FAILURE, Aspect, Weight
 from llama_bisect.engine import changes
 from llama_bisect.engine.behaviours import Behaviours
 from llama_bisect.engine.coverage import Coverage, set_aside
@@ -45,6 +45,12 @@ class Question:
     budget: int | None = None
     """With one, the culprit is explained in at most so many trials."""
     exhaustive: bool = False
+    ignored: Collection[tuple[Case, Aspect[Any]]] = ()
+    """A difference in one of these is no symptom."""
+    downstream: Collection[str] = ()
+    """What is watched here follows from the rest, so a change is shown by the rest if it can be."""
+    known: Sampler | None = None
+    """Runs of the endpoints' real builds that have been made already."""
 
 
 @dataclass
@@ -100,7 +106,11 @@ class RangeSearch:
             return None
         expected, varying = self.question.expected(sampler.cases), len(sampler.varying)
         ends = Endpoints(sampler, *self.ends, self.base == self.ends[0], expected, judgement)
-        if not (symptoms := ends.symptoms()):
+        ignored = self.question.ignored
+        symptoms = [
+            it for it in ends.symptoms() if (sampler.cases[it.case], it.aspect) not in ignored
+        ]
+        if not symptoms:
             return ends.reason()
         sampler.add([self.base], sorted({symptom.case for symptom in symptoms}))
         sure = [it for it, runs in judgement.measured.items() if runs.is_established]
@@ -223,7 +233,8 @@ class RangeSearch:
             if first.is_cause and first.symptom.aspect == FAILURE:  # two runs can fail by chance
                 sides[self.ends] = first.symptom.case
         for (old, new), case in sides.items():
-            if not self.is_a_guide and len(self.sampler.varying) == varying:
+            is_final = self.sampler.runs(new, case) == math.inf
+            if not (self.is_a_guide or is_final) and len(self.sampler.varying) == varying:
                 logger.info("Repeating %s and %s", short(old), short(new))
                 with self.observer.provider.one_machine():  # two machines can differ too
                     judge(self.sampler, old, new, [case], effort)
@@ -264,6 +275,11 @@ class RangeSearch:
                 return side
         return None
 
+    def _is_upstream(self, found: Found) -> bool:
+        downstream, watch = self.question.downstream, self.sampler.cases[found.symptom.case].watch
+        is_heavy = self.judgement.weight(found.symptom) <= Weight.SUBSTANCE
+        return bool(downstream) and watch not in downstream and found.is_cause and is_heavy
+
     def _conclude(self, found: Sequence[Found]) -> Bisection:
         """`found` starts with the heaviest symptom's."""
         judgement, causes = self.judgement, [it for it in found if it.is_cause]
@@ -271,9 +287,13 @@ class RangeSearch:
         causes = [it for it in causes if judgement.weight(it.symptom) == weight]
         cause = min(causes, key=lambda it: len(it.boundary.candidates))
         rivals = [it for it in causes if cause.boundary.after not in it.boundary.candidates]
+        upstream = list(filter(self._is_upstream, found))
+        cause = next((it for it in upstream if it.boundary == cause.boundary), cause)
         runs = judgement.measured.get(cause.symptom) if cause.across else None
         result = self.result(Status.SEVERAL, "", cause.symptom.case, runs)
-        described = changes.describe(self.sampler, [cause, *found], judgement, self.order)
+        described = changes.describe(
+            self.sampler, [cause, *upstream, *found], judgement, self.order
+        )
         result.changes = list(described.values())
         for change in result.changes:
             [change.expected] = self.question.expected([change.case])

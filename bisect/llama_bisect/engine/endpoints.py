@@ -10,7 +10,7 @@ from llama_bisect.engine.judging import Judgement, Verdict
 from llama_bisect.engine.measuring import PairedRuns
 from llama_bisect.engine.sampler import Sampler, Symptom
 from llama_bisect.observations import NOT_RUN, Observation, Outcome
-from llama_bisect.quoting import counted, short
+from llama_bisect.quoting import short
 from llama_bisect.results import Scale, Status
 
 _CHANCE_TO_MISS = 0.05
@@ -85,8 +85,11 @@ class Endpoints:
 
     @property
     def caveat(self) -> str:
-        usual, caveat = (seen.get(CAVEAT) for seen in self._sides(0))
-        return caveat if caveat and caveat != usual else ""
+        for case in range(len(self.sampler.cases)):
+            usual, caveat = (seen.get(CAVEAT) for seen in self._sides(case))
+            if caveat and caveat != usual:
+                return caveat
+        return ""
 
     def loses(self, symptom: Symptom) -> bool:
         return symptom.aspect.loses(
@@ -193,12 +196,12 @@ class Endpoints:
     def _agreement(self) -> Reason:
         observer, coverage = self.sampler.observer, self._coverage
         shown = coverage.watched[0]
-        runs = int(self.sampler.runs(self.bad, shown))
+        runs = self.sampler.runs(self.bad, shown)
         notes = [coverage.scope]
-        if runs > 1:
+        if 1 < runs < math.inf:
             once_in = round(1 / (1 - _CHANCE_TO_MISS ** (1 / runs)))
             notes[0] += (
-                f". The bad revision ran {counted(runs, 'time')}, so a fault that shows less than"
+                f". The bad revision ran {runs} times, so a fault that shows less than"
                 f" once in {max(once_in, 2)} runs needs --repeat N"
             )
         notes += [each.advice for each in observer.descriptions if each.advice][:1]

@@ -1,4 +1,4 @@
-"""Narrow a change down to a small input and the hunks that cause it."""
+"""Narrow a change down to a small input, the flags that it needs, and the hunks that cause it."""
 
 import logging
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from dataclasses import replace
 from llama_bisect.engine.changes import has_the_change
 from llama_bisect.engine.noisy import Found
 from llama_bisect.engine.sampler import Sampler
+from llama_bisect.engine.workarounds import Trials
 from llama_bisect.inputs.cases import Kind
 from llama_bisect.observations import Job, Outcome
 from llama_bisect.results import Change, Example, Explanation
@@ -47,8 +48,11 @@ def explain(causes: Sequence[tuple[Sampler, Found]], change: Change, budget: int
     """
     (sampler, found), observer = causes[-1], causes[-1][0].observer
     logger.info("Explaining the change")
-    departure = observer.oracle_of(change.case).departure(change.before, change.after)
+    oracle, trials = observer.oracle_of(change.case), Trials(sampler, found)
+    departure = oracle.departure(change.before, change.after)
     result = Explanation(**vars(smallest_input(sampler, found, change)), departure=departure)
+    result.needs, result.cured_by = trials.needed_flags(), trials.cures()
+    result.line = "" if result.needs is None else oracle.line_with(result.needs)
     if not observer.provider.has_sources:
         return result
     sides = found.boundary.before[0], found.boundary.after

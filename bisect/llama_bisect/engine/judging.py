@@ -66,11 +66,11 @@ class Judgement:
         return self.measured[symptom].weight if symptom in self.measured else symptom.aspect.weight
 
     def that_are(self, verdict: Verdict) -> list[Symptom]:
-        """The heaviest first, and of numbers the one that changed most."""
+        """The heaviest first. Then the earlier case, and of numbers the one that changed most."""
 
-        def rank(symptom: Symptom) -> tuple[Weight, float]:
+        def rank(symptom: Symptom) -> tuple[Weight, int, float]:
             runs = self.measured.get(symptom)
-            return self.weight(symptom), -abs(runs.size) if runs else 0
+            return self.weight(symptom), symptom.case, -abs(runs.size) if runs else 0
 
         return sorted((key for key, its in self.verdicts.items() if its == verdict), key=rank)
 

@@ -9,7 +9,15 @@ from functools import partial
 from typing import Any, TypeVar
 
 from llama_bisect.inputs.cases import Case
-from llama_bisect.observations import ConversionFailed, Job, Needs, Observation, Outcome, Probe
+from llama_bisect.observations import (
+    ConversionFailed,
+    Job,
+    Needs,
+    Observation,
+    Outcome,
+    Probe,
+    Variant,
+)
 from llama_bisect.oracles.base import Description, Oracle
 from llama_bisect.providers import Provider
 from llama_build import Build, LeftOut, Level, Source, Untestable
@@ -35,6 +43,8 @@ class Observer:
     clock: Callable[[], float] = time.monotonic
     is_lean: bool = False
     """It takes shortcuts in building, so what it sees is only likely."""
+    variables: Mapping[str, str] = field(default_factory=dict)
+    """Every run gets these."""
     _reached: set[str] = field(default_factory=set)
     """What one revision's lean build lacked, the next one's gets from the start."""
 
@@ -100,21 +110,29 @@ class Observer:
         """Those of all oracles together, so that they share a build."""
         every = [oracle.needs(job) for oracle in self.oracles.values()]
         return replace(
-            every[0],
+            next((needs for needs in every if needs.model), every[0]),
+            for_a_command=any(needs.for_a_command for needs in every),
             programs=sorted({name for needs in every for name in needs.programs}),
             inference=any(needs.inference for needs in every),
             is_timed=self.is_timed,
-            reached=every[0].reached.union(self._reached if self.is_lean else ()),
+            reached=frozenset(self._reached if self.is_lean else ()).union(
+                *(it.reached for it in every)
+            ),
         )
 
     def _watch(self, job: Job, build: Build, needs: Needs) -> Probe:
+        build = replace(build, variables={**self.variables, **(job.variant or Variant()).variables})
         self.provider.require_device(build)
         results: dict[int, Observation] = {}
         notes, recalled = list(needs.notes), set[int]()
         for oracle in self.oracles.values():
             if own := [at for at, case in enumerate(job.cases) if self.oracle_of(case) is oracle]:
-                cases, is_repeat = [job.cases[at] for at in own], job.is_repeat or self.is_timed
-                probe = oracle.observe(build, replace(job, cases=cases, is_repeat=is_repeat), needs)
+                cases, is_repeat = (
+                    [job.cases[at] for at in own],
+                    job.is_repeat or bool(oracle.metric),
+                )
+                varied = oracle.varied(job.variant) if job.variant else oracle
+                probe = varied.observe(build, replace(job, cases=cases, is_repeat=is_repeat), needs)
                 results.update(zip(own, probe.results, strict=True))
                 notes += probe.notes
                 recalled.update(own[at] for at in probe.recalled)

@@ -63,6 +63,8 @@ def answer(
         commits = binaries.commits if binaries and observer is binaries.observer else {}
         asked = replace(question, ends=binaries.ends) if binaries and commits else question
         sampler = Sampler(observer, question.cases)
+        if question.known and observer is real:
+            sampler.adopt(question.known)
         for earlier in searches:  # a crash that any build had now and then is looked for
             flaky = [it for it in earlier.sampler.varying if it.aspect == FAILURE]
             sampler.varying.update({symptom: set() for symptom in flaky})

@@ -1,5 +1,6 @@
 """Run revisions as often as is asked, and keep what each run gave and what it cost."""
 
+import math
 import random
 import statistics
 from collections import Counter, defaultdict
@@ -56,7 +57,8 @@ class Sampler:
 
     def runs(self, name: str, case: int) -> float:
         """How many really took place. An answer that was stated needs none."""
-        return float("inf") if name in self._stated else self._real_runs[name, case]
+        is_final = name in self._stated or self.observer.oracle_of(self.cases[case]).answers_once
+        return math.inf if is_final else self._real_runs[name, case]
 
     def typical(self, name: str, case: int) -> Observation:
         """The first sample that did not fail, or else the first."""
@@ -75,10 +77,23 @@ class Sampler:
         self._stated.add(name)
         self._keep(name, range(len(results)), Probe(tuple(results)))
 
+    def adopt(self, other: "Sampler") -> None:
+        """Take over the runs that another has made of these cases, on the same builds."""
+        for at, case in enumerate(self.cases):
+            if case in other.cases and not self.observer.oracle_of(case).metric:
+                theirs = other.cases.index(case)
+                for name, samples in other.samples.items():
+                    for seen in samples[theirs]:
+                        self._keep(
+                            name, [at], replace(other.first[name], results=(seen,), recalled=())
+                        )
+                    self._real_runs[name, at] = other._real_runs[name, theirs]
+
     def add(self, names: Iterable[str], cases: Sequence[int]) -> None:
         """Make sure that each has a sample of these cases. The first to work is the baseline."""
         observer = self.observer
         new = [name for name in names if not self.samples[name].keys() >= set(cases)]
+        cases = [at for at in cases if any(at not in self.samples[name] for name in new)]
         if observer.runs_alone and not self._baselines:
             observer.build_ahead([self._job(name, cases) for name in new])
         while new:

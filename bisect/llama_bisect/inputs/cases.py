@@ -29,6 +29,8 @@ class Kind(enum.StrEnum):
     TEXT = "text"
     CHAT = "chat"
     """The text is a request in JSON, which each revision renders."""
+    REQUEST = "request"
+    """The text holds, in JSON, fields for the requests that an oracle makes."""
     VOCABULARY = "vocabulary"
     """There is no text: the vocabulary itself is looked at."""
 

@@ -2,22 +2,24 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from llama_bisect.inputs.files import StrPath
 from llama_bisect.inputs.pasted_line import (
     programs_in_script,
     scripts_in,
     split_off_a_server,
     with_own_programs,
 )
+from llama_bisect.inputs.requests import Request, read_requests
 from llama_build import InputError, upstream
 
 
 @dataclass(frozen=True)
 class Command:
-    line: str
+    line: str = ""
     """Run by `sh`, or on Windows by the user's shell. It can be empty if there is a server."""
     match: str | None = None
     """Compare only what this regular expression finds in the output."""
@@ -31,12 +33,19 @@ class Command:
     """A server's command line. Each run of `line` gets a new one."""
     as_written: bool = False
     """Swap no program and change no flag, and count it as a failure if a program refuses one."""
+    request: StrPath | Sequence[Request] = ()
+    """In place of `line`: a file with JSON, curl lines or a recording, to send to the server."""
+    ask: Callable[[str, Sequence[str]], str] | None = None
+    """In place of `line`: it is given a question and its choices, and returns a person's answer."""
+    record: StrPath | None = None
+    """Save the requests that `line`, or the person's client, sends to a bad revision."""
 
     def __post_init__(self) -> None:
         serve, rest = split_off_a_server(self.line)
         if serve and not self.serve:
             object.__setattr__(self, "serve", serve)
             object.__setattr__(self, "line", rest)
+        self._check_the_client()
         if self.exit_code and self.crashes:
             raise InputError("give --exit-code or --crashes, not both")
         if self.match and self.ignores_output:
@@ -46,6 +55,22 @@ class Command:
             re.compile(os.fsencode(self.match or ""))
         except re.error as error:
             raise InputError(f"--match is not a regular expression: {error}") from error
+
+    def _check_the_client(self) -> None:
+        if sum(map(bool, (self.line, self.requests, self.ask))) > 1:
+            raise InputError("give only one of --exec, --request and --ask")
+        if (self.request or self.ask or self.record) and not self.serve:
+            raise InputError("--request, --ask and --record go with --serve")
+        if self.record and not (self.line or self.ask):
+            raise InputError("--record needs a client: --exec for a command, or --ask for your own")
+        if self.ask and (self.match or self.ignores_output):
+            raise InputError("with --ask you judge: leave out --match, --exit-code and --crashes")
+
+    @cached_property
+    def requests(self) -> Sequence[Request]:
+        if isinstance(self.request, str | os.PathLike):
+            return read_requests(self.request)
+        return self.request
 
     @cached_property
     def programs(self) -> list[str]:

@@ -65,6 +65,11 @@ _WORDS = {"True": "on", "enabled": "on", "False": "off", "disabled": "off"}
 _MOST_LAYERS = 1000
 
 
+def parameter_of(flag: str) -> str | None:
+    """The name of the parameter that a flag sets, in any of its spellings."""
+    return _NAME_OF.get(flag) or _SETTING_OF.get(flag, [None])[0]
+
+
 def experts_on_the_cpu(layers: Iterable[int]) -> str:
     return rf"blk\.({'|'.join(map(str, layers))}){_EXPERTS}=CPU"
 

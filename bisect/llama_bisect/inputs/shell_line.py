@@ -126,6 +126,11 @@ class Call:
         option = self.find(*flags)
         return option.value.text if option and option.value else ""
 
+    def removing(self, option: Option) -> Edit:
+        """The space in front of it goes too."""
+        before = max(word.end for word in self.step.words if word.end <= option.flag.start)
+        return before, option.span[1], ""
+
     def adding(self, words: str) -> Edit:
         return self.program[-1].end, self.program[-1].end, f" {words}"
 

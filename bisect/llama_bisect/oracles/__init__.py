@@ -10,6 +10,7 @@ ORACLES = {
     "output": "llama_bisect.oracles.output.oracle:OutputOracle",
     "consistency": "llama_bisect.oracles.output.consistency:ConsistencyOracle",
     "command": "llama_bisect.oracles.command.oracle:CommandOracle",
+    "person": "llama_bisect.oracles.command.asking:PersonOracle",
 }
-WATCHABLE = [name for name in ORACLES if name != "command"]  # which --exec asks for
+WATCHABLE = [name for name in ORACLES if name not in ("command", "person")]  # --exec, --ask
 WORKLOADS = ("short", "long", "parallel", "reuse", "shift", "restore")

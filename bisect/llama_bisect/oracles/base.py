@@ -10,13 +10,14 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from functools import partial
+from typing import ClassVar, Self
 
 from llama_bisect.inputs.cases import Case
 from llama_bisect.inputs.metric import Metric
 from llama_bisect.inputs.random_model import is_random
-from llama_bisect.observations import Departure, Job, Needs, Observation, Probe
-from llama_bisect.oracles import ORACLES, WATCHABLE, WORKLOADS
+from llama_bisect.observations import Departure, Job, Needs, Observation, Probe, Variant
+from llama_bisect.oracles import ORACLES, WATCHABLE, WORKLOADS, variants
 from llama_bisect.resources import Resources
 from llama_bisect.settings import Settings
 from llama_build import Build, InputError
@@ -63,6 +64,8 @@ class Oracle(ABC):
     needs_weights: ClassVar[bool] = False
     runs_alone: ClassVar[bool] = False
     """No two runs may overlap on one machine."""
+    answers_once: ClassVar[bool] = False
+    """Its first answer is final, so it is never asked again."""
     cases_are_cheap: ClassVar[bool] = False
     """Thousands can be tried, to shrink an input."""
 
@@ -99,6 +102,35 @@ class Oracle(ABC):
     def departure(self, before: Observation, after: Observation) -> Departure | None:
         return None
 
+    @property
+    def computes(self) -> bool:
+        """Whether the user's model is run, so that a backend's switches can matter."""
+        return self.needs_weights
+
+    @property
+    def flags(self) -> list[str] | None:
+        """Those of llama.cpp that a `Variant` can drop. None if it takes none."""
+        takes_some = self.computes or variants.line_of(self.settings)
+        return variants.flags_in(self.settings) if takes_some else None
+
+    @property
+    def switches(self) -> list[str]:
+        """What a `Variant` can add to cure a fault."""
+        return variants.switches_for(self.settings, self.computes) if self.flags is not None else []
+
+    def variables_of(self, build: Build) -> list[str]:
+        read = partial(variants.variables_of, build)
+        return self.resources.provider.run_beside(build, read) if self.computes else []
+
+    def varied(self, variant: Variant) -> Self:
+        resources = self.resources.sharing_builds(variants.varied(self.settings, variant))
+        return type(self)(resources, self.ends, self.metric)
+
+    def line_with(self, flags: Sequence[str]) -> str:
+        """Its line with only these of its `flags`, if it has a line."""
+        variant = Variant(dropped=frozenset(self.flags or ()).difference(flags))
+        return variants.line_of(variants.varied(self.settings, variant))
+
 
 def watched(settings: Settings) -> dict[str, type[Oracle]]:
     names = list(dict.fromkeys(settings.watch))
@@ -109,7 +141,7 @@ def watched(settings: Settings) -> dict[str, type[Oracle]]:
             raise InputError("give --exec or --watch, not both")
         if settings.model or settings.convert or settings.reference or settings.overrides:
             raise InputError("--exec takes no model, reference or override: put those in it")
-        names = ["command"]
+        names = ["person" if settings.command.ask else "command"]
     if settings.serve and "template" not in names:
         raise InputError("the setting serve goes with --watch template; Command has its own")
     kinds = {name: pkgutil.resolve_name(ORACLES[name]) for name in names}
@@ -119,9 +151,14 @@ def watched(settings: Settings) -> dict[str, type[Oracle]]:
         raise InputError(f"--param, --workload and --tolerance go with --watch output{hint}")
     if is_random(settings.model) and not all(kind.needs_weights for kind in kinds.values()):
         raise InputError("a random model goes with --watch output alone")
-    if unknown := [name for name in settings.workloads if name not in WORKLOADS]:
-        raise InputError(f"there is no workload {unknown[0]!r}: choose from {', '.join(WORKLOADS)}")
+    require_workloads(settings.workloads)
     return kinds
+
+
+def require_workloads(names: Sequence[str]) -> Sequence[str]:
+    if unknown := [name for name in names if name not in WORKLOADS]:
+        raise InputError(f"there is no workload {unknown[0]!r}: choose from {', '.join(WORKLOADS)}")
+    return names
 
 
 def without_a_baseline(watch: Sequence[str]) -> list[str]:

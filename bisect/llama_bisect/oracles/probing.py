@@ -61,7 +61,7 @@ def recall_or_run(
         return run(), False
     cache = resources.host.cache
     conditions = resources.provider.run_beside(build, partial(_conditions, build.backend))
-    key = digest(version(), build.key, request, conditions)
+    key = digest(version(), build.key, sorted(build.variables.items()), request, conditions)
     with cache.making("probes", key):
         if entry := cache.get("probes", key):
             return list(_read_records(entry.path / "records")), True

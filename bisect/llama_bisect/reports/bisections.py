@@ -22,7 +22,17 @@ from llama_bisect.reports.document import (
     Strip,
     Table,
 )
-from llama_bisect.results import Bisection, Change, Effect, Scale, Step, as_confidence, figure
+from llama_bisect.reports.reproducing import reproduction
+from llama_bisect.results import (
+    Bisection,
+    Change,
+    Effect,
+    Explanation,
+    Scale,
+    Step,
+    as_confidence,
+    figure,
+)
 from llama_build.system import files
 from llama_build.system.shells import users_shell
 
@@ -48,6 +58,7 @@ def _location(change: Change, converted: bool) -> Iterator[Block]:
         rows = [[candidate.id, candidate.subject] for candidate in change.candidates]
         yield Table(["Candidate", "Subject"], rows, literal=1)
     facts += [
+        ("stage", change.stage),
         ("previous", change.previous.id),
         ("differs in", listed(change.aspects, _MOST_ASPECTS)),
         ("observed on", change.level and f"{change.level} builds"),
@@ -88,9 +99,20 @@ def _departure(found: Departure, whole: bool) -> Iterator[Block]:
         yield Plot("Layer", "Relative error", "Rounding", points)
 
 
+def _workaround(found: Explanation) -> Iterator[Block]:
+    if found.needs is None:
+        return
+    yield Heading("A workaround" if found.cured_by else "The flags that it needs")
+    cures = [("cured by", cure) for cure in found.cured_by or ["none of the usual switches"]]
+    yield Facts([("needs", " ".join(found.needs) or "no flag"), *cures])
+    if found.line:
+        yield Code(found.line, users_shell().language)
+
+
 def _explanation(change: Change, whole: bool) -> Iterator[Block]:
     if not (found := change.explanation):
         return
+    yield from _workaround(found)
     if found.case.text != change.case.text:
         yield Heading("The smallest input that shows it")
         yield from views.examples(found)
@@ -226,8 +248,15 @@ def _changed_architectures(result: Bisection, change: Change) -> Table:
     return Table(["Cases", "Afterwards"], [[", ".join(its), seen] for seen, its in names.items()])
 
 
+def _more_examples(change: Change) -> Iterator[Block]:
+    for example in change.more_examples:
+        if change.stage:
+            yield Paragraph(f"In the {example.case.watch}:")
+        yield from views.examples(example)
+
+
 def _change(result: Bisection, change: Change, whole: bool) -> Iterator[Block]:
-    if len(result.changes) > 1 or change is not result.culprit:
+    if len(result.changes) > 1 or result.stages or change is not result.culprit:
         culprit = "Fix" if result.is_fix else "First bad revision"
         several = f"one of {counted(len(change.candidates), 'revision')}"
         place = short(change.revision.id) if change.revision else several
@@ -245,7 +274,7 @@ def _change(result: Bisection, change: Change, whole: bool) -> Iterator[Block]:
         sides.append(("expected", change.expected))
     if not _is_measured(change):
         yield from views.show(change.case, sides)
-    yield from views.examples(*change.more_examples)
+    yield from _more_examples(change)
     yield from _explanation(change, whole)
 
 
@@ -257,10 +286,16 @@ def _path(result: Bisection) -> Table:
     return Table(["Step", "Revision", "Behaviour", "Build", "Result"], rows)
 
 
+def _stages(result: Bisection) -> Iterator[Block]:
+    if rows := [[stage.name, stage.standing, stage.detail] for stage in result.stages]:
+        yield Table(["Stage", "Good to bad", "In what"], rows)
+
+
 def bisection_page(result: Bisection, whole: bool) -> Iterator[Block]:
     yield Paragraph(result.message, strong=True)
+    yield from _stages(result)
     yield from _endpoints(result)
-    if not result.changes and not result.grid and not _is_measured(result):
+    if result.cases and not result.changes and not result.grid and not _is_measured(result):
         yield from views.side_by_side(result.cases[:1], result.endpoints)
     for change in result.changes:
         yield from _change(result, change, whole)
@@ -270,14 +305,7 @@ def bisection_page(result: Bisection, whole: bool) -> Iterator[Block]:
     if whole and result.path:
         yield from (Heading("The search's path"), *_divergence_by_revision(result), _path(result))
     if whole and result.command:
-        yield from (Heading("To reproduce"), *_commands(result))
-
-
-def _commands(result: Bisection) -> Iterator[Block]:
-    yield Code(result.command, users_shell().language)
-    if result.upstream_command:
-        yield Paragraph("To see it with llama.cpp alone, run this before and after:")
-        yield Code(result.upstream_command, users_shell().language)
+        yield from (Heading("To reproduce"), *reproduction(result))
 
 
 def _versions(result: Bisection) -> Facts:
@@ -298,10 +326,11 @@ def bug_form(result: Bisection, change: Change) -> Iterator[Block]:
     yield from (Heading("Models"), Paragraph(result.model or "As in the command below."))
 
     yield Heading("Problem description & steps to reproduce")
-    yield from (Paragraph(result.message), *_commands(result), *_endpoints(result))
+    yield from (Paragraph(result.message), *reproduction(result), *_stages(result))
+    yield from _endpoints(result)
     yield from _effect_of(result, change, with_table=True)
     if not _is_measured(change):
-        yield from (*views.show_in_issue(change, place), *views.examples(*change.more_examples))
+        yield from (*views.show_in_issue(change, place), *_more_examples(change))
     yield from _explanation(change, whole=True)
 
     yield Heading("Fixed By" if result.is_fix else "First Bad Commit")
@@ -312,7 +341,7 @@ def bug_form(result: Bisection, change: Change) -> Iterator[Block]:
             yield from _location(other, result.converted)
             yield from _effect_of(result, other, with_table=True)
             if not _is_measured(other):
-                yield from views.examples(other, *other.more_examples)
+                yield from (*views.examples(other), *_more_examples(other))
 
     yield Heading("Relevant log output")
     rows = _path(result).rows

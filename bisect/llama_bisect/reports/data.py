@@ -136,7 +136,7 @@ def _explanation(found: results.Explanation) -> Data:
         {"path": h.path, "line": None if h.start is None else h.start + 1, "diff": _text(h.diff)}
         for h in found.hunks
     ]
-    copied = _copied(found, "total_hunks complete")
+    copied = _copied(found, "total_hunks complete needs line cured_by")
     return {**_case(found.case), "hunks": hunks, **copied, **_departure(found.departure)}
 
 
@@ -149,7 +149,7 @@ def _change(change: results.Change) -> Data:
         "revision": change.revision and change.revision.id,
         "previous": change.previous.id,
         "candidates": [candidate.id for candidate in change.candidates],
-        **_copied(change, "commits_between side reconvert aspects weight"),
+        **_copied(change, "commits_between side reconvert aspects weight stage"),
         **_copied(change, "vocabulary_changes trend confidence share"),
         "commit": change.revision and asdict(change.revision),
         "build": change.level,
@@ -189,6 +189,7 @@ def _body(result: results.Result) -> Data:
             "changes": list(map(_change, result.changes)),
             "culprit": next(culprits, None),
             "effects": list(map(_effect, result.effects)),
+            "stages": list(map(asdict, result.stages)),
             "endpoints": [_column(end, len(result.cases) == 1) for end in result.endpoints],
             "path": list(map(_step, result.path)),
         }

@@ -30,6 +30,8 @@ class Code:
     """A published report must not rewrite a prompt or source code, however private it looks."""
     brief: str | None = None
     """What a terminal shows in place of the text."""
+    preamble: str = ""
+    """In a published report this goes in front of the text, and is exact."""
 
 
 @dataclass(frozen=True)

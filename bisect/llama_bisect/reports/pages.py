@@ -10,7 +10,16 @@ from llama_bisect.reports.bisections import bisection_page, bug_form
 from llama_bisect.reports.document import Block, Code, Facts, Heading, Paragraph, Table
 from llama_bisect.reports.markdown import to_markdown
 from llama_bisect.reports.privacy import made_public
-from llama_bisect.results import Audit, Bisection, Check, Comparison, Finding, Replay, Result
+from llama_bisect.results import (
+    Audit,
+    Bisection,
+    Check,
+    Comparison,
+    Finding,
+    Replay,
+    Result,
+    Status,
+)
 from llama_build import InputError
 from llama_build.system.shells import users_shell
 
@@ -127,8 +136,9 @@ def page(result: Result, whole: bool) -> list[Block]:
 def render(result: Result, form: str = "text") -> str:
     """Render as `text`, `md` or `html`. In Markdown, a culprit takes upstream's bug form."""
     if form == "md":
-        if isinstance(result, Bisection) and result.culprit:
-            return to_markdown(made_public(bug_form(result, result.culprit)))
+        if isinstance(result, Bisection) and (result.culprit or result.status == Status.SEVERAL):
+            first = min(result.changes, key=lambda change: (not change.is_a_cause, change.weight))
+            return to_markdown(made_public(bug_form(result, result.culprit or first)))
         return to_markdown(made_public(page(result, whole=True)))
     if form == "html":
         from llama_bisect.reports.html import to_html

@@ -89,7 +89,8 @@ def _public(value: Any, secrets: set[str]) -> Any:
     if isinstance(value, str):
         return value if _QUOTED.fullmatch(value) else _public_text(value, secrets)
     if isinstance(value, Code):
-        return value if value.exact else replace(value, text=_public_text(value.text, secrets))
+        text = value.text if value.exact else _public_text(value.text, secrets)
+        return replace(value, text=value.preamble + text, preamble="")
     if isinstance(value, list | tuple):
         return type(value)(_public(item, secrets) for item in value)
     if not is_dataclass(value) or isinstance(value, type):

@@ -24,6 +24,7 @@ Sides = Sequence[tuple[str, Observation]]
 Inferences = Sequence[tuple[str, Inference]]
 
 _MOST_CASES, _MOST_IDS, _MOST_FINDINGS = 20, 100, 5
+_LONGEST_VALUE = 160
 _MOST_ROWS = 200  # a GitHub issue holds 65,536 characters
 _LINES_OF_A_LOG, _LINES_OF_A_SAMPLE, _LONGEST_GENERATION = 15, 12, 600
 
@@ -166,6 +167,8 @@ def show(case: Case, sides: Sides) -> Iterator[Block]:
     keys = {key for _, seen in sides for key in seen.values}
     if case.kind == Kind.VOCABULARY:
         return _vocabularies(sides)
+    if case.kind == Kind.REQUEST:
+        return _plainly(sides)
     if case.workload or LOGITS in keys:
         return _outputs(case, sides)
     if EXIT_STATUS in keys:
@@ -180,8 +183,14 @@ def show(case: Case, sides: Sides) -> Iterator[Block]:
 def _plainly(sides: Sides) -> Iterator[Block]:
     """List failures, and the aspects of an oracle that has no view of its own."""
     facts = [(name, seen.summary) for name, seen in sides]
-    for name, seen in sides:
-        facts += [(f"{name}: {it.name}", str(seen.get(it))) for it in seen.aspects if it != FAILURE]
+    first = sides[0][1]
+    own = [it for it in first.aspects if it != FAILURE]
+    differing = [it for it in own if any(first.agrees(seen, it) is False for _, seen in sides)]
+    for aspect in sorted(differing, key=lambda it: it.weight) or own * (len(sides) == 1):
+        facts += [
+            (f"{name}: {aspect.name}", str(seen.get(aspect))[:_LONGEST_VALUE])
+            for name, seen in sides
+        ]
     yield Facts(facts)
     yield from server_logs(sides)
 

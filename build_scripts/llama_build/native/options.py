@@ -75,6 +75,8 @@ class Build:
     """For the loader's search path. By default, the library's own."""
     origin: str = ""
     """For a copy of a user's folder, that folder as they named it."""
+    variables: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """Further ones for all that runs on it."""
 
     @property
     def key(self) -> str:
@@ -112,7 +114,8 @@ class Build:
     def environment(self, first_on_path: Sequence[Path] = ()) -> dict[str, str]:
         """Variables under which its programs and libraries win over any of the user's."""
         libraries = [self.library.parent] if self.library_folders is None else self.library_folders
-        variables = files.search_paths([*first_on_path, *self.program_folders], libraries)
+        paths = files.search_paths([*first_on_path, *self.program_folders], libraries)
+        variables = {**self.variables, **paths}
         if self.level in (Level.DOWNLOADED, Level.OWN) and self.backend == "cpu":
             variables |= CPU_ONLY
         return {**variables, "GGML_NO_BACKTRACE": "1"}

@@ -4,10 +4,10 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from llama_bisect.inputs.pasted_line import scripts_in
-from llama_bisect.inputs.shell_line import edited, steps_of
+from llama_bisect.inputs.shell_line import Call, calls_in, edited, steps_of
 from llama_bisect.oracles.command.relay import HOST, Exchange, Relay
 from llama_build import InputError
 
@@ -23,9 +23,26 @@ _ADDRESS = re.compile(
 )
 
 
+def _with_our_options(line: str, call: Call, port: int) -> str:
+    """Only whole words change, so a value that happens to hold `--port` stays as it is."""
+    edits, has_our_port = [], "LLAMA_BISECT_PORT" in line
+    for option in call.options:
+        flag, is_joined, _ = option.flag.raw.partition("=")
+        if flag == "--host" or (flag == "--port" and not has_our_port):
+            edits.append(call.removing(replace(option, value=None) if is_joined else option))
+    for word in (word for step in steps_of(line) for word in step.words):
+        if word.raw.startswith("LLAMA_ARG_HOST="):
+            edits.append((word.start, word.end, f"LLAMA_ARG_HOST={HOST}"))
+    return edited(
+        line, [*edits, call.adding(f"--host {HOST}" + f" --port {port}" * (not has_our_port))]
+    )
+
+
 def at_our_address(line: str, port: int) -> str:
     """A reporter's command has an address of its own, which may be taken, or open to the world."""
-    line = _HOST_OPTION.sub(rf"\g<1>{HOST}", line)
+    if call := next((it for it in calls_in(line) if it.name == "llama-server"), None):
+        return _with_our_options(line, call, port)
+    line = _HOST_OPTION.sub(rf"\g<1>{HOST}", line)  # the server is inside quotes, or in a script
     program = _PROGRAM.search(line)
     if not program or "LLAMA_BISECT_PORT" in line:
         return line
@@ -61,6 +78,20 @@ def led_to(port: int, serve: str, line: str) -> str:
     return edited(line, [(start, end, f"{HOST}:{port}") for start, end in spans])
 
 
+@contextlib.contextmanager
+def at_the_users_port(servers_port: int, serve: str, advice: str = "") -> Iterator[Relay]:
+    """The port that a server's line names leads to ours, on loopback."""
+    try:
+        relay = Relay(int(_port_of(serve)), servers_port)
+    except (OSError, OverflowError) as error:
+        raise InputError(
+            f"port {_port_of(serve)} cannot be used ({error}): end what listens there, or"
+            f" {advice or 'give the server another --port'}"
+        ) from error
+    with relay.running():
+        yield relay
+
+
 @dataclass(frozen=True)
 class Client:
     line: str
@@ -81,11 +112,6 @@ def reaching(servers_port: int, serve: str, line: str) -> Iterator[Client]:
         code = "\n".join([line, *scripts_in(line).values()])
         names_it = re.search(rf"(?i)(?:{_OWN_HOST}|port)\W{{1,5}}{port}\b", code)
         if names_it and "LLAMA_BISECT_" not in code and int(port) != relays[0].port:
-            try:
-                relays.append(stack.enter_context(Relay(int(port), servers_port).running()))
-            except (OSError, OverflowError) as error:
-                raise InputError(
-                    f"the command's script asks port {port}, which cannot be used ({error}): end"
-                    " what listens there, or have the script read $LLAMA_BISECT_URL"
-                ) from error
+            advice = "have the command's script read $LLAMA_BISECT_URL"
+            relays.append(stack.enter_context(at_the_users_port(servers_port, serve, advice)))
         yield Client(line, variables(relays[0].port), relays)

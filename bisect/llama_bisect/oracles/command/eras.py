@@ -126,6 +126,10 @@ def _seed(call: Call, ask: Ask) -> Iterator[tuple[list[Edit], str]]:
         yield [call.adding(f"--seed {SEED}")], note
 
 
+def with_a_seed(request: str) -> str:
+    return _RANDOM_SEED.sub(rf"\g<1>{SEED}", request)
+
+
 def adjusted(
     line: str, ask: Ask, pins_the_seed: bool, chats: bool, as_written: bool = False
 ) -> tuple[str, list[str]]:
@@ -142,7 +146,7 @@ def adjusted(
             changes.append(([call.adding("-st")], "llama-cli gets -st, to end after one turn"))
     for step in steps_of(line) if pins_the_seed else ():
         for word in step.words if step.name == "curl" else ():
-            if (body := _RANDOM_SEED.sub(rf"\g<1>{SEED}", word.raw)) != word.raw:
+            if (body := with_a_seed(word.raw)) != word.raw:
                 changes.append(
                     ([(word.start, word.end, body)], f"the request's seed becomes {SEED}")
                 )

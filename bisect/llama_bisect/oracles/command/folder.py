@@ -67,13 +67,21 @@ class _Named(NamedTuple):
 
 
 class RunFolder:
-    def __init__(self, scratch: Path, cache: Path) -> None:
+    def __init__(self, scratch: Path, cache: Path, only: Collection[str] | None = None) -> None:
+        """With `only`, the run's folder is empty but for these files of the current one."""
         self._root, self._cache = scratch / "files", cache
         self._opened: dict[Path, list[Path]] = {}
         self._moved: set[Path] = set()
-        self.here = self._inside(Path.cwd()) if HAS_LINKS else Path.cwd()
+        self._is_sealed = only is not None
+        self.here = self._inside(Path.cwd()) if HAS_LINKS or self._is_sealed else Path.cwd()
         """Without links, only the files that the line is seen to write are kept apart."""
-        if HAS_LINKS:
+        if only is not None:
+            self.here.mkdir(parents=True)
+            for name in filter(lambda name: not os.path.isabs(name), only):
+                (os.symlink if HAS_LINKS else shutil.copyfile)(
+                    os.path.abspath(name), self.here / name
+                )
+        elif HAS_LINKS:
             self._open(Path.cwd())
         else:
             refuse_stray_plug_ins()
@@ -139,6 +147,8 @@ class RunFolder:
 
     def enter(self, line: str) -> str:
         """Make room for what a line writes, and return it with those paths inside the view."""
+        if self._is_sealed:
+            return line
         scripts = scripts_in(line) if HAS_LINKS else {}
         files = {Path(os.path.abspath(os.path.expanduser(it))): its for it, its in scripts.items()}
         files = {path: text for path, text in files.items() if path.is_file()}

@@ -1,6 +1,7 @@
 """Tell a run that hangs from a slow one, without waiting for the whole time-out."""
 
 import contextlib
+import math
 import time
 from collections.abc import Sequence
 
@@ -23,6 +24,10 @@ def _seconds_of_work(pids: Sequence[int]) -> float:
     return seconds
 
 
+def longest_run(usual: float | None) -> float:
+    return math.inf if usual is None else max(_LEAST_IF_BUSY, _TIMES_IF_BUSY * usual)
+
+
 class HangWatch:
     """`usual` is the seconds of a run that worked. `others` are processes that serve this one."""
 
@@ -35,7 +40,7 @@ class HangWatch:
         if self._usual is None:
             return False
         now = time.monotonic()
-        if now - self._start > max(_LEAST_IF_BUSY, _TIMES_IF_BUSY * self._usual):
+        if now - self._start > longest_run(self._usual):
             return True
         if (waited := now - self._last_look) < max(_LEAST_IF_IDLE, _TIMES_IF_IDLE * self._usual):
             return False

@@ -2,14 +2,17 @@
 
 import logging
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 from llama_bisect.aspects import BLIND, CAVEAT, EXIT_STATUS, Key
 from llama_bisect.inputs.cases import NO_INPUT, Case
 from llama_bisect.inputs.command import Command
 from llama_bisect.inputs.pasted_line import with_own_programs
+from llama_bisect.inputs.requests import write_recording
 from llama_bisect.inputs.shell_line import calls_in
 from llama_bisect.observations import Job, Needs, Observation, Probe
 from llama_bisect.oracles.base import Description, Oracle
@@ -17,10 +20,15 @@ from llama_bisect.oracles.command import eras
 from llama_bisect.oracles.command.reading import with_its_output
 from llama_bisect.oracles.command.ties import Generation, Generations
 from llama_bisect.oracles.command.trial import Ran, Trial
+from llama_bisect.quoting import counted
+from llama_bisect.resources import Resources
 from llama_bisect.search.paired import RUNS_FOR_A_RARE_FAULT
 from llama_build import Build, InputError, LeftOut, Untestable, upstream
 from llama_build.native.lean.selection import runs_a_model
 from llama_build.system.shells import users_shell
+
+if TYPE_CHECKING:
+    from llama_bisect.oracles.command.relay import Exchange
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +45,16 @@ _SWAPPED = (
 )
 
 
+def has_a_chat(resources: Resources, job: Job) -> bool:
+    """Whether its `llama-cli` is the interactive one."""
+    if isinstance(job.subject, Build):
+        program = job.subject.program("llama-completion")
+        return bool(program and program.stem == "llama-completion")
+    if resources.provider.has_sources:
+        return upstream.cli_is_a_chat(resources.provider.tree(Job(job.subject)))
+    return upstream.number_of(str(job.subject)) >= upstream.FIRST_CHAT_BUILD
+
+
 class CommandOracle(Oracle):
     """A command can depend on anything, so no result of it is ever reused."""
 
@@ -47,6 +65,14 @@ class CommandOracle(Oracle):
     def _command(self) -> Command:
         assert self.settings.command
         return self.settings.command
+
+    @property
+    def computes(self) -> bool:
+        return bool(calls_in(self._command.serve or with_own_programs(self._command.line)))
+
+    @property
+    def flags(self) -> list[str] | None:
+        return super().flags if self.computes else None
 
     @cached_property
     def _aliases(self) -> dict[str, str]:
@@ -62,12 +88,7 @@ class CommandOracle(Oracle):
         return self._aliases.get("llama-cli") == "llama-completion"
 
     def _has_a_chat(self, job: Job) -> bool:
-        if isinstance(job.subject, Build):
-            program = job.subject.program("llama-completion")
-            return bool(program and program.stem == "llama-completion")
-        if self.resources.provider.has_sources:
-            return upstream.cli_is_a_chat(self.resources.provider.tree(Job(job.subject)))
-        return upstream.number_of(str(job.subject)) >= upstream.FIRST_CHAT_BUILD
+        return has_a_chat(self.resources, job)
 
     def cases(self, given: Sequence[Case]) -> list[Case]:
         if self.metric and (self._command.match or self._command.ignores_output):
@@ -79,16 +100,33 @@ class CommandOracle(Oracle):
     def needs(self, job: Job) -> Needs:
         return Needs(programs=sorted(set(self._aliases.values())), for_a_command=True)
 
-    def observe(self, build: Build, job: Job, needs: Needs) -> Probe:
-        command, baseline = self._command, job.baselines.get(job.cases[0])
+    def _trial(self, build: Build, job: Job) -> Trial:
+        baseline = job.baselines.get(job.cases[0])
         revision = job.subject if isinstance(job.subject, str) else ""
         may_chat = self._aliases.keys() & {"llama-cli", "llama"} and not self._is_swapped
         chats, timeout = bool(may_chat and self._has_a_chat(job)), self.settings.timeout
         is_usual = baseline and not (baseline.failure or timeout or self.metric)
         usual = baseline.get(_SECONDS) if baseline and is_usual else None
         settings = revision, self._aliases, chats, timeout or _TIMEOUT, usual, self.metric
-        trial = Trial(self.resources.host, command, build, *settings)
+        return Trial(
+            self.resources.host, self._command, build, *settings, self.settings.confinement
+        )
+
+    def _record(self, exchanges: Sequence["Exchange"]) -> None:
+        from llama_bisect.oracles.command.client import requests_of
+
+        if (path := self._command.record) and (requests := requests_of(exchanges)):
+            write_recording(path, requests)
+            logger.warning(
+                "Saved %s, which --request %s replays", counted(len(requests), "request"), path
+            )
+
+    def observe(self, build: Build, job: Job, needs: Needs) -> Probe:
+        command, baseline = self._command, job.baselines.get(job.cases[0])
+        trial = self._trial(build, job)
         ran = self.resources.provider.run_beside(build, trial.run)
+        if not job.is_repeat and [job.subject] == [end.subject for end in self.ends[:2][-1:]]:
+            self._record(ran.exchanges)
         seen = ran.ending
         if ran.done and seen.ok:
             was_started = seen.get(EXIT_STATUS) not in users_shell().not_found
@@ -167,7 +205,9 @@ class CommandOracle(Oracle):
         command = self._command
         values = [("--exec", command.line), ("--match", command.match), ("--serve", command.serve)]
         values += [("--target", target) for target in command.targets]
+        if isinstance(command.request, str | os.PathLike):
+            values.append(("--request", os.fspath(command.request)))
         flags = {"--exit-code": command.exit_code, "--crashes": command.crashes}
-        flags["--as-written"] = command.as_written
+        flags |= {"--as-written": command.as_written, "--ask": bool(command.ask)}
         words = [word for option, value in values if value for word in (option, value)]
         return [*words, *(flag for flag, is_on in flags.items() if is_on)], ""

@@ -15,11 +15,12 @@ import httpx2
 from llama_bisect.aspects import Key
 from llama_bisect.inputs.cases import Case, process_escapes
 from llama_bisect.inputs.pasted_line import for_this_shell
+from llama_bisect.inputs.requests import CHAT, COMPLETION
 from llama_bisect.inputs.shell_line import Call, calls_in
-from llama_bisect.oracles.command.folder import RunFolder
+from llama_bisect.oracles.command.eras import Flags
 from llama_bisect.oracles.command.relay import Exchange
 from llama_bisect.oracles.command.replies import Answer, answer_in, split_replies
-from llama_bisect.oracles.command.server import Server, serving
+from llama_bisect.oracles.command.server import Server
 from llama_bisect.oracles.command.text import as_on_a_screen
 from llama_bisect.oracles.command.ties import Generation, Token
 from llama_bisect.oracles.command.trial import Ran, Trial, flags_of
@@ -29,7 +30,6 @@ from llama_build import upstream
 Request = dict[str, Any]
 
 _CANDIDATES = 40  # the default of --top-k
-_CHAT, _COMPLETION = "/v1/chat/completions", "/completion"
 _GENERATES = ("/completion", "/completions", "/infill")
 _NOT_FOR_THE_SERVER = ("-p", "--prompt", "-f", "--file", "-sys", "--system-prompt", "--log-file")
 _HEADERS = ("authorization", "x-api-key")
@@ -149,32 +149,24 @@ def _requests_for(call: Call, here: Path) -> Iterator[tuple[str, Request]]:
         )
     if call.name != "llama-simple" and not call.find("-no-cnv", "--no-conversation"):
         system = call.value("-sys", "--system-prompt")
-        yield _CHAT, _as_a_chat({"messages": prompt, "system": system})
-    yield _COMPLETION, {"prompt": prompt, **request}
+        yield CHAT, _as_a_chat({"messages": prompt, "system": system})
+    yield COMPLETION, {"prompt": prompt, **request}
 
 
-def _server_for(trial: Trial, line: str, call: Call) -> str:
+def server_for(takes: Flags, line: str, call: Call, chats: bool) -> str:
     """The line of a server with the program's variables and settings."""
-    takes = flags_of(trial.host, trial.build, trial.build.program("llama-server"))
     options = [it for it in call.options if it.flag.raw in takes.keys() - _NOT_FOR_THE_SERVER]
-    uses_jinja = call.find("--jinja") or (trial.chats and call.name == "llama-cli")
+    uses_jinja = call.find("--jinja") or (chats and call.name == "llama-cli")
     front = line[call.step.words[0].start : call.program[0].start]
     words = ["--parallel 1", *["--no-jinja"] * (not uses_jinja), *(it.raw for it in options)]
     return f"{front}llama-server {' '.join(words)}"
 
 
-@contextlib.contextmanager
-def _started(trial: Trial, line: str) -> Iterator[tuple[Server, RunFolder]]:
-    with trial.surroundings() as (env, folder, _):
-        trial.host.counts["probes"] += 1
-        with serving(trial.host, trial.adjusted(line, folder)[0], env, folder.here) as server:
-            server.becomes_healthy(trial.timeout)
-            yield server, folder
-
-
 def _of_a_program(trial: Trial, line: str, call: Call, printed: str) -> Generation:
-    started = _started(trial, _server_for(trial, line, call))
+    takes = flags_of(trial.host, trial.build, trial.build.program("llama-server"))
+    started = trial.started(server_for(takes, line, call, trial.chats))
     with started as (server, folder), contextlib.suppress(OSError, ValueError):
+        server.becomes_healthy(trial.timeout)
         for page, request in _requests_for(call, folder.here):
             again = _generate(server, page, request, call, trial.timeout)
             if again and all(text.strip() in printed for text in again[1][:2]):
@@ -185,7 +177,8 @@ def _of_a_program(trial: Trial, line: str, call: Call, printed: str) -> Generati
 def replay(trial: Trial, ran: Ran) -> Sequence[Generation]:
     if serve := trial.command.serve:
         call = next(iter(calls_in(for_this_shell(serve))), None)
-        with _started(trial, serve) as (server, _):
+        with trial.started(serve) as (server, _):
+            server.becomes_healthy(trial.timeout)
             return _of_a_server(server, ran.exchanges, call, trial.timeout)
     assert ran.done
     line = for_this_shell(trial.command.line)

@@ -15,13 +15,13 @@ from typing import IO, Any
 import httpx2
 import psutil
 
+from llama_bisect.inputs.confinement import Confinement, arguments_for
 from llama_bisect.oracles.command.addresses import at_our_address, variables
 from llama_bisect.oracles.command.relay import HOST
 from llama_build import Host
 from llama_build.process import OUTPUT_LIMIT
 from llama_build.system.children import Child, leaving_nothing
 from llama_build.system.limits import peak_bytes
-from llama_build.system.shells import users_shell
 from llama_build.system.signals import from_popen
 
 _LONGEST_REPLY = 16 * OUTPUT_LIMIT
@@ -140,13 +140,17 @@ class Server:
 
 @contextlib.contextmanager
 def serving(
-    host: Host, line: str, env: Mapping[str, str], cwd: Path | None = None
+    host: Host,
+    line: str,
+    env: Mapping[str, str],
+    cwd: Path | None = None,
+    confinement: Confinement | None = None,
 ) -> Iterator[Server]:
     """By default it runs in an empty folder, since ggml loads plug-ins from there."""
     port = _free_port()
     for_scripts = {"LLAMA_ARG_HOST": HOST, "LLAMA_ARG_PORT": str(port)}
     with host.cache.temporary() as scratch:
-        shell = users_shell().running(at_our_address(line, port))
+        shell = arguments_for(at_our_address(line, port), env, confinement)
         child = host.runner.start(
             leaving_nothing(shell, scratch / "costs"),
             {**env, **variables(port), **for_scripts},

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from llama_bisect.inputs.command import Command
+from llama_bisect.inputs.confinement import Confinement, arguments_for
 from llama_bisect.inputs.metric import Metric
 from llama_bisect.inputs.pasted_line import for_this_shell, refuse_foreign_programs
 from llama_bisect.inputs.shell_line import Call, calls_in, edited
@@ -16,17 +17,17 @@ from llama_bisect.observations import Observation, Outcome
 from llama_bisect.oracles.command import eras
 from llama_bisect.oracles.command.endings import ending_of, server_failure
 from llama_bisect.oracles.command.folder import RunFolder
-from llama_bisect.oracles.command.hangs import HangWatch
+from llama_bisect.oracles.command.hangs import HangWatch, longest_run
 from llama_build import Build, Host, HostError, LeftOut, upstream
 from llama_build.native.lean.link import LEFT_OUT_FILE, require_nothing_left_out
 from llama_build.native.options import SHORTCUTS
 from llama_build.process import Finished
 from llama_build.system.children import leaving_nothing
 from llama_build.system.files import write_alias, write_trap
-from llama_build.system.shells import users_shell
 
 if TYPE_CHECKING:
     from llama_bisect.oracles.command.relay import Exchange
+    from llama_bisect.oracles.command.server import Server
 
 _SECONDS_FOR_HELP = 60
 _HELP: dict[tuple[Path, ...], eras.Flags] = {}  # a build never changes
@@ -70,6 +71,7 @@ class Trial:
     usual_seconds: float | None
     """Those of a run that worked, unless the user has said what a hang is."""
     metric: Metric | None
+    confinement: Confinement | None
 
     def run(self) -> Ran:
         refuse_foreign_programs(self.command.lines)
@@ -101,13 +103,25 @@ class Trial:
                     write_alias(programs, name, program)
                 elif not program and name in upstream.PROGRAMS and shutil.which(name):
                     write_trap(programs, name, scratch / "lacking")
-            folder = RunFolder(scratch, self.host.cache.root)
+            files = self.confinement.files if self.confinement else None
+            folder = RunFolder(scratch, self.host.cache.root, files)
             env = self.build.environment([programs]) | {
                 "LLAMA_BISECT_PREFIX": str(self.build.prefix),
                 "LLAMA_BISECT_REVISION": self.revision,
                 "PWD": str(folder.here),
             }
             yield env, folder, scratch
+
+    @contextlib.contextmanager
+    def started(self, line: str) -> Iterator[tuple["Server", RunFolder]]:
+        """A server of its own, which may not be healthy yet."""
+        from llama_bisect.oracles.command.server import serving
+
+        with self.surroundings() as (env, folder, _scratch):
+            self.host.counts["probes"] += 1
+            line, _ = self.adjusted(line, folder)
+            with serving(self.host, line, env, folder.here, self.confinement) as server:
+                yield server, folder
 
     def ask(self, call: Call) -> eras.Flags:
         name, *subcommand = (word.text for word in call.program)
@@ -116,7 +130,7 @@ class Trial:
 
     def adjusted(self, line: str, folder: RunFolder) -> tuple[str, list[str]]:
         """The line as this build is to run it, and notes on what that took."""
-        line, command = for_this_shell(line), self.command
+        line, command = line if self.confinement else for_this_shell(line), self.command
         compares_text = not (command.ignores_output or self.metric)
         if compares_text and not command.match:  # the log would be taken for generated text
             joins = [
@@ -136,23 +150,37 @@ class Trial:
             done = self._in_a_shell(line, env, folder)
             return Ran(ending_of(self.command, self.build, done, self.metric), done)
 
-        from llama_bisect.oracles.command.addresses import reaching
         from llama_bisect.oracles.command.server import serving
 
-        with serving(self.host, serve, env, folder.here) as server:
+        with serving(self.host, serve, env, folder.here, self.confinement) as server:
             if not server.becomes_healthy(self.timeout):
                 return Ran(server_failure(server, self.command.as_written))
-            with reaching(server.port, serve, line) as client:
-                done = self._in_a_shell(
-                    client.line, env | client.variables, folder, server.child.pid
-                )
+            done, exchanges = self._as_a_client(server, serve, line, env, folder)
             if server.has_died():
                 return Ran(server_failure(server))
             if self.metric:
                 done = replace(done, peak_bytes=server.peak_bytes())
-            log, exchanges = server.log, client.exchanges
+            log = server.log
         ending = ending_of(self.command, self.build, done, self.metric, log, exchanges)
         return Ran(ending, done, folder.as_the_users(log.encode()), exchanges)
+
+    def _as_a_client(
+        self, server: "Server", serve: str, line: str, env: dict[str, str], folder: RunFolder
+    ) -> tuple[Finished, Sequence["Exchange"]]:
+        from llama_bisect.oracles.command.addresses import reaching
+        from llama_bisect.oracles.command.client import send
+
+        if requests := self.command.requests:
+            keys = [call.value("--api-key").partition(",")[0] for call in calls_in(serve)]
+            bodies = (eras.with_a_seed(it.body.decode("latin-1")) for it in requests)
+            seeded = [replace(it, body=next(bodies).encode("latin-1")) for it in requests]
+            timeout = min(self.timeout, longest_run(self.usual_seconds))
+            return send(server, seeded, "".join(keys[:1]), timeout)
+        if self.confinement:  # its line is a server's alone
+            return Finished(0, b"", b"", timed_out=False, flooded=False), ()
+        with reaching(server.port, serve, line) as client:
+            done = self._in_a_shell(client.line, env | client.variables, folder, server.child.pid)
+        return done, client.exchanges
 
     def _in_a_shell(
         self, line: str, env: dict[str, str], folder: RunFolder, *server: int
@@ -160,7 +188,7 @@ class Trial:
         stdin = b"/exit\n" if self.chats and "llama-cli" in self.aliases else b""
         with self.host.cache.temporary() as scratch:
             costs = scratch / "costs"
-            shell = leaving_nothing(users_shell().running(line), costs)
+            shell = leaving_nothing(arguments_for(line, env, self.confinement), costs)
             watch = HangWatch(self.usual_seconds, server)
             done = self.host.runner.run(
                 shell, cwd=folder.here, env=env, stdin=stdin, timeout=self.timeout, has_hung=watch

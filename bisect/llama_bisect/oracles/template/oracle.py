@@ -4,20 +4,18 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from pathlib import Path
 
 from llama_bisect.aspects import IDS, PROMPT, Items
 from llama_bisect.inputs.cases import Case, Kind, cases_key
 from llama_bisect.inputs.chat import as_case
-from llama_bisect.inputs.gguf_metadata import read_entries, write_with_tiny_weights
 from llama_bisect.inputs.model import ModelFile
 from llama_bisect.inputs.server_flags import ServerFlags
+from llama_bisect.inputs.tiny_weights import with_tiny_weights
 from llama_bisect.observations import Job, Needs, Observation, Probe
 from llama_bisect.oracles.base import Description, Oracle, case_options
 from llama_bisect.oracles.probing import recall_or_run
 from llama_bisect.oracles.template.conversations import CONVERSATIONS
 from llama_build import Build, InputError, upstream
-from llama_build.cache import digest
 from llama_build.system.shells import users_shell
 
 _TIMEOUT = 60
@@ -36,6 +34,10 @@ class TemplateOracle(Oracle):
     def _flags(self) -> str:
         flags = self._server.for_the_prompt
         return flags if re.search(r"--(no-)?jinja\b", flags) else f"--jinja {flags}".strip()
+
+    @property
+    def _left_out(self) -> tuple[str, ...]:
+        return self._server.others
 
     @property
     def _line(self) -> str:
@@ -63,13 +65,14 @@ class TemplateOracle(Oracle):
 
         assert needs.model
         tiny, timeout = self._with_tiny_weights(needs.model), self.settings.timeout or _TIMEOUT
-        work = partial(render_all, self.resources.host, build, tiny, self._line, job.cases, timeout)
+        settings = self._line, job.cases, timeout, self.settings.confinement
+        work = partial(render_all, self.resources.host, build, tiny, *settings)
         run = partial(self.resources.provider.run_beside, build, work)
         request = tiny.key, self._line, cases_key(job.cases), timeout
         records, is_recalled = recall_or_run(self.resources, build, request, run, job.is_repeat)
         recalled = range(len(records)) if is_recalled else ()
         results = tuple(self._weighed(job.cases[at], seen) for _, at, seen in records)
-        others = ", ".join(self._server.others)
+        others = ", ".join(self._left_out)
         notes = (f"left out of the server's line, since no prompt depends on it: {others}",)
         return Probe(results, build.level, notes if others else (), recalled=recalled)
 
@@ -83,16 +86,7 @@ class TemplateOracle(Oracle):
     def _with_tiny_weights(self, model: ModelFile) -> ModelFile:
         template = "" if self._server.names_a_template else self.resources.stand_in_template
 
-        def write(folder: Path) -> None:
-            tokens = len(model.metadata().get("tokenizer.ggml.tokens", ()))
-            if not tokens or (entries := read_entries(model.path)).version == 1:
-                raise InputError(f"{model.path} is too old, or has no vocabulary")
-            write_with_tiny_weights(folder / "tiny.gguf", entries, tokens, template)
-            model.require_unchanged()
-
-        key = digest(model.key, "tiny weights", template)
-        folder = self.resources.host.cache.ensure("models", key, write).path
-        return ModelFile(folder / "tiny.gguf", key, "llama")
+        return with_tiny_weights(self.resources.host, model, template)
 
     def describe(self, reached: frozenset[str] | None) -> Description:
         return Description(

@@ -1,6 +1,7 @@
 """Have one build's server render and tokenize requests."""
 
 import json
+import shlex
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import httpx2
 from llama_bisect.aspects import IDS, PIECES
 from llama_bisect.inputs.cases import Case
 from llama_bisect.inputs.chat import without_dates
+from llama_bisect.inputs.confinement import Confinement
 from llama_bisect.inputs.model import ModelFile
 from llama_bisect.inputs.shell_line import Call
 from llama_bisect.observations import Observation, Outcome
@@ -69,11 +71,19 @@ def _until_it_fails(server: Server, cases: Sequence[Case], timeout: float) -> li
 
 
 def render_all(
-    host: Host, build: Build, model: ModelFile, line: str, cases: Sequence[Case], timeout: float
+    host: Host,
+    build: Build,
+    model: ModelFile,
+    line: str,
+    cases: Sequence[Case],
+    timeout: float,
+    confinement: Confinement | None,
 ) -> list[Record]:
     """A server that dies or hangs is replaced for the remaining cases."""
     host.counts["probes"] += 1
-    settings = users_shell().command(["--model", str(model.path), *_SETTINGS])
+    quote = shlex.join if confinement else users_shell().command
+    settings = quote(["--model", str(model.path), *_SETTINGS])
+    confinement = confinement and Confinement(confinement.files | {str(model.path)})
 
     def ask(call: Call) -> eras.Flags:
         return flags_of(host, build, build.program(call.name))
@@ -81,7 +91,7 @@ def render_all(
     line, _ = eras.adjusted(f"{line} {settings}", ask, pins_the_seed=False, chats=False)
     results: list[Observation] = []
     while remaining := cases[len(results) :]:
-        with serving(host, line, build.environment()) as server:
+        with serving(host, line, build.environment(), confinement=confinement) as server:
             if server.becomes_healthy(timeout):
                 results += _until_it_fails(server, remaining, timeout)
             else:

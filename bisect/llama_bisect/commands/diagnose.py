@@ -1,0 +1,190 @@
+"""From a line and two revisions to the stage and the commit. The search is that of `run`."""
+
+import logging
+import os
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+from llama_bisect.aspects import Weight
+from llama_bisect.commands.command_line import add_command
+from llama_bisect.commands.run import search
+from llama_bisect.commands.subjects import split_range
+from llama_bisect.commands.work import Work
+from llama_bisect.diagnosis.costs import Costs
+from llama_bisect.diagnosis.overview import Overview, stage_of
+from llama_bisect.diagnosis.plan import Plan, Planner, Watch
+from llama_bisect.diagnosis.task import Task, own_task, reported_task, tell_what_was_understood
+from llama_bisect.diagnosis.vetting import Ask, Vetting
+from llama_bisect.engine.bisection import Question
+from llama_bisect.engine.observer import Observer
+from llama_bisect.engine.sampler import Sampler
+from llama_bisect.inputs.bug_report import BugReport, read_report
+from llama_bisect.inputs.files import StrPath
+from llama_bisect.inputs.requests import as_a_recording, read_requests
+from llama_bisect.lab import Lab
+from llama_bisect.observations import Job, Probe
+from llama_bisect.oracles.base import Oracle, require_workloads
+from llama_bisect.quoting import short
+from llama_bisect.resources import Resources
+from llama_bisect.results import Bisection, Column, Stage, Status
+from llama_build import InputError
+from llama_build.repos import enclosing_clone
+from llama_build.sources.spellings import stated_version
+
+logger = logging.getLogger(__name__)
+
+
+class _StagedWork(Work):
+    def __init__(self, resources: Resources, variables: Mapping[str, str]) -> None:
+        super().__init__(resources)
+        self.watches: Mapping[str, Watch] = {}
+        self._variables = variables
+
+    def _oracles(self, resources: Resources, ends: Sequence[Job] = ()) -> dict[str, Oracle]:
+        return {name: watch.open(resources, ends) for name, watch in self.watches.items()}
+
+    def observer(self, ends: Sequence[Job] = (), resources: Resources | None = None) -> Observer:
+        return replace(super().observer(ends, resources), variables=self._variables)
+
+
+def _default_repo(lab: Lab, ends: Sequence[str], prebuilt: bool) -> str | None:
+    """Upstream's binaries, unless something needs sources."""
+    builds = [it.build if (it := stated_version(end)) else end for end in ends]
+    are_builds = all(re.fullmatch(r"b?\d{3,6}", build) for build in builds)
+    needs_sources = lab.patches or lab.defines or lab.cuda_arch or prebuilt
+    return "releases" if are_builds and not needs_sources and not enclosing_clone() else None
+
+
+def _all_clear(overview: Overview, stages: Sequence[Stage], work: Work) -> Bisection:
+    sampler, describe = overview.sampler, work.resources.source.describe
+    ends = {"good": overview.good, "bad": overview.bad}
+    columns = [
+        Column(f"{role} ({short(end)})", Probe((), sampler.first[end].level), describe(end))
+        for role, end in ends.items()
+    ]
+    is_rounding = any(stage.standing == "rounding" for stage in stages)
+    status = Status.ROUNDING if is_rounding else Status.NO_CHANGE
+    return Bisection(status=status, message="", cases=[], endpoints=columns)
+
+
+def _search(work: _StagedWork, overview: Overview, question: Question, prebuilt: bool) -> Bisection:
+    """Only the stages that differ are watched from here on, so lean builds can often guide."""
+    cases = overview.to_search()
+    work.watches = {case.watch: work.watches[case.watch] for case in cases}
+    if "speed" in work.watches:
+        work.watches["speed"] = replace(work.watches["speed"], metric=Costs(only=overview.costs))
+    question = replace(
+        question, cases=cases, ignored=overview.ignored, downstream=("reply", "speed")
+    )
+    result, _ = search(work, replace(question, known=overview.sampler), prebuilt)
+    for change in result.changes:
+        change.stage = stage_of(change.case, change.aspects[0])
+    return result
+
+
+def _in_words(result: Bisection, plan: Plan) -> None:
+    if result.status in (Status.NO_CHANGE, Status.ROUNDING):
+        result.message = f"No stage that was watched got worse. {result.message}".strip()
+        result.notes = [note for note in result.notes if not note.startswith("watched: ")]
+        result.notes.append(
+            f"watched: {plan.inputs}; not watched: other inputs, a GPU's memory, and faults that"
+            " come and go, which need --repeat N. If your own client shows the fault, run --serve"
+            " LINE --ask --record FILE saves its requests for --request"
+        )
+    elif culprit := result.culprit:
+        result.message += f" The stage is {culprit.stage}."
+        if culprit.weight > Weight.SUBSTANCE:
+            result.message = (
+                f"No stage differs in substance, but a lesser change is there. {result.message}"
+            )
+    elif result.status == Status.SEVERAL:
+        weight = min(change.weight for change in result.changes)
+        causes = (it for it in result.changes if it.weight == weight and it.is_a_cause)
+        each = (f"the {it.stage} at {short(it.candidates[-1].id)}" for it in causes)
+        result.message = f"There is more than one cause: {', '.join(each)}."
+
+
+def _diagnose(work: _StagedWork, task: Task, question: Question, prebuilt: bool) -> Bisection:
+    ends = list(map(Job, question.ends))
+    logger.info("Comparing %s and %s in each stage", *map(short, question.ends))
+    plan = Planner(work.resources, work.prepare(ends), ends, task).plan()
+    work.watches = plan.watches
+    overview = Overview(Sampler(work.observer(ends), plan.cases), *question.ends, plan.is_own)
+    overview.compare_all(plan.essential, question.repeat)
+    stages = overview.stages(plan.unwatched)
+    if overview.to_search():
+        for stage in stages:
+            logger.warning("  %-12s%-13s%s", stage.name, stage.standing, stage.detail)
+        result = _search(work, overview, question, prebuilt)
+    else:
+        result = _all_clear(overview, stages, work)
+    _in_words(result, plan)
+    result.stages, result.notes = stages, result.notes + overview.gaps
+    return result
+
+
+def diagnose(
+    lab: Lab,
+    good: str | None = None,
+    bad: str | None = None,
+    line: str | None = None,
+    *,
+    request: StrPath | None = None,
+    report: StrPath | None = None,
+    allow: Collection[str] = (),
+    ask: Ask | None = None,
+    backend: str | None = None,
+    workloads: Sequence[str] = (),
+    as_written: bool = False,
+    explain: bool = False,
+    budget: int = 30,
+    prebuilt: bool = False,
+    repeat: int | None = None,
+) -> Bisection:
+    """Find the stage in which a line of llama.cpp's got worse, and the commit that did it.
+
+    `request` is a file with JSON, curl lines or a recording.
+    `report` is a file with upstream's bug form, which gives whatever is not given here. It may read
+    or fetch only the names in `allow`, and those for which `ask(question, choices)` says `yes`.
+    The rest is as for `run`.
+    """
+    told = read_report(report) if report else BugReport("", "", "", "", "", "")
+    if report:
+        tell_what_was_understood(told)
+    good, bad, model = good or told.good, bad or told.bad, os.fspath(lab.model or "")
+    given = {"--good": good, "--bad": bad, "--line" if report else "a line": line or told.line}
+    if lacking := " and ".join(name for name, value in given.items() if not value):
+        raise InputError(f"{'the report does not tell all: ' * bool(report)}give {lacking}")
+    requests = read_requests(request) if request else ()
+    if report:
+        task = reported_task(told, Vetting(allow, ask), line, requests, model)
+    else:
+        task = own_task(line or "", requests, model)
+    task = replace(task, as_written=as_written)
+    names = require_workloads([name for each in workloads for name in each.split(",")])
+
+    with lab.changed(backend=backend or (lab.backend == "cpu" and told.backend) or lab.backend):
+        good, bad, backend = split_range(lab, good, bad)
+    repo = lab.repo or _default_repo(lab, (good, bad), prebuilt)
+    with lab.changed(backend=backend, repo=repo, model=task.model or None):
+        settings = replace(lab.resources.settings, workloads=names)
+        work = _StagedWork(lab.resources.sharing_builds(settings), task.variables)
+        resources = work.resources
+        ends = resources.source.resolve(good), resources.source.resolve(bad)
+        if ends[0] == ends[1]:
+            raise InputError(f"--good and --bad are the same revision, {short(ends[0])}")
+        question = Question(
+            ends, (), resources.expected, repeat, budget=budget if explain else None
+        )
+        result = _diagnose(work, task, question, prebuilt)
+
+        words = ["diagnose", "--good", ends[0], "--bad", ends[1], *["--prebuilt"] * prebuilt]
+        words += [*["--repeat", str(repeat)] * bool(repeat), *["--as-written"] * as_written]
+        words += ["--workload", ",".join(names)] * bool(names)
+        file = os.fspath(request or "request.json")
+        inputs = [task.text, *["--request", file] * bool(task.requests)]
+        written = {file: as_a_recording(task.requests)} if task.requests else {}
+        add_command(result, resources, words, inputs, written)
+        result.model, result.backend = resources.model_name or task.line.model, backend
+        return work.finish(result, (column.probe for column in result.endpoints))

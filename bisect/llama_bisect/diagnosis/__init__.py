@@ -1,0 +1,1 @@
+"""What `diagnose` watches of a line, and how the endpoints compare in each stage."""

@@ -1,0 +1,210 @@
+"""Compare the endpoints in every stage, and choose what is worth a search."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from llama_bisect.aspects import BLIND, FAILURE, Aspect, Number, Weight
+from llama_bisect.diagnosis.costs import MEMORY
+from llama_bisect.engine.judging import Effort, Verdict, judge
+from llama_bisect.engine.measuring import PairedRuns, quantity_for
+from llama_bisect.engine.sampler import Sampler, Symptom
+from llama_bisect.inputs.cases import Case
+from llama_bisect.observations import Observation
+from llama_bisect.oracles.tokens.facts import differences
+from llama_bisect.quoting import listed, short
+from llama_bisect.results import STAGES, Stage, figure
+
+_MOST_NAMED, _LONGEST_VALUE, _LONGEST_DETAIL = 3, 24, 110
+_OF_A_SERVER = ("settings", "prompt", "sampling")  # ours may not be started as the user's is
+_QUICK_PAIRS = 3
+_REPLIES = Effort(2, runs_for_same=5, seconds_for_same=10, most_pairs=0)
+_STANDINGS = ("differs", "varies", "form", "rounding", "better", "same", "not watched")
+
+
+def stage_of(case: Case, aspect: str) -> str:
+    if case.watch == "settings" and aspect == FAILURE.name:
+        return "start"
+    if case.watch == "speed" and aspect in (MEMORY, FAILURE.name):
+        return "memory" if aspect == MEMORY else "reply"
+    return case.watch
+
+
+def _worded(aspect: Aspect[object], good: Observation, bad: Observation) -> str:
+    if aspect == FAILURE:
+        return bad.summary if bad.failure else f"only the good revision fails: {good.summary}"
+    values = [seen.get(aspect) for seen in (good, bad)]
+    if all(isinstance(value, int | float | str) for value in values):
+        old, new = (json.dumps(value, ensure_ascii=False).strip('"') for value in values)
+        if max(len(old), len(new)) <= _LONGEST_VALUE:
+            return f"{aspect.name} {old} → {new}"
+    return aspect.name
+
+
+@dataclass
+class Overview:
+    """`sampler` has every case of a plan. Those of `speed` are timed."""
+
+    sampler: Sampler
+    good: str
+    bad: str
+    is_own: bool
+    """Whether the input is the user's. If not, the reply's lesser fields are only listed."""
+    ignored: list[tuple[Case, Aspect[Any]]] = field(default_factory=list)
+    """The differences that are only listed."""
+    _findings: list[Stage] = field(default_factory=list)
+    _weights: dict[int, Weight] = field(default_factory=dict)
+    """For each case that is worth a search, the weight of its heaviest symptom."""
+    costs: list[str] = field(default_factory=list)
+    """The names of the numbers that got worse."""
+
+    def _sides(self, case: int) -> tuple[Observation, Observation]:
+        return self.sampler.typical(self.good, case), self.sampler.typical(self.bad, case)
+
+    def _note(self, case: int, aspect: str, standing: str, words: str = "") -> None:
+        words = words if len(words) <= _LONGEST_DETAIL else f"{words[:_LONGEST_DETAIL]}…"
+        self._findings.append(Stage(stage_of(self.sampler.cases[case], aspect), standing, words))
+
+    def _worth(self, case: int, weight: Weight) -> None:
+        self._weights[case] = min(weight, self._weights.get(case, weight))
+
+    def _obstacle(self, case: int) -> str:
+        """Why the endpoints cannot be compared in a case, if they cannot."""
+        self.sampler.add([self.good, self.bad], [case])
+        good, bad = self._sides(case)
+        if not good.ok or (not bad.was_tried and not bad.failure):
+            name, seen = (self.bad, bad) if good.ok else (self.good, good)
+            return f"{short(name)}: {seen.detail or seen.summary}"
+        return (good.get(BLIND) and bad.get(BLIND)) or ""
+
+    def compare_all(self, essential: str, runs: int | None) -> None:
+        """If the `essential` stage meets an obstacle, a search of it alone will say what to do."""
+        cases = self.sampler.cases
+        main = next(at for at, case in enumerate(cases) if case.watch == essential)
+        if self._obstacle(main):
+            self._worth(main, Weight.FAILURE)
+            return
+        for at, case in enumerate(cases):
+            why = self._obstacle(at)
+            bad = self._sides(at)[1]
+            if case.watch in _OF_A_SERVER and not bad.ok and not self._has_failed("reply"):
+                why = why or f"{short(self.bad)}, in a way that the line does not: {bad.summary}"
+            if case.watch == "speed" != essential and bad.failure:
+                why = why or f"{short(self.bad)}: {bad.summary}"
+            if why:
+                for aspect in ("", MEMORY):
+                    self._note(at, aspect, "not watched", why)
+            else:
+                self._compare(at, runs)
+
+    def _has_failed(self, watch: str) -> bool:
+        """Whether the bad revision fails in a stage. One that is not there counts as failed."""
+        cases = [at for at, case in enumerate(self.sampler.cases) if case.watch == watch]
+        self.sampler.add([self.good, self.bad] if cases else (), cases)
+        return all(self._sides(at)[1].failure for at in cases)
+
+    def _compare(self, case: int, runs: int | None) -> None:
+        """`runs` is how often the user wants the reply asked for, before it counts as the same."""
+        watch, effort = self.sampler.cases[case].watch, Effort(0, most_pairs=0)
+        if watch == "reply":
+            effort = Effort(2, runs, most_pairs=0) if runs else _REPLIES
+        judgement = judge(self.sampler, self.good, self.bad, [case], effort)
+        good, bad = self._sides(case)
+        for symptom, verdict in judgement.verdicts.items():
+            if not isinstance(symptom.aspect, Number):
+                self._compare_in(symptom, verdict, good, bad)
+        if watch == "speed" and not (good.failure or bad.failure):
+            self._compare_costs(case)
+
+    def _compare_in(
+        self, symptom: Symptom, verdict: Verdict, good: Observation, bad: Observation
+    ) -> None:
+        case, aspect = symptom
+        old, new, watch = good.get(aspect), bad.get(aspect), self.sampler.cases[case].watch
+        is_ours = watch == "reply" and not self.is_own and aspect.weight > Weight.SUBSTANCE
+        if verdict == Verdict.UNKNOWN:
+            self._note(case, aspect.name, "varies", aspect.name)
+            self._worth(case, aspect.weight)
+        elif verdict == Verdict.SAME:
+            if watch != "speed":
+                self._note(case, aspect.name, "rounding" if aspect.rounding(old, new) else "same")
+        elif watch == "reply" and aspect.is_slight(old, new):
+            if words := aspect.rounding(old, new):
+                self._note(case, aspect.name, "rounding", words)
+                self._worth(case, Weight.VALUE)  # a fault may hide behind a tie
+        elif is_ours or (aspect.weight == Weight.FORM and not aspect.loses(old, new)):
+            self.ignored.append((self.sampler.cases[case], aspect))
+            self._note(case, aspect.name, "form", _worded(aspect, good, bad))
+        else:
+            self._worth(case, aspect.weight)
+            for words in self._details(watch, aspect, good, bad):
+                self._note(case, aspect.name, "differs", words)
+
+    def _details(
+        self, watch: str, aspect: Aspect[object], good: Observation, bad: Observation
+    ) -> Iterator[str]:
+        if aspect != FAILURE and watch in ("prompt", "tokens") and good.summary != bad.summary:
+            yield f"{len(good.ids)} → {bad.summary}"
+        if aspect != FAILURE and watch == "vocabulary":
+            yield differences(good, bad)[0]
+        elif watch == "computation":
+            yield bad.summary
+        else:
+            yield _worded(aspect, good, bad)
+
+    def _compare_costs(self, case: int) -> None:
+        """A few pairs of runs, which end with the first in which nothing is worse."""
+        sampler, ends, (good, bad) = self.sampler, (self.good, self.bad), self._sides(case)
+        numbers = [it for it in good.aspects if isinstance(it, Number) and it in bad.values]
+        pairs = [({case: good}, {case: bad})]
+        while True:
+            quantities = (quantity_for(sampler, Symptom(case, it), *ends) for it in numbers)
+            every = [PairedRuns(*ends, quantity, pairs, 1) for quantity in quantities if quantity]
+            worse = [
+                it for it in every if abs(it.size) > it.quantity.least_change and not it.is_a_gain
+            ]
+            if len(pairs) > _QUICK_PAIRS or (len(pairs) > 1 and not worse):
+                break
+            pairs = [*pairs, sampler.pair(*ends, [case])]
+        for runs in every:
+            effect, is_large = runs.effect, abs(runs.size) > runs.quantity.least_change
+            standing = "better" if is_large and runs.is_a_gain else "same"
+            if runs in worse and all(it / runs.size > 0 for it in runs.differences):
+                standing = "differs"
+                self.costs.append(effect.quantity)
+                self._worth(case, Weight.SUBSTANCE)
+            words = (
+                f"{effect.quantity} {figure(effect.before)} → {figure(effect.after)} {effect.unit}"
+            )
+            self._note(case, effect.quantity, standing, words)
+
+    def stages(self, unwatched: Mapping[str, str]) -> list[Stage]:
+        """A row for each stage that the line has, with what speaks most against it."""
+        findings = self._findings + [Stage(it, "not watched", why) for it, why in unwatched.items()]
+        rows = []
+        for name in STAGES:
+            if own := [it for it in findings if it.name == name]:
+                standing = min((it.standing for it in own), key=_STANDINGS.index)
+                words = [it.detail for it in own if it.standing == standing and it.detail]
+                rows.append(Stage(name, standing, listed([*dict.fromkeys(words)], _MOST_NAMED)))
+        return rows
+
+    @property
+    def gaps(self) -> list[str]:
+        """Notes on cases that were passed over, in stages that have others."""
+        watched = {it.name for it in self._findings if it.standing != "not watched"}
+        gaps = [it for it in self._findings if it.standing == "not watched" and it.name in watched]
+        return [
+            *dict.fromkeys(f"not all of the {it.name} was watched ({it.detail})" for it in gaps)
+        ]
+
+    def to_search(self) -> Sequence[Case]:
+        """Beside a stage that differs in substance, a lighter one is not worth its builds."""
+        cases = self.sampler.cases
+        own = [weight for at, weight in self._weights.items() if cases[at].watch != "reply"]
+        lightest = (
+            Weight.SUBSTANCE if min(own, default=Weight.FORM) <= Weight.SUBSTANCE else Weight.FORM
+        )
+        chosen = [at for at, weight in sorted(self._weights.items()) if weight <= lightest]
+        return [cases[at] for at in chosen]

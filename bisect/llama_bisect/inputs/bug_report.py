@@ -1,0 +1,170 @@
+"""Read upstream's bug form: the versions, the backend, the model, the line and the requests."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from llama_bisect.inputs.files import StrPath, read_text, split_at_objects
+from llama_bisect.inputs.pasted_line import with_own_programs
+from llama_bisect.inputs.shell_line import calls_in, joined
+from llama_build import backends, upstream
+from llama_build.sources.spellings import stated_version
+
+_LIMIT = 1 << 20  # GitHub allows 65,536 characters
+_LONGEST_LINE = 2000
+_HEADING = re.compile(
+    r"^(?:#{1,4} *|\*\*)?(Name and Version|Operating systems?|GGML backends?|Hardware|Models?"
+    r"|Which llama\.cpp modules.*?|Command line|Problem description.*?|What happened\?"
+    r"|First Bad Commit|Relevant log output)(?:\*\*)? *$",
+    re.MULTILINE | re.IGNORECASE,
+)
+_STATEMENT = re.compile(r"\b(?:version|build) *[:=]? .*|\bb\d+-[\da-f]{7,}\b")
+_VERSION = re.compile(
+    r"(?<![^\W_])[bB](?P<build>\d{3,5})(?![^\W_])"
+    r"|(?i:\b(?:version|build|release|tag)s?)[ :#`*]*(?P<number>\d{4,5})\b"
+    r"|(?<![\w#/.=-])(?P<bare>\d{4,5})(?=[`*]* (?:is|was|works?|worked|fails?|crash\w*)\b)"
+    r"|(?:(?<![\w./=-])|(?<=/commit/))(?P<commit>(?=[\da-f]*[a-f])(?=[\da-f]*\d)[\da-f]{7,40})\b"
+)
+_CLAUSE = re.compile(r"[;,\n]|(?<!\.[kK])\.(?:\s|$)|\b(?:but|while|whereas|and)\b|->|→")
+_BAD = re.compile(
+    r"(?i)(\bnot|n't|\bno longer|\bstopped|\bnever)\W+(\w+ )?(o\.?k|work|good|fine)"
+    r"|\b(before|until|prior to|since|older than|earlier than)\W+(build |version |commit )?\w*\d"
+)
+_GOOD = re.compile(
+    r"(?i)\b(good|work(s|ed|ing)|fine|o\.?k(ay)?|correct(ly)?|revert\w*|downgrad\w*|roll\w* back)\b"
+    r"|\b(not|n't|no|never)\W+(\w+ )?(crash|happen|occur|fail|issue|problem|affect|reproduc)"
+)
+_ALSO_BAD = re.compile(r"(?i)\b(bad|broke|fail|crash|regress|slow|garbage|gibberish|after|start)")
+_HUB_MODEL = re.compile(
+    r"(?:huggingface|hf)\.co/(?P<repo>\w[\w-]*/\w[\w.-]*)(?:/(?:blob|resolve)/\w+/(?:[\w.-]+/)*"
+    r"(?P<file>[\w.-]+)\.gguf)?|(?<![\w/.-])(?P<name>\w[\w-]*/\w[\w.-]*(?i:gguf)(?::[\w.-]+)?)(?![\w/])"
+)
+_PROGRAM = re.compile(
+    r"""(?:\w+=\S+ +)*(?:"[^"\n]*[/\\]|'[^'\n]*[/\\]|[^\s`>]*[/\\])?"""
+    r"""(?:llama-[a-z-]+|llama +[a-z-]+|main|server)(?:\.exe)?["']? +-"""
+)
+
+
+@dataclass(frozen=True)
+class BugReport:
+    """Each is empty if the text does not tell it. Nothing here has been checked."""
+
+    good: str
+    bad: str
+    backend: str
+    model: str
+    """The name on the hub that the form's own field gives."""
+    line: str
+    requests: str
+    """JSON, or curl lines."""
+
+
+def _sections(text: str) -> dict[str, str]:
+    """Each by its title's first word. What stands under no title counts as the problem."""
+    first, *rest = _HEADING.split(text)
+    sections = {"problem": first}
+    for title, body in zip(rest[::2], rest[1::2], strict=True):
+        key = title.split()[0].lower().replace("what", "problem").rstrip("s")
+        sections[key] = f"{sections.get(key, '')}\n{body}"
+    return sections
+
+
+def _with_plain_versions(line: str) -> str:
+    """What a program has printed becomes its build, or else its commit."""
+    if (found := _STATEMENT.search(line)) and (stated := stated_version(found[0])):
+        rest = re.sub(r"^[^)]*\)|^b\d+-\w+", "", found[0])
+        return f"{line[: found.start()]}{stated.build or stated.commit}{rest}{line[found.end() :]}"
+    return line
+
+
+def _mentions(text: str) -> Iterator[tuple[str, str]]:
+    """Each version, with `good`, `bad` or nothing for what its clause says of it."""
+    lines = (_with_plain_versions(line[:_LONGEST_LINE]) for line in text.splitlines())
+    for clause in _CLAUSE.split(re.sub(r"(?i):\s*\n[\s`]*", ": ", "\n".join(lines))):
+        verdicts = [("bad", _BAD), ("good", _GOOD), ("bad", _ALSO_BAD)]
+        verdict = next((word for word, pattern in verdicts if pattern.search(clause)), "")
+        found = list(_VERSION.finditer(clause))
+        builds = [f"b{int(it[it.lastgroup or 0])}" for it in found if not it["commit"]]
+        for version in builds or [it["commit"] for it in found]:
+            yield version, verdict
+
+
+def _is_a_build(version: str) -> bool:
+    return bool(re.fullmatch(r"b\d{3,5}", version))
+
+
+def _newest(versions: list[str]) -> str:
+    return max(filter(_is_a_build, versions), key=upstream.number_of, default="".join(versions[:1]))
+
+
+def _ends(sections: dict[str, str]) -> tuple[str, str]:
+    named, first_bad, told = (
+        list(_mentions(sections.get(key, ""))) for key in ("name", "first", "problem")
+    )
+    goods = [version for version, verdict in (*named, *first_bad, *told) if verdict == "good"]
+    own = [version for version, _ in named if version not in goods]
+    blamed = [version for version, _ in first_bad if version not in goods]
+    others = [version for version, verdict in told if verdict == "bad" and version not in goods]
+    logged = [version for version, _ in _mentions(sections.get("relevant", ""))]
+    bad = _newest(own + blamed) or _newest(others) or _newest([*filter(_is_a_build, logged)][:1])
+    if _is_a_build(bad):
+        limit = upstream.number_of(bad)
+        goods = [it for it in goods if not _is_a_build(it) or upstream.number_of(it) < limit]
+    if not goods and len(blamed) == 1:  # the search will tell if that is wrong
+        [first] = blamed
+        goods = [f"b{upstream.number_of(first) - 1}" if _is_a_build(first) else f"{first}^"]
+    return _newest(goods), bad
+
+
+def _backend(text: str) -> str:
+    named = [word for word in re.findall(r"\w+", text.lower()) if word in backends.NAMES]
+    return next((name for name in named if name != "cpu"), "".join(named[:1]))
+
+
+def _model(text: str) -> str:
+    if not (found := _HUB_MODEL.search(text)):
+        return ""
+    return found["name"] or ":".join(filter(None, [found["repo"].rstrip("."), found["file"]]))
+
+
+def _line(sections: dict[str, str]) -> str:
+    """The first call that names a model, or else the first with any flag."""
+    lines = []
+    for key in ("command", "problem", "name", "model", "relevant"):
+        text = re.sub(r"(?m)^ *(```|~~~).*$", "", sections.get(key, ""))
+        text = re.sub(r"`([^`\n]+)`(?! *\n +-)", r"\n\1\n", text)
+        text = re.sub(r"(?<![\\^`\n]) *\n[ \t]*(?=--?[a-z])", " ", text)  # continued with no mark
+        for line in joined(text).splitlines():
+            if found := _PROGRAM.search(line[:_LONGEST_LINE]):
+                lines.append(with_own_programs(line[found.start() :]))
+    runs = [
+        (line, it)
+        for line in lines
+        for it in calls_in(line)[:1]
+        if not it.find("--version", "-h", "--help")
+    ]
+    with_a_model = [line for line, call in runs if call.find("-m", "--model", "-hf", "--hf-repo")]
+    return next(iter([*with_a_model, *(line for line, _ in runs)]), "")
+
+
+def _requests(sections: dict[str, str]) -> str:
+    text = "\n".join(sections.get(key, "") for key in ("command", "problem"))
+    blocks = re.findall(r"(?ms)^ *(?:```|~~~)[^\n]*\n(.*?)^ *(?:```|~~~)", text)
+    for block in [*blocks, *re.findall(r"`(curl [^`\n]+)`", text), *re.split(r"\n\s*\n", text)]:
+        if curl := re.search(r"(?m)^[ $>%#]*(curl(\.exe)? .*(?s:.*))", block):
+            return re.sub(r"(?m)^\$ ", "", curl[1])
+    for part in split_at_objects(text):
+        is_a_request = isinstance(part, dict) and part.keys() & {"messages", "prompt", "input"}
+        if is_a_request and "timings" not in part:
+            with contextlib.suppress(ValueError):
+                return json.dumps(part, allow_nan=False)
+    return ""
+
+
+def read_report(path: StrPath) -> BugReport:
+    text = read_text(path, _LIMIT).replace("\r\n", "\n").replace("\u00a0", " ")
+    sections = _sections(re.sub(r"(?s)<!--.{0,2000}?-->", "", text))
+    backend, model = _backend(sections.get("ggml", "")), _model(sections.get("model", ""))
+    return BugReport(*_ends(sections), backend, model, _line(sections), _requests(sections))
