@@ -8,9 +8,9 @@ import pytest
 from llama_bisect.inputs.gguf_metadata import (
     read_entries,
     read_metadata,
-    write_with_tiny_weights,
     write_without_tensors,
 )
+from llama_bisect.inputs.tiny_weights import write_with_tiny_weights
 from support.command import FOX, cli
 from support.models import gguf_version_1, write_gguf
 from support.servers import serve
@@ -43,7 +43,7 @@ def test_copies_keep_metadata_that_gguf_could_not_write(tmp_path):
     source = write_gguf(tmp_path / "a", {"tokenizer.ggml.tokens": tokens, "tokenizer.none": [7]})
     one_number = (1).to_bytes(8, "little") + (7).to_bytes(4, "little")
     source.write_bytes(source.read_bytes().replace(one_number, bytes(8)))
-    write_with_tiny_weights(tmp_path / "tiny", read_entries(source), len(tokens), "{{ a }}")
+    write_with_tiny_weights(tmp_path / "tiny", read_entries(source), tokens, "{{ a }}")
     tiny = read_metadata(tmp_path / "tiny")
     assert (tiny["tokenizer.ggml.tokens"], tiny["tokenizer.none"]) == (tokens, [])
     assert tiny["tokenizer.chat_template"] == b"{{ a }}"

@@ -27,6 +27,7 @@ _CREDENTIAL = re.compile(r"(?i)(api[-_]?)?key|(\w+[-_])?(token|secret|password)|
 _NO_CREDENTIAL = re.compile(r"(?i)(bos|eos|per|stop)[-_]token|\w+_per_token")
 _DATA = ("-d", "--data", "--data-raw", "--data-binary", "--data-ascii", "--json")
 _URL = re.compile(r"(?:https?://[^/\s]+|[\w.\[\]:-]+:\d+|localhost|\$\{?\w+\}?)(?P<page>/\S*)")
+_PAGE = re.compile(r"/(?!/)[!-~]*")  # after two slashes a client would read a host
 _HERE_DOCUMENT = re.compile(r"""<<-? *["']?(\w+)["']?[^\n]*\n(.*?)\n\t*\1\r?$""", re.S | re.M)
 _ESCAPED_STRING = re.compile(r"(?<=\s)\$'((?:\\.|[^'\\])*)'", re.DOTALL)
 _OF_RESPONSES = {"instructions", "max_output_tokens", "tools", "reasoning", "stream", "temperature"}
@@ -84,7 +85,7 @@ def _page_for(fields: dict[str, Any], name: object) -> str:
 
 def _recorded(record: Any, index: int) -> Request:
     page, method = record["page"], record.get("method", "POST")
-    if not re.fullmatch(r"/[!-~]*", page) or not re.fullmatch("[A-Z]+", method):
+    if not _PAGE.fullmatch(page) or not re.fullmatch("[A-Z]+", method):
         raise ValueError("its page or its method is not valid")
     overlaps, interrupts = (tuple(record.get(key, ())) for key in ("overlaps", "interrupts"))
     if not set(interrupts) <= set(overlaps) <= set(range(index)):
@@ -134,7 +135,7 @@ def _from_curl(step: Step, name: str, read: Callable[[str], str]) -> Request:
             del words[-1:]
         elif url := _URL.fullmatch(word.removeprefix("--url=")):
             page = url["page"]
-    if not re.fullmatch(r"/[!-~]*", page) or not re.fullmatch("[A-Z]*", method):
+    if not _PAGE.fullmatch(page) or not re.fullmatch("[A-Z]*", method):
         raise InputError(f"{name}: a curl line has no address such as localhost:8080{CHAT}")
     if body:
         parse_json(body, f"{name}: what curl sends to {page}")

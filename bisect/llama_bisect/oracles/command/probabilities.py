@@ -22,7 +22,7 @@ from llama_bisect.oracles.command.relay import Exchange
 from llama_bisect.oracles.command.replies import Answer, answer_in, split_replies
 from llama_bisect.oracles.command.server import Server
 from llama_bisect.oracles.command.text import as_on_a_screen
-from llama_bisect.oracles.command.ties import Generation, Token
+from llama_bisect.oracles.command.ties import Generation, Token, up_to_a_tie
 from llama_bisect.oracles.command.trial import Ran, Trial, flags_of
 from llama_bisect.oracles.prompts import prompt_aspects
 from llama_build import upstream
@@ -48,6 +48,7 @@ def _token(step: Request) -> Token:
     return Token(
         step["id"],
         {it["id"]: it["prob"] if "prob" in it else math.exp(it["logprob"]) for it in candidates},
+        {it["id"]: it.get("token", "") for it in (*candidates, step)},
     )
 
 
@@ -108,6 +109,13 @@ def _prompt_of(
     return {}
 
 
+def _of_a_reply(generation: Generation, again: Answer, first: Answer) -> Generation:
+    for own_text, text in ((again.reasoning, first.reasoning), (again.text, first.text)):
+        if own_text != text:
+            return up_to_a_tie(generation, own_text, text)
+    return generation
+
+
 def _of_a_server(
     server: Server, exchanges: Sequence[Exchange], call: Call | None, timeout: float
 ) -> list[Generation]:
@@ -125,9 +133,11 @@ def _of_a_server(
             generate(asked[1]),
             split_replies(exchange.reply.decode("utf-8", "replace")),
         )
-        is_alike = again and replies and again[1][:2] == answer_in(replies[0])[:2]
+        generation = (
+            _of_a_reply(*again, answer_in(replies[0])) if again and replies else Generation()
+        )
         prompt = _prompt_of(server, *asked, timeout, headers)
-        generations.append(replace(again[0] if again and is_alike else Generation(), prompt=prompt))
+        generations.append(replace(generation, prompt=prompt))
         if not _is_greedy(asked[1], call):  # a greedy text meets a tie far later, if at all
             variants.append(partial(generate, asked[1] | {"temperature": 0}))
     greedy = (again[0] if (again := variant()) else Generation() for variant in variants)

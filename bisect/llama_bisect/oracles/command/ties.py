@@ -5,7 +5,7 @@ From there on the texts have nothing in common, although neither build is wrong.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +13,7 @@ from llama_bisect.aspects import Aspect, Key, Weight
 
 # The share of probability that may move at one token. docs/command-lines.md has the measurement.
 _MOST_MOVED, _MOST_MOVED_IF_SAMPLED = 0.25, 0.3
+_LEAST_OF_A_TIE = 0.5  # of the likeliest token's probability
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Token:
     id: int
     candidates: Mapping[int, float]
     """The probabilities of the likeliest ids at this step."""
+    pieces: Mapping[int, str] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Generation:
     """The aspects of a chat's rendered prompt."""
     is_a_variant: bool = False
     """The run did not generate this. It may show a fault that an early tie has hidden."""
+    is_a_start: bool = False
+    """Beside other requests, the run took its last token at a near tie. The rest is not known."""
 
 
 class Generations:
@@ -57,19 +61,45 @@ def moved(one: Token, other: Token) -> float:
     return sum(abs(one.candidates.get(it, 0) - other.candidates.get(it, 0)) for it in ids) / 2
 
 
+def up_to_a_tie(alone: Generation, own_text: str, text: str) -> Generation:
+    """What is known of a run's `text`, if the same request gives `own_text` when it is alone.
+
+    Requests that overlap share batches, which rounds otherwise.
+    """
+    whole = "".join(token.pieces.get(token.id, "") for token in alone.tokens)
+    if not own_text or own_text not in whole:
+        return Generation()
+    rest = whole[: whole.index(own_text)] + text
+    for at, token in enumerate(alone.tokens):
+        piece, chances = token.pieces.get(token.id, ""), token.candidates
+        if not rest.startswith(piece):
+            least = _LEAST_OF_A_TIE * chances.get(token.id, 1) if alone.is_greedy else 0
+            fitting = [
+                it for it in chances if token.pieces[it] and rest.startswith(token.pieces[it])
+            ]
+            if not (tied := [it for it in fitting if chances[it] > least]):
+                break
+            tokens = [*alone.tokens[:at], replace(token, id=max(tied, key=chances.__getitem__))]
+            return replace(alone, tokens=tokens, was_cut=False, is_a_start=True)
+        rest = rest.removeprefix(piece)
+    return Generation()
+
+
 def _parting(one: Generation, other: Generation) -> str | None:
     """Words for a parting by chance, nothing for no parting, and None for one with a cause."""
     shorter, longer = sorted((one, other), key=lambda it: it.length)
     if one.prompt_tokens != other.prompt_tokens:
         return None
-    if shorter.was_cut and longer.length > shorter.length:
+    is_partly_known = one.is_a_start or other.is_a_start
+    if shorter.was_cut and longer.length > shorter.length and not is_partly_known:
         return None
     largest, most = 0.0, _MOST_MOVED if one.is_greedy else _MOST_MOVED_IF_SAMPLED
     for number, (old, new) in enumerate(zip(one.tokens, other.tokens, strict=False), 1):
         largest = max(largest, moved(old, new))
-        if old.id == new.id:
+        is_the_last = is_partly_known and number == min(len(one.tokens), len(other.tokens))
+        if old.id == new.id and not is_the_last:
             continue
-        if largest > most or (one.is_greedy and not moved(old, new)):
+        if largest > most or ((one.is_greedy or is_partly_known) and not moved(old, new)):
             return None
         if not largest:
             return f"token {number} is another draw from the same probabilities"

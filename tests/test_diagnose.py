@@ -1,0 +1,190 @@
+"""`diagnose` on conda-forge's builds. test_real_stages.py plants a fault in every stage."""
+
+import json
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from llama_bisect import Lab
+from llama_bisect.commands.diagnose import _default_repo
+from llama_bisect.diagnosis.costs import Costs
+from llama_bisect.inputs.program_line import ProgramLine
+from llama_bisect.oracles.template.conversations import CONVERSATIONS
+from llama_bisect.results import STAGES
+from support import llamas
+from support.command import cli
+from support.repos import fingerprint
+from support.servers import serve
+
+HI = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 6}
+EIGHT_FLAGS = "--chat-template chatml -t 1 --top-k 20 --grammar-file two.gbnf --min-p 0.1 -ub 64"
+EIGHT_FLAGS += " --no-mmap -np 1"
+KNOWS_NO_TOOLS = "{% for m in messages %}<|im_start|>{{ m.role }}\n\t{{ m.content }}'\n{% endfor %}"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, tiny_llama, monkeypatch):
+    shutil.copy(tiny_llama, tmp_path / "tiny.gguf")
+    (tmp_path / "hi.json").write_text(json.dumps(HI))
+    (tmp_path / "two.gbnf").write_text('root ::= "yes" | "no"')
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def diagnose(good, bad, line, *more):
+    return cli(
+        "diagnose", "--repo", "conda-forge", "--good", good, "--bad", bad, line, *more, "--json"
+    )
+
+
+def causes(result):
+    weight = min(change["weight"] for change in result["changes"])
+    return [(it["revision"], it["stage"]) for it in result["changes"] if it["weight"] == weight]
+
+
+def standings(result):
+    return {stage["name"]: stage["standing"] for stage in result["stages"]}
+
+
+def test_a_lost_grammar_is_a_setting_and_needs_one_flag_of_eight(folder):
+    before = fingerprint(folder)
+    done = diagnose(
+        "b7880",
+        "b8646",
+        f"llama-server -m tiny.gguf {EIGHT_FLAGS}",
+        "--request",
+        "hi.json",
+        "--explain",
+    )
+    assert (done.status, causes(done.json)) == (0, [("b8606", "settings")])
+    found = done.json["changes"][0]["explanation"]
+    assert (found["needs"], found["cured_by"]) == (["--grammar-file two.gbnf"], [])
+    assert found["line"] == "llama-server -m tiny.gguf --grammar-file two.gbnf"
+    assert standings(done.json)["sampling"] == "same"
+    assert done.err.index("grammar set → none") < done.err.index("Testing")
+    assert fingerprint(folder) == before
+
+
+def test_the_command_in_the_report_gives_the_prompts_losses_in_an_empty_folder(
+    folder, tmp_path_factory
+):
+    """The model is only a vocabulary, on a server, so that the report can name it."""
+    (folder / "plain.jinja").write_text(KNOWS_NO_TOOLS)
+    call = json.dumps(CONVERSATIONS["a tool call and its result"])
+    (folder / "call.sh").write_text(
+        f"curl localhost:1/v1/chat/completions -H 'x-api-key: s3cret' -d '{call}'"
+    )
+    writer = llamas.gguf.GGUFWriter(folder / "words.gguf", "llama")
+    llamas.describe(writer, 64, 1, 64, 2)
+    data = llamas.finish(writer, folder / "words.gguf").read_bytes()
+    with serve(lambda request: request.reply(data, "application/octet-stream")) as server:
+        line = f"llama-server -mu {server.url}/a.gguf --jinja"
+        line += f" --chat-template-file {folder}/plain.jinja"
+        result = diagnose("b7700", "b8606", line, "--request", "call.sh", "--report", "bug.md").json
+        report = (folder / "bug.md").read_text()
+        [script] = re.findall(r"(?s)```sh\n(.*?)\n```", report)
+        empty = tmp_path_factory.mktemp("empty")
+        again = subprocess.run(["sh", "-c", f"{script} --json"], cwd=empty, stdout=subprocess.PIPE)
+    losses = [("b7880", "prompt"), ("b8606", "prompt")]
+    assert causes(result) == causes(json.loads(again.stdout)) == losses
+    assert (empty / "plain.jinja").read_text() == KNOWS_NO_TOOLS
+    assert (standings(result)["tokens"], standings(result)["computation"]) == (
+        "same",
+        "not watched",
+    )
+    assert report.startswith("### Name and Version") and report.count("```diff") >= 2
+    assert "s3cret" not in report and str(folder) not in report
+
+
+def test_builds_with_no_real_change_give_no_culprit_in_any_stage():
+    line = "llama-server -m tiny.gguf --chat-template chatml --grammar 'root ::= [a-z]+' -t 1"
+    done = diagnose("b7126", "b7423", line, "--workload", "short")
+    assert (done.status, done.json["changes"]) == (1, [])
+    assert done.json["message"].startswith("No stage that was watched got worse")
+    assert tuple(standings(done.json)) == STAGES and standings(done.json)["reply"] == "form"
+    assert "not watched" not in standings(done.json).values()
+
+
+def test_a_server_that_no_longer_starts():
+    line = "llama-server -m tiny.gguf --draft-max 4"
+    assert causes(diagnose("b8606", "b9222", line, "--as-written").json) == [("b9222", "start")]
+
+
+def test_an_embedding_needs_no_request_and_a_fix_is_found():
+    line = """llama-server -m tiny.gguf --embeddings --pooling last -t 1
+    curl localhost:8080/v1/embeddings -d '{"input": "hello world"}'"""
+    result = diagnose("b6191", "b5649", line).json
+    assert (causes(result), result["is_fix"]) == ([("b6191", "reply")], True)
+    result = diagnose("b8606", "b8646", line.splitlines()[0], "--workload", "short").json
+    assert result["status"] == "no-change" and standings(result)["reply"] == "same"
+
+
+def test_a_programs_line_has_its_stages_too():
+    run = "llama-completion -m tiny.gguf -p 'a b c' -n 6 --temp 0 -t 1 --prompt-cache p"
+    result = diagnose("b7880", "b8224", f"{run}; {run} --prompt-cache-ro").json
+    assert causes(result) == [("b8224", "reply")]
+    assert {"tokens", "computation", "sampling", "speed"} <= standings(result).keys()
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("llama-server -m tiny.gguf --typo", "refuses the line"),
+        ("llama-bench -m tiny.gguf --typo", "refuses the line"),
+    ],
+)
+def test_a_line_that_the_good_revision_refuses_gets_no_verdict(line, said):
+    result = diagnose("b8606", "b8646", line).json
+    assert (result["status"], result["changes"]) == ("untestable", []) and said in result["message"]
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["./my-script"], "runs none of llama.cpp's programs"),
+        (["llama-server -c 9"], "names no model"),
+        (["llama-server -m gone.gguf"], "cannot read the model gone.gguf"),
+        (["llama-cli -m tiny.gguf", "--request", "hi.json"], "goes with llama-server"),
+        (["llama-server -m tiny.gguf", "--workload", "all"], "no workload 'all'"),
+        (["gone.md"], "cannot read gone.md"),
+    ],
+)
+def test_wrong_use_is_told_at_once(words, cause):
+    assert diagnose("b8606", "b8646", *words).refused(2, cause)
+
+
+@pytest.mark.quick
+def test_binaries_are_the_default_unless_sources_are_needed_or_at_hand(folder):
+    with Lab() as lab:
+        assert _default_repo(lab, ["b8224", "version: 8606 (12ab34cd)"], False) == "releases"
+        assert _default_repo(lab, ["b8224", "12ab34cd"], False) is None
+        assert _default_repo(lab, ["b8224", "b8606"], True) is None
+        (folder / ".git").mkdir()
+        (folder / "llama.h").touch()
+        assert _default_repo(lab, ["b8224", "b8606"], False) is None
+
+
+@pytest.mark.quick
+def test_what_a_line_says():
+    line = ProgramLine.parse(
+        "export A=1; PATH=/b GGML_X='2' ./llama-cli -hf a/b -hff c.gguf -fa -t -1 -n -1 -ctk q8_0"
+        " --temp 0 --override-kv a.b=int:1,c=str:d,e -p 'a\\nb'"
+    )
+    assert (line.model, line.variables, line.prompt) == (
+        "a/b:c",
+        {"A": "1", "GGML_X": "2"},
+        b"a\nb",
+    )
+    assert line.params == {"flash_attn": True, "type_k": "q8_0"}
+    assert line.overrides == {"a.b": 1, "c": "d,e"}
+
+
+@pytest.mark.quick
+def test_a_cost_that_nobody_would_notice_is_no_change():
+    def least_changes(milliseconds, mebibytes):
+        printed = json.dumps({"timings": {"predicted_ms": milliseconds}})
+        return [round(it.least_change, 2) for it in Costs().read(1, mebibytes << 20, printed)]
+
+    assert (least_changes(5000, 8000), least_changes(10, 100)) == ([0.1, 0.1], [0.75, 0.5])
