@@ -59,7 +59,7 @@ def test_a_lost_grammar_is_a_setting_and_needs_one_flag_of_eight(folder):
         "--explain",
     )
     assert (done.status, causes(done.json)) == (0, [("b8606", "settings")])
-    found = done.json["changes"][0]["explanation"]
+    [found] = [change["explanation"] for change in done.json["changes"]]
     assert (found["needs"], found["cured_by"]) == (["--grammar-file two.gbnf"], [])
     assert found["line"] == "llama-server -m tiny.gguf --grammar-file two.gbnf"
     assert standings(done.json)["sampling"] == "same"
@@ -107,9 +107,10 @@ def test_builds_with_no_real_change_give_no_culprit_in_any_stage():
     assert "not watched" not in standings(done.json).values()
 
 
-def test_a_server_that_no_longer_starts():
-    line = "llama-server -m tiny.gguf --draft-max 4"
-    assert causes(diagnose("b8606", "b9222", line, "--as-written").json) == [("b9222", "start")]
+def test_a_server_that_no_longer_takes_its_line():
+    line = "llama-server --embeddings --pooling last -m tiny.gguf --draft-max 4 -t 1"
+    result = diagnose("b8646", "b9222", line, "--workload", "short").json
+    assert causes(result) == [("b9222", "start")] and "--as-written" in result["command"]
 
 
 def test_an_embedding_needs_no_request_and_a_fix_is_found():
@@ -117,6 +118,8 @@ def test_an_embedding_needs_no_request_and_a_fix_is_found():
     curl localhost:8080/v1/embeddings -d '{"input": "hello world"}'"""
     result = diagnose("b6191", "b5649", line).json
     assert (causes(result), result["is_fix"]) == ([("b6191", "reply")], True)
+    result = diagnose("b5649", "b6191", line).json
+    assert result["status"] == "good-fails" and "swap" in result["message"]
     result = diagnose("b8606", "b8646", line.splitlines()[0], "--workload", "short").json
     assert result["status"] == "no-change" and standings(result)["reply"] == "same"
 
@@ -187,4 +190,4 @@ def test_a_cost_that_nobody_would_notice_is_no_change():
         printed = json.dumps({"timings": {"predicted_ms": milliseconds}})
         return [round(it.least_change, 2) for it in Costs().read(1, mebibytes << 20, printed)]
 
-    assert (least_changes(5000, 8000), least_changes(10, 100)) == ([0.1, 0.1], [0.75, 0.5])
+    assert (least_changes(5000, 8000), least_changes(10, 100)) == ([0.1, 0.1], [1.39, 0.69])

@@ -23,11 +23,11 @@ from llama_bisect.inputs.bug_report import BugReport, read_report
 from llama_bisect.inputs.files import StrPath
 from llama_bisect.inputs.requests import as_a_recording, read_requests
 from llama_bisect.lab import Lab
-from llama_bisect.observations import Job, Probe
+from llama_bisect.observations import Job
 from llama_bisect.oracles.base import Oracle, require_workloads
 from llama_bisect.quoting import short
 from llama_bisect.resources import Resources
-from llama_bisect.results import Bisection, Column, Stage, Status
+from llama_bisect.results import Bisection, Column, Status
 from llama_build import InputError
 from llama_build.repos import enclosing_clone
 from llama_build.sources.spellings import stated_version
@@ -56,16 +56,19 @@ def _default_repo(lab: Lab, ends: Sequence[str], prebuilt: bool) -> str | None:
     return "releases" if are_builds and not needs_sources and not enclosing_clone() else None
 
 
-def _all_clear(overview: Overview, stages: Sequence[Stage], work: Work) -> Bisection:
-    sampler, describe = overview.sampler, work.resources.source.describe
-    ends = {"good": overview.good, "bad": overview.bad}
+def _without_a_search(overview: Overview, status: Status, message: str = "") -> Bisection:
+    sampler, ends = overview.sampler, {"good": overview.good, "bad": overview.bad}
+    shown = [] if overview.blocked is None else [overview.blocked]
     columns = [
-        Column(f"{role} ({short(end)})", Probe((), sampler.first[end].level), describe(end))
+        Column(
+            f"{role} ({short(end)})",
+            sampler.probe(end, shown),
+            sampler.observer.source.describe(end),
+        )
         for role, end in ends.items()
     ]
-    is_rounding = any(stage.standing == "rounding" for stage in stages)
-    status = Status.ROUNDING if is_rounding else Status.NO_CHANGE
-    return Bisection(status=status, message="", cases=[], endpoints=columns)
+    cases = [sampler.cases[at] for at in shown]
+    return Bisection(status=status, message=message, cases=cases, endpoints=columns)
 
 
 def _search(work: _StagedWork, overview: Overview, question: Question, prebuilt: bool) -> Bisection:
@@ -105,7 +108,11 @@ def _in_words(result: Bisection, plan: Plan) -> None:
         result.message = f"There is more than one cause: {', '.join(each)}."
 
 
-def _diagnose(work: _StagedWork, task: Task, question: Question, prebuilt: bool) -> Bisection:
+def _diagnose(
+    work: _StagedWork, task: Task, question: Question, prebuilt: bool
+) -> tuple[Bisection, bool]:
+    """The result, and whether only the bad revision refuses the line as it is written."""
+    work.watches = {}
     ends = list(map(Job, question.ends))
     logger.info("Comparing %s and %s in each stage", *map(short, question.ends))
     plan = Planner(work.resources, work.prepare(ends), ends, task).plan()
@@ -113,15 +120,22 @@ def _diagnose(work: _StagedWork, task: Task, question: Question, prebuilt: bool)
     overview = Overview(Sampler(work.observer(ends), plan.cases), *question.ends, plan.is_own)
     overview.compare_all(plan.essential, question.repeat)
     stages = overview.stages(plan.unwatched)
-    if overview.to_search():
+    good, bad = (overview.sampler.typical(end, overview.blocked or 0) for end in question.ends)
+    if overview.blocked is not None and good.ok and good.failure and not bad.failure:
+        message = (
+            f"Only the good revision fails ({good.summary}): to find where that changed, swap them."
+        )
+        result = _without_a_search(overview, Status.GOOD_FAILS, message)
+    elif overview.to_search():
         for stage in stages:
             logger.warning("  %-12s%-13s%s", stage.name, stage.standing, stage.detail)
         result = _search(work, overview, question, prebuilt)
     else:
-        result = _all_clear(overview, stages, work)
+        is_rounding = any(stage.standing == "rounding" for stage in stages)
+        result = _without_a_search(overview, Status.ROUNDING if is_rounding else Status.NO_CHANGE)
     _in_words(result, plan)
     result.stages, result.notes = stages, result.notes + overview.gaps
-    return result
+    return result, overview.only_the_bad_refuses
 
 
 def diagnose(
@@ -177,7 +191,15 @@ def diagnose(
         question = Question(
             ends, (), resources.expected, repeat, budget=budget if explain else None
         )
-        result = _diagnose(work, task, question, prebuilt)
+        result, is_refused = _diagnose(work, task, question, prebuilt)
+        if is_refused and not (result.changes or as_written):
+            logger.warning("Only the bad revision refuses the line, so it is now run as written")
+            task, as_written = replace(task, as_written=True), True
+            result, _ = _diagnose(work, task, question, prebuilt)
+        elif is_refused and not as_written:
+            result.notes.append(
+                "the bad revision refuses the line as written: --as-written finds that"
+            )
 
         words = ["diagnose", "--good", ends[0], "--bad", ends[1], *["--prebuilt"] * prebuilt]
         words += [*["--repeat", str(repeat)] * bool(repeat), *["--as-written"] * as_written]

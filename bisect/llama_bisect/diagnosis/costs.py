@@ -46,7 +46,7 @@ def sizes_for(smallest: Observation, ids: int, context: int) -> tuple[int, int]:
 
 
 def _cost(name: str, unit: str, value: float, least: float) -> tuple[Number, float]:
-    least_change = max(_LEAST_CHANGE, least / (value + least))
+    least_change = max(_LEAST_CHANGE, math.log1p(least / (value or least)))  # a ratio's log
     return Number(name, unit=unit, better=-1, least_change=least_change), value
 
 

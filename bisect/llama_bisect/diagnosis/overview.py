@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from llama_bisect.aspects import BLIND, FAILURE, Aspect, Number, Weight
+from llama_bisect.aspects import BLIND, CAVEAT, FAILURE, Aspect, Number, Weight
 from llama_bisect.diagnosis.costs import MEMORY
 from llama_bisect.engine.judging import Effort, Verdict, judge
 from llama_bisect.engine.measuring import PairedRuns, quantity_for
@@ -33,7 +33,7 @@ def stage_of(case: Case, aspect: str) -> str:
 
 def _worded(aspect: Aspect[object], good: Observation, bad: Observation) -> str:
     if aspect == FAILURE:
-        return bad.summary if bad.failure else f"only the good revision fails: {good.summary}"
+        return bad.summary
     values = [seen.get(aspect) for seen in (good, bad)]
     if all(isinstance(value, int | float | str) for value in values):
         old, new = (json.dumps(value, ensure_ascii=False).strip('"') for value in values)
@@ -56,6 +56,8 @@ class Overview:
     _findings: list[Stage] = field(default_factory=list)
     _weights: dict[int, Weight] = field(default_factory=dict)
     """For each case that is worth a search, the weight of its heaviest symptom."""
+    blocked: int | None = None
+    """The essential case, if the endpoints cannot be compared in it."""
     costs: list[str] = field(default_factory=list)
     """The names of the numbers that got worse."""
 
@@ -76,13 +78,16 @@ class Overview:
         if not good.ok or (not bad.was_tried and not bad.failure):
             name, seen = (self.bad, bad) if good.ok else (self.good, good)
             return f"{short(name)}: {seen.detail or seen.summary}"
+        if good.failure and not bad.failure:
+            return f"{short(self.good)}: {good.summary}"
         return (good.get(BLIND) and bad.get(BLIND)) or ""
 
     def compare_all(self, essential: str, runs: int | None) -> None:
-        """If the `essential` stage meets an obstacle, a search of it alone will say what to do."""
+        """It ends at an obstacle in the `essential` stage."""
         cases = self.sampler.cases
         main = next(at for at, case in enumerate(cases) if case.watch == essential)
         if self._obstacle(main):
+            self.blocked = main
             self._worth(main, Weight.FAILURE)
             return
         for at, case in enumerate(cases):
@@ -189,6 +194,16 @@ class Overview:
                 words = [it.detail for it in own if it.standing == standing and it.detail]
                 rows.append(Stage(name, standing, listed([*dict.fromkeys(words)], _MOST_NAMED)))
         return rows
+
+    @property
+    def only_the_bad_refuses(self) -> bool:
+        """Whether it refuses the line as that is written, even if it takes it in another form."""
+        for at, good in self.sampler.samples[self.good].items():
+            bad = self.sampler.typical(self.bad, at)
+            is_refused = at == self.blocked and "refuses the line" in bad.detail
+            if good[0].ok and (is_refused or bad.get(CAVEAT) not in (None, good[0].get(CAVEAT))):
+                return True
+        return False
 
     @property
     def gaps(self) -> list[str]:

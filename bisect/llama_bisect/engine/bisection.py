@@ -64,7 +64,8 @@ class RangeSearch:
     is_a_guide: bool = False
     findings: list[Verdicts] = field(default_factory=list)
     """How it sorted the revisions, for each symptom."""
-    cause: Found | None = None
+    causes: list[Found] = field(default_factory=list)
+    """What shows the culprit, or each of several."""
     roles: ClassVar[tuple[str, str]] = "good", "bad"
 
     def __post_init__(self) -> None:
@@ -157,7 +158,7 @@ class RangeSearch:
 
     def _blaming_none(self, result: Bisection, status: Status, message: str) -> Bisection:
         """A harmless change of form is no culprit where the user may mean something else."""
-        self.cause = None
+        self.causes = []
         return replace(result, status=status, message=message.strip(), culprit=None)
 
     @property
@@ -288,11 +289,13 @@ class RangeSearch:
         cause = min(causes, key=lambda it: len(it.boundary.candidates))
         rivals = [it for it in causes if cause.boundary.after not in it.boundary.candidates]
         upstream = list(filter(self._is_upstream, found))
-        cause = next((it for it in upstream if it.boundary == cause.boundary), cause)
+        shown = {it.boundary: it for it in reversed([*upstream, cause, *rivals])}
+        self.causes = [shown[boundary] for boundary in changes.by_boundary([cause, *rivals])]
+        cause = self.causes[0]
         runs = judgement.measured.get(cause.symptom) if cause.across else None
         result = self.result(Status.SEVERAL, "", cause.symptom.case, runs)
         described = changes.describe(
-            self.sampler, [cause, *upstream, *found], judgement, self.order
+            self.sampler, [*self.causes, *upstream, *found], judgement, self.order
         )
         result.changes = list(described.values())
         for change in result.changes:
@@ -307,7 +310,7 @@ class RangeSearch:
         if rivals:
             result.message = changes.naming_several(self.sampler, [cause, *rivals])
             return result
-        self.cause, result.culprit = cause, described[cause.boundary]
+        result.culprit = described[cause.boundary]
         result.status = Status.FOUND if cause.boundary.proven else Status.RANGE
         result.is_fix = cause.is_fix
         result.message = changes.naming(self.observer.source, cause, len(described) - 1)

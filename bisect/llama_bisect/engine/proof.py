@@ -6,7 +6,7 @@ After a guide that was right, that takes four builds, of the endpoints, the culp
 """
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from llama_bisect.aspects import FAILURE
@@ -85,13 +85,10 @@ def answer(
             cheaper = CheaperSearch(renamed)
 
     *guesses, result = results
-    if question.budget is not None and result.culprit and result.culprit.revision:
-        named = result.culprit.revision.id
-        causes = [(it.sampler, it.cause) for it in searches if it.cause]
-        causes = [(its, cause) for its, cause in causes if cause.boundary.candidates == (named,)]
+    if question.budget is not None:
         so_far.likely = result
         with so_far.told_if_interrupted():
-            result.culprit.explanation = explain(causes, result.culprit, question.budget)
+            _explain(result, searches, question.budget)
     result.path = [step for each in results for step in each.path]
     result.order = list(dict.fromkeys(name for each in results for name in each.order))
     if guesses and _places(guesses[-1]) == _places(result):
@@ -104,6 +101,21 @@ def answer(
     prefaces = [each.preface for each in real.descriptions if each.preface]
     result.message = " ".join([*prefaces, result.message])
     return result
+
+
+def _explain(result: Bisection, searches: Sequence[RangeSearch], budget: int) -> None:
+    """Of several causes, those under noise are left out, since each trial takes many runs."""
+    for change in result.changes:
+        named = (change.revision.id,) if change.revision else ()
+        shown = [
+            (it.sampler, cause)
+            for it in searches
+            for cause in it.causes
+            if cause.boundary.candidates == named
+        ]
+        is_a_cause = bool(shown) and shown[-1][0] is searches[-1].sampler
+        if is_a_cause and (change is result.culprit or not change.effects):
+            change.explanation = explain(shown, change, budget)
 
 
 def _places(result: Bisection) -> object:

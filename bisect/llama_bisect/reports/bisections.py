@@ -342,6 +342,7 @@ def bug_form(result: Bisection, change: Change) -> Iterator[Block]:
             yield from _effect_of(result, other, with_table=True)
             if not _is_measured(other):
                 yield from (*views.examples(other), *_more_examples(other))
+            yield from _explanation(other, whole=True)
 
     yield Heading("Relevant log output")
     rows = _path(result).rows
