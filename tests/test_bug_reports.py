@@ -61,6 +61,11 @@ def read(tmp_path, monkeypatch):
         ),
         ({"problem": "It worked before b8606."}, "", "b8646"),
         ({"problem": "With -c 8192 it works; see #12345."}, "", "b8646"),
+        (
+            {"problem": "Hello\r\x1b[32mb8224\x1b[0m is fine <!-- b8606 is fine -->"},
+            "b8224",
+            "b8646",
+        ),
         ({"first": "b8606"}, "b8605", "b8646"),
         ({"first": "build: 8224 is O.K.\nbuild: 8700 is NOT O.K."}, "b8224", "b8700"),
         ({"first": "https://github.com/ggml-org/llama.cpp/commit/12ab34cd"}, "12ab34cd^", "b8646"),

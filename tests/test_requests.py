@@ -39,6 +39,7 @@ def parsed(text):
     "text",
     [
         BODY,
+        f"```json\r\n{BODY}\r\n```\r\n",
         json.dumps(HI["messages"], indent=1),
         json.dumps(HI["messages"][0]),
         f"curl {URL} -d {shlex.quote(BODY)}",

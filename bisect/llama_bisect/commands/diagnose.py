@@ -128,7 +128,7 @@ def _diagnose(
         result = _without_a_search(overview, Status.GOOD_FAILS, message)
     elif overview.to_search():
         for stage in stages:
-            logger.warning("  %-12s%-13s%s", stage.name, stage.standing, stage.detail)
+            logger.info("  %-12s%-13s%s", stage.name, stage.standing, stage.detail)
         result = _search(work, overview, question, prebuilt)
     else:
         is_rounding = any(stage.standing == "rounding" for stage in stages)

@@ -12,7 +12,7 @@ from llama_bisect.observations import Observation
 
 MEMORY = "peak memory"
 # Nobody notices less than these, and builds differ by as much in their libraries and their start.
-_LEAST_CHANGE, _LEAST_SECONDS, _LEAST_MIB = 0.1, 0.03, 100
+LEAST_CHANGE, _LEAST_SECONDS, _LEAST_MIB = 0.1, 0.03, 100
 _TIMINGS = {"prompt_ms": "time for the prompt", "predicted_ms": "time to generate"}
 _LEAST_IDS, _USUAL_IDS, _LEAST_TOKENS, _MOST_TOKENS = 32, 512, 8, 128
 _SECONDS_TO_TIME = 0.4  # of the prompt and of generating; a search makes some seventy runs
@@ -46,7 +46,7 @@ def sizes_for(smallest: Observation, ids: int, context: int) -> tuple[int, int]:
 
 
 def _cost(name: str, unit: str, value: float, least: float) -> tuple[Number, float]:
-    least_change = max(_LEAST_CHANGE, math.log1p(least / (value or least)))  # a ratio's log
+    least_change = max(LEAST_CHANGE, math.log1p(least / (value or least)))  # a ratio's log
     return Number(name, unit=unit, better=-1, least_change=least_change), value
 
 
@@ -60,8 +60,7 @@ class Costs(Metric):
 
     def read(self, seconds: float, peak_bytes: int, printed: str = "") -> dict[Number, float]:
         costs = [
-            (replace(it, least_change=_LEAST_CHANGE), its)
-            for it, its in read_bench(printed).items()
+            (replace(it, least_change=LEAST_CHANGE), its) for it, its in read_bench(printed).items()
         ]
         for field, name in _TIMINGS.items():
             if told := re.findall(rf'"{field}": ?([\d.]+)', printed):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from llama_bisect.aspects import BLIND, CAVEAT, FAILURE, Aspect, Number, Weight
-from llama_bisect.diagnosis.costs import MEMORY
+from llama_bisect.diagnosis.costs import LEAST_CHANGE, MEMORY
 from llama_bisect.engine.judging import Effort, Verdict, judge
 from llama_bisect.engine.measuring import PairedRuns, quantity_for
 from llama_bisect.engine.sampler import Sampler, Symptom
@@ -182,6 +182,8 @@ class Overview:
             words = (
                 f"{effect.quantity} {figure(effect.before)} → {figure(effect.after)} {effect.unit}"
             )
+            if standing == "same" and effect.change > 1 + LEAST_CHANGE:
+                words += ", which is too little or too unsteady to count"
             self._note(case, effect.quantity, standing, words)
 
     def stages(self, unwatched: Mapping[str, str]) -> list[Stage]:

@@ -20,6 +20,7 @@ _HEADING = re.compile(
     r"|First Bad Commit|Relevant log output)(?:\*\*)? *$",
     re.MULTILINE | re.IGNORECASE,
 )
+_UNSEEN = re.compile(r"<!--.{0,2000}?-->|\x1b\[[\d;]*m", re.DOTALL)  # comments and colours
 _STATEMENT = re.compile(r"\b(?:version|build) *[:=]? .*|\bb\d+-[\da-f]{7,}\b")
 _VERSION = re.compile(
     r"(?<![^\W_])[bB](?P<build>\d{3,5})(?![^\W_])"
@@ -164,7 +165,7 @@ def _requests(sections: dict[str, str]) -> str:
 
 
 def read_report(path: StrPath) -> BugReport:
-    text = read_text(path, _LIMIT).replace("\r\n", "\n").replace("\u00a0", " ")
-    sections = _sections(re.sub(r"(?s)<!--.{0,2000}?-->", "", text))
+    text = re.sub(r"\r\n?", "\n", read_text(path, _LIMIT)).replace("\u00a0", " ")
+    sections = _sections(_UNSEEN.sub("", text))
     backend, model = _backend(sections.get("ggml", "")), _model(sections.get("model", ""))
     return BugReport(*_ends(sections), backend, model, _line(sections), _requests(sections))

@@ -170,6 +170,7 @@ def _from_curl_lines(text: str, name: str, read: Callable[[str], str]) -> Iterat
 
 def parse_requests(text: str, name: str, read: Callable[[str], str]) -> list[Request]:
     """`read` gives the text of a file that a curl line names. No such line is ever run."""
+    text = re.sub(r"\A\s*```\w*\r?\n|\n```\s*\Z", "", text)
     is_json = text.lstrip()[:1] in ("{", "[")
     requests = _from_json(text, name) if is_json else list(_from_curl_lines(text, name, read))
     if not requests:

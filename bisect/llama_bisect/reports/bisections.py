@@ -288,7 +288,8 @@ def _path(result: Bisection) -> Table:
 
 def _stages(result: Bisection) -> Iterator[Block]:
     if rows := [[stage.name, stage.standing, stage.detail] for stage in result.stages]:
-        yield Table(["Stage", "Good to bad", "In what"], rows)
+        marked = tuple(at for at, stage in enumerate(result.stages) if stage.standing == "differs")
+        yield Table(["Stage", "Good to bad", "In what"], rows, marked=marked)
 
 
 def bisection_page(result: Bisection, whole: bool) -> Iterator[Block]:

@@ -40,6 +40,8 @@ class Table:
     rows: list[list[str]]
     literal: int | None = None
     """The column that holds users' text, in which every space counts."""
+    marked: tuple[int, ...] = ()
+    """The rows that matter most."""
 
 
 @dataclass(frozen=True)

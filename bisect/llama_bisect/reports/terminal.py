@@ -85,10 +85,11 @@ def show(blocks: Iterable[document.Block], console: Console) -> None:
                 styles = _DIFF_STYLES if language == "diff" else {}
                 for text in (brief or code).split("\n"):
                     line("  ", (printable(text), styles.get(text[:1], "")))
-            case document.Table(header, rows):
+            case document.Table(header, rows, marked=marked):
                 table = _table(header)
-                for row in rows:
-                    table.add_row(*(Text(printable(cell)) for cell in row))
+                for at, row in enumerate(rows):
+                    style = "yellow" if at in marked else None
+                    table.add_row(*(Text(printable(cell)) for cell in row), style=style)
                 console.print(table)
             case document.Matrix():
                 show([block.as_table()], console)

@@ -182,10 +182,11 @@ def show(case: Case, sides: Sides) -> Iterator[Block]:
 
 def _plainly(sides: Sides) -> Iterator[Block]:
     """List failures, and the aspects of an oracle that has no view of its own."""
-    facts = [(name, seen.summary) for name, seen in sides]
     first = sides[0][1]
     own = [it for it in first.aspects if it != FAILURE]
     differing = [it for it in own if any(first.agrees(seen, it) is False for _, seen in sides)]
+    says_more = not differing or any(seen.summary != first.summary for _, seen in sides)
+    facts = [(name, seen.summary) for name, seen in sides if says_more]
     for aspect in sorted(differing, key=lambda it: it.weight) or own * (len(sides) == 1):
         facts += [
             (f"{name}: {aspect.name}", str(seen.get(aspect))[:_LONGEST_VALUE])

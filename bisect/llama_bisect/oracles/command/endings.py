@@ -137,6 +137,8 @@ def _status(command: Command, done: Finished) -> Observation:
     if command.ignores_output and status == _SKIP:
         return Observation(Outcome.UNTESTABLE, detail=f"the command exited with {_SKIP}")
     summary = f"exit status {status}"
+    if command.requests:
+        summary = "a reply that breaks off" if status else "it answers"
     values: dict[Key[Any], Any] = {EXIT_STATUS: status}
     if status:  # for git, 1 is as bad as 2
         values[FAILURE] = "a bad exit status" if command.ignores_output else summary
