@@ -66,6 +66,10 @@ def read(tmp_path, monkeypatch):
             "b8224",
             "b8646",
         ),
+        ({"problem": "It came between b8224 and b8606."}, "b8224", "b8646"),
+        ({"problem": "b8224 only works with -fa off"}, "", "b8646"),
+        ({"first": "Introduced in b8606, looks like b8224 was faster"}, "b8224", "b8646"),
+        ({"first": "b8224 did not have this problem"}, "b8224", "b8646"),
         ({"first": "b8606"}, "b8605", "b8646"),
         ({"first": "build: 8224 is O.K.\nbuild: 8700 is NOT O.K."}, "b8224", "b8700"),
         ({"first": "https://github.com/ggml-org/llama.cpp/commit/12ab34cd"}, "12ab34cd^", "b8646"),
@@ -103,6 +107,8 @@ def test_the_versions(read, fields, good, bad):
         {"line": "./build/bin/llama-server \\\n  -m a.gguf \\\n  -c 99"},
         {"line": "PS C:\\my> .\\llama-server.exe `\n  -m a.gguf `\n  -c 99"},
         {"line": '"C:\\My Files\\llama-server.exe" ^\n-m a.gguf ^\n-c 99'},
+        {"problem": "I don't know.\n```\nllama-server \\\n -m a.gguf -c 99\n```\nIt's odd."},
+        {"problem": f"`llama-embedding -m a.gguf` is fine.\n\n{LINE}\n\ncurl localhost:1/a"},
         {"line": "llama-server\n  -m a.gguf\n  -c 99"},
         {
             "problem": f"I run `{LINE}` and it says `llama-server -x`.",
@@ -113,6 +119,14 @@ def test_the_versions(read, fields, good, bad):
 )
 def test_the_line(read, fields):
     assert read(form(**fields)).line.split() == LINE.split()
+
+
+@pytest.mark.quick
+def test_a_quoted_prompt_stays_whole_and_our_own_report_is_not_misread(read):
+    line = 'llama-cli -p "Describe `foo`\nin JSON" -j {}'
+    assert read(form(line=f"{line}\nIt's broken")).line == line
+    with pytest.raises(InputError, match="run that one"):
+        read(form(line=f"llama-bisect diagnose --good b1 --bad b2 '{LINE}'"))
 
 
 @pytest.mark.quick
@@ -130,28 +144,27 @@ def diagnose(text, *more):
     return cli("diagnose", "report.md", "--repo", "conda-forge", *more)
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({}, "give --good and --line"),
-        ({"line": LINE}, "with --model"),
+        ({"problem": "b1234 vs"}, "--good and --line and --model; the report also names b1234"),
+        ({"line": LINE}, "give --model"),
         ({"line": "llama-server -hf some/Model-GGUF:Q8_0"}, "add --allow some/Model-GGUF:Q8_0"),
-        ({"line": "llama-server -mu http://127.0.0.1:9/a"}, "with --model"),
+        ({"line": "llama-server -mu http://127.0.0.1:9/a"}, "give --model"),
         ({"line": "llama-server -m /etc/mine.gguf"}, "add --allow mine.gguf"),
     ],
 )
 def test_what_is_missing_is_asked_for_by_its_option(read, tmp_path, fields, cause):
     (tmp_path / "mine.gguf").touch()
-    done = diagnose(form(**fields, first="b8606" if fields else ""))
+    done = diagnose(form(**fields, first="b8224 is good" * ("line" in fields)))
     assert done.refused(2, cause) and "b8646" in done.err
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize(
     ("line", "problem", "cause"),
     [
         ("llama-quantize --pure a.gguf b.gguf Q8_0", "", "may not run llama-quantize"),
+        ('llama-cli -p "cut off', "", "not closed"),
         ("llama-cli -f /etc/passwd", "", "'passwd', which is not in this folder"),
         ("llama-cli --file=../secret", "", "add --allow secret"),
         (LINE, "curl localhost:8080/completion -d @secret", "add --allow secret"),
@@ -162,9 +175,9 @@ def test_what_is_missing_is_asked_for_by_its_option(read, tmp_path, fields, caus
 )
 def test_a_report_that_asks_for_too_much_is_refused(read, tmp_path, line, problem, cause):
     (tmp_path / "secret").write_text(HI)
-    assert diagnose(form(line=line, problem=problem, first="b8606"), "--model", "a").refused(
-        2, cause
-    )
+    assert diagnose(
+        form(line=line, problem=problem, first="b8224 is good"), "--model", "a"
+    ).refused(2, cause)
 
 
 PIECES = [

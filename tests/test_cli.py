@@ -78,9 +78,11 @@ def test_check_outside_llama_cpp_is_wrong_use(standin, tmp_path):
 def test_help_opens_with_a_valid_example_and_has_every_option_once(name):
     command, shown = commands.cli.commands[name], cli(name, "--help").out
     _usage, example, *_ = shown.split("\n\n")
-    words = shlex.split(example.replace("\\\n", ""))
-    assert words[0] == "Example:"
-    command.make_context(name, words[words.index(name) + 1 :])
+    title, *lines = example.replace("\\\n", "").splitlines()
+    assert title == "Example:"
+    [words, *others] = [it for it in map(shlex.split, lines) if name in it]
+    for each in (words, *others):
+        command.make_context(name, each[each.index(name) + 1 :])
     listed = [
         line.replace(",", " ").split()[:2] for line in shown.splitlines() if line[:3] == "  -"
     ]

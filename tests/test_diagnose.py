@@ -131,6 +131,19 @@ def test_a_programs_line_has_its_stages_too():
     assert {"tokens", "computation", "sampling", "speed"} <= standings(result).keys()
 
 
+def test_a_stand_in_servers_fault_counts_only_where_the_program_has_it_too():
+    flags = "-m tiny.gguf -t 1 -n 6 -p Hi --grammar-file two.gbnf --chat-template chatml"
+    result = diagnose("b8224", "b8606", f"llama-completion {flags} -no-cnv").json
+    assert (result["changes"], standings(result)["settings"]) == ([], "form")
+    result = diagnose("b8224", "b8606", f"llama-cli {flags}").json
+    assert causes(result) == [("b8606", "settings")]
+
+
+def test_a_swapped_program_gives_no_all_clear():
+    line = "llama-cli -m tiny.gguf -t 1 -n 6 --temp 0 -p Hi --chat-template llama2"
+    assert causes(diagnose("b7327", "b7423", line).json) == [("b7423", "reply")]
+
+
 @pytest.mark.parametrize(
     ("line", "said"),
     [

@@ -30,8 +30,8 @@ FAULTS = {
     "computation": ("ggml/src/ggml-cpu/ggml-cpu.c", "s = s*scale; //", "s = s*scale*1.05f; //"),
     "sampling": (
         "src/llama-sampling.cpp",
-        "max_logit + logf(ctx->p);",
-        "max_logit + logf(4*ctx->p);",
+        "data[0].logit + logf(ctx->p);",
+        "data[0].logit + logf(4*ctx->p);",
     ),
     "reply": (
         "common/chat.cpp",

@@ -12,9 +12,9 @@ from llama_bisect.commands.run import search
 from llama_bisect.commands.subjects import split_range
 from llama_bisect.commands.work import Work
 from llama_bisect.diagnosis.costs import Costs
-from llama_bisect.diagnosis.overview import Overview, stage_of
+from llama_bisect.diagnosis.overview import Overview
 from llama_bisect.diagnosis.plan import Plan, Planner, Watch
-from llama_bisect.diagnosis.task import Task, own_task, reported_task, tell_what_was_understood
+from llama_bisect.diagnosis.task import Task, complete, own_task, reported_task
 from llama_bisect.diagnosis.vetting import Ask, Vetting
 from llama_bisect.engine.bisection import Question
 from llama_bisect.engine.observer import Observer
@@ -82,7 +82,7 @@ def _search(work: _StagedWork, overview: Overview, question: Question, prebuilt:
     )
     result, _ = search(work, replace(question, known=overview.sampler), prebuilt)
     for change in result.changes:
-        change.stage = stage_of(change.case, change.aspects[0])
+        change.stage = overview.stage_at(change)
     return result
 
 
@@ -110,16 +110,16 @@ def _in_words(result: Bisection, plan: Plan) -> None:
 
 def _diagnose(
     work: _StagedWork, task: Task, question: Question, prebuilt: bool
-) -> tuple[Bisection, bool]:
-    """The result, and whether only the bad revision refuses the line as it is written."""
+) -> tuple[Bisection, str]:
+    """The result, and how the bad revision was spared the line as that is written."""
     work.watches = {}
     ends = list(map(Job, question.ends))
     logger.info("Comparing %s and %s in each stage", *map(short, question.ends))
     plan = Planner(work.resources, work.prepare(ends), ends, task).plan()
     work.watches = plan.watches
-    overview = Overview(Sampler(work.observer(ends), plan.cases), *question.ends, plan.is_own)
-    overview.compare_all(plan.essential, question.repeat)
-    stages = overview.stages(plan.unwatched)
+    overview = Overview(Sampler(work.observer(ends), plan.cases), *question.ends, plan)
+    overview.compare_all(question.repeat)
+    stages = overview.stages()
     good, bad = (overview.sampler.typical(end, overview.blocked or 0) for end in question.ends)
     if overview.blocked is not None and good.ok and good.failure and not bad.failure:
         message = (
@@ -135,7 +135,7 @@ def _diagnose(
         result = _without_a_search(overview, Status.ROUNDING if is_rounding else Status.NO_CHANGE)
     _in_words(result, plan)
     result.stages, result.notes = stages, result.notes + overview.gaps
-    return result, overview.only_the_bad_refuses
+    return result, overview.what_was_adjusted
 
 
 def diagnose(
@@ -163,43 +163,35 @@ def diagnose(
     or fetch only the names in `allow`, and those for which `ask(question, choices)` says `yes`.
     The rest is as for `run`.
     """
-    told = read_report(report) if report else BugReport("", "", "", "", "", "")
-    if report:
-        tell_what_was_understood(told)
-    good, bad, model = good or told.good, bad or told.bad, os.fspath(lab.model or "")
-    given = {"--good": good, "--bad": bad, "--line" if report else "a line": line or told.line}
-    if lacking := " and ".join(name for name, value in given.items() if not value):
-        raise InputError(f"{'the report does not tell all: ' * bool(report)}give {lacking}")
+    told, model = read_report(report) if report else BugReport(), os.fspath(lab.model or "")
+    backend = backend or ("" if lab.backend == "cpu" else lab.backend)
+    own = BugReport(good or "", bad or "", backend, model, line or "", os.fspath(request or ""))
+    meant = complete(told, own, is_a_report=bool(report))
     requests = read_requests(request) if request else ()
-    if report:
-        task = reported_task(told, Vetting(allow, ask), line, requests, model)
-    else:
-        task = own_task(line or "", requests, model)
-    task = replace(task, as_written=as_written)
     names = require_workloads([name for each in workloads for name in each.split(",")])
-
-    with lab.changed(backend=backend or (lab.backend == "cpu" and told.backend) or lab.backend):
-        good, bad, backend = split_range(lab, good, bad)
-    repo = lab.repo or _default_repo(lab, (good, bad), prebuilt)
-    with lab.changed(backend=backend, repo=repo, model=task.model or None):
-        settings = replace(lab.resources.settings, workloads=names)
-        work = _StagedWork(lab.resources.sharing_builds(settings), task.variables)
-        resources = work.resources
-        ends = resources.source.resolve(good), resources.source.resolve(bad)
+    with lab.changed(backend=meant.backend or "cpu"):
+        good, bad, backend = split_range(lab, meant.good, meant.bad)
+    with lab.changed(backend=backend, repo=lab.repo or _default_repo(lab, (good, bad), prebuilt)):
+        ends = lab.resources.source.resolve(good), lab.resources.source.resolve(bad)
         if ends[0] == ends[1]:
             raise InputError(f"--good and --bad are the same revision, {short(ends[0])}")
+        if report:
+            task = reported_task(told, Vetting(allow, ask), line, requests, model)
+        else:
+            task = own_task(meant.line, requests, model)
+        settings = replace(lab.resources.settings, workloads=names, model=task.model or None)
+        resources = lab.resources.sharing_builds(settings)
+        work = _StagedWork(resources, task.variables)
         question = Question(
             ends, (), resources.expected, repeat, budget=budget if explain else None
         )
-        result, is_refused = _diagnose(work, task, question, prebuilt)
-        if is_refused and not (result.changes or as_written):
-            logger.warning("Only the bad revision refuses the line, so it is now run as written")
-            task, as_written = replace(task, as_written=True), True
-            result, _ = _diagnose(work, task, question, prebuilt)
-        elif is_refused and not as_written:
-            result.notes.append(
-                "the bad revision refuses the line as written: --as-written finds that"
-            )
+        result, adjusted = _diagnose(work, replace(task, as_written=as_written), question, prebuilt)
+        if adjusted and not (result.changes or as_written):
+            logger.warning("No change so far, but %s. Now the line runs as it is written", adjusted)
+            as_written = True
+            result, _ = _diagnose(work, replace(task, as_written=True), question, prebuilt)
+        elif adjusted and not as_written:
+            result.notes.append(f"{adjusted}: if that is the fault, add --as-written")
 
         words = ["diagnose", "--good", ends[0], "--bad", ends[1], *["--prebuilt"] * prebuilt]
         words += [*["--repeat", str(repeat)] * bool(repeat), *["--as-written"] * as_written]

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from llama_bisect.aspects import Number
@@ -14,6 +14,11 @@ MEMORY = "peak memory"
 # Nobody notices less than these, and builds differ by as much in their libraries and their start.
 LEAST_CHANGE, _LEAST_SECONDS, _LEAST_MIB = 0.1, 0.03, 100
 _TIMINGS = {"prompt_ms": "time for the prompt", "predicted_ms": "time to generate"}
+_RATE = r"{} time = +(?P<ms>[\d.]+) ms .* (?P<rate>[\d.]+) tokens per|{}: (?P<told>[\d.]+) t/s"
+_RATES = {
+    "speed of the prompt": _RATE.format("prompt eval", "Prompt"),
+    "speed of generating": _RATE.format(": +eval", "Generation"),
+}
 _LEAST_IDS, _USUAL_IDS, _LEAST_TOKENS, _MOST_TOKENS = 32, 512, 8, 128
 _SECONDS_TO_TIME = 0.4  # of the prompt and of generating; a search makes some seventy runs
 
@@ -50,6 +55,16 @@ def _cost(name: str, unit: str, value: float, least: float) -> tuple[Number, flo
     return Number(name, unit=unit, better=-1, least_change=least_change), value
 
 
+def _rates(printed: str, seconds: float) -> Iterator[tuple[Number, float]]:
+    """Those that a program logs, which unlike its time do not follow the length of its text."""
+    for name, pattern in _RATES.items():
+        for found in list(re.finditer(pattern, printed))[-1:]:
+            took = float(found["ms"]) / 1000 if found["ms"] else seconds
+            least_change = _cost(name, "s", took, _LEAST_SECONDS)[0].least_change
+            number = Number(name, unit="t/s", better=1, least_change=least_change)
+            yield number, float(found["rate"] or found["told"])
+
+
 @dataclass(frozen=True)
 class Costs(Metric):
     """The peak memory, and the times that a run tells, or else the time that it takes."""
@@ -65,7 +80,11 @@ class Costs(Metric):
         for field, name in _TIMINGS.items():
             if told := re.findall(rf'"{field}": ?([\d.]+)', printed):
                 costs.append(_cost(name, "s", float(told[-1]) / 1000, _LEAST_SECONDS))
-        costs = costs or [_cost("time", "s", seconds, 4 * _LEAST_SECONDS)]
+        costs = (
+            costs
+            or [*_rates(printed, seconds)]
+            or [_cost("time", "s", seconds, 4 * _LEAST_SECONDS)]
+        )
         if peak_bytes:
             costs.append(_cost(MEMORY, "MiB", peak_bytes / 2**20, _LEAST_MIB))
         return {

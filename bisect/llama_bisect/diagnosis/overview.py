@@ -1,23 +1,24 @@
 """Compare the endpoints in every stage, and choose what is worth a search."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from llama_bisect.aspects import BLIND, CAVEAT, FAILURE, Aspect, Number, Weight
 from llama_bisect.diagnosis.costs import LEAST_CHANGE, MEMORY
+from llama_bisect.diagnosis.plan import BY_A_SERVER, Plan
 from llama_bisect.engine.judging import Effort, Verdict, judge
 from llama_bisect.engine.measuring import PairedRuns, quantity_for
 from llama_bisect.engine.sampler import Sampler, Symptom
 from llama_bisect.inputs.cases import Case
 from llama_bisect.observations import Observation
+from llama_bisect.oracles.command.parts import Said
 from llama_bisect.oracles.tokens.facts import differences
 from llama_bisect.quoting import listed, short
-from llama_bisect.results import STAGES, Stage, figure
+from llama_bisect.results import STAGES, Change, Stage, figure
 
 _MOST_NAMED, _LONGEST_VALUE, _LONGEST_DETAIL = 3, 24, 110
-_OF_A_SERVER = ("settings", "prompt", "sampling")  # ours may not be started as the user's is
 _QUICK_PAIRS = 3
 _REPLIES = Effort(2, runs_for_same=5, seconds_for_same=10, most_pairs=0)
 _STANDINGS = ("differs", "varies", "form", "rounding", "better", "same", "not watched")
@@ -31,10 +32,20 @@ def stage_of(case: Case, aspect: str) -> str:
     return case.watch
 
 
+def _names_that_differ(old: object, new: object) -> list[str]:
+    """For the fields of two replies, those that one of them lacks."""
+    one, other = (it.value if isinstance(it, Said) else None for it in (old, new))
+    if not (isinstance(one, frozenset) and isinstance(other, frozenset)):
+        return []
+    return [f"no {it}" for it in sorted(one - other)] + [f"new {it}" for it in sorted(other - one)]
+
+
 def _worded(aspect: Aspect[object], good: Observation, bad: Observation) -> str:
     if aspect == FAILURE:
         return bad.summary
     values = [seen.get(aspect) for seen in (good, bad)]
+    if names := _names_that_differ(*values):
+        return listed(names, 1)
     if all(isinstance(value, int | float | str) for value in values):
         old, new = (json.dumps(value, ensure_ascii=False).strip('"') for value in values)
         if max(len(old), len(new)) <= _LONGEST_VALUE:
@@ -49,8 +60,7 @@ class Overview:
     sampler: Sampler
     good: str
     bad: str
-    is_own: bool
-    """Whether the input is the user's. If not, the reply's lesser fields are only listed."""
+    plan: Plan
     ignored: list[tuple[Case, Aspect[Any]]] = field(default_factory=list)
     """The differences that are only listed."""
     _findings: list[Stage] = field(default_factory=list)
@@ -82,9 +92,9 @@ class Overview:
             return f"{short(self.good)}: {good.summary}"
         return (good.get(BLIND) and bad.get(BLIND)) or ""
 
-    def compare_all(self, essential: str, runs: int | None) -> None:
-        """It ends at an obstacle in the `essential` stage."""
-        cases = self.sampler.cases
+    def compare_all(self, runs: int | None) -> None:
+        """It ends at an obstacle in the plan's essential stage."""
+        cases, essential = self.sampler.cases, self.plan.essential
         main = next(at for at, case in enumerate(cases) if case.watch == essential)
         if self._obstacle(main):
             self.blocked = main
@@ -93,7 +103,7 @@ class Overview:
         for at, case in enumerate(cases):
             why = self._obstacle(at)
             bad = self._sides(at)[1]
-            if case.watch in _OF_A_SERVER and not bad.ok and not self._has_failed("reply"):
+            if case.watch in BY_A_SERVER and not bad.ok and not self._has_failed("reply"):
                 why = why or f"{short(self.bad)}, in a way that the line does not: {bad.summary}"
             if case.watch == "speed" != essential and bad.failure:
                 why = why or f"{short(self.bad)}: {bad.summary}"
@@ -127,7 +137,7 @@ class Overview:
     ) -> None:
         case, aspect = symptom
         old, new, watch = good.get(aspect), bad.get(aspect), self.sampler.cases[case].watch
-        is_ours = watch == "reply" and not self.is_own and aspect.weight > Weight.SUBSTANCE
+        is_ours = watch == "reply" and not self.plan.is_own and aspect.weight > Weight.SUBSTANCE
         if verdict == Verdict.UNKNOWN:
             self._note(case, aspect.name, "varies", aspect.name)
             self._worth(case, aspect.weight)
@@ -186,9 +196,34 @@ class Overview:
                 words += ", which is too little or too unsteady to count"
             self._note(case, effect.quantity, standing, words)
 
-    def stages(self, unwatched: Mapping[str, str]) -> list[Stage]:
+    def _as_the_lines(self, finding: Stage) -> Stage:
+        """What only a stand-in server does wrong is not the line's fault."""
+        is_a_stand_ins = self.plan.has_a_stand_in and finding.name in ("start", *BY_A_SERVER)
+        has_an_effect = any(
+            it.name == "reply" and it.standing == "differs" for it in self._findings
+        )
+        if is_a_stand_ins and finding.standing == "differs" and not has_an_effect:
+            return Stage(
+                finding.name, "form", f"only in a server with these flags: {finding.detail}"
+            )
+        return finding
+
+    def stage_at(self, change: Change) -> str:
+        """A program's reply is in the first stage in which its stand-in changes there too."""
+        own = stage_of(change.case, change.aspects[0])
+        old, new = change.previous.id, change.candidates[-1].id
+        for at in sorted(self._weights) if self.plan.has_a_stand_in and own == "reply" else ():
+            if self.sampler.cases[at].watch in BY_A_SERVER:
+                judgement = judge(self.sampler, old, new, [at], Effort(0, most_pairs=0))
+                for _, aspect in judgement.that_are(Verdict.DIFFERENT):
+                    if aspect.weight <= Weight.VALUE:
+                        return stage_of(self.sampler.cases[at], aspect.name)
+        return own
+
+    def stages(self) -> list[Stage]:
         """A row for each stage that the line has, with what speaks most against it."""
-        findings = self._findings + [Stage(it, "not watched", why) for it, why in unwatched.items()]
+        findings = [self._as_the_lines(it) for it in self._findings]
+        findings += [Stage(it, "not watched", why) for it, why in self.plan.unwatched.items()]
         rows = []
         for name in STAGES:
             if own := [it for it in findings if it.name == name]:
@@ -198,14 +233,16 @@ class Overview:
         return rows
 
     @property
-    def only_the_bad_refuses(self) -> bool:
-        """Whether it refuses the line as that is written, even if it takes it in another form."""
+    def what_was_adjusted(self) -> str:
+        """How the bad revision was spared the line as that is written, if it was."""
+        if any(each.preface for each in self.sampler.observer.descriptions):
+            return "llama-cli became a chat in this range, so llama-completion ran in its place"
         for at, good in self.sampler.samples[self.good].items():
             bad = self.sampler.typical(self.bad, at)
             is_refused = at == self.blocked and "refuses the line" in bad.detail
             if good[0].ok and (is_refused or bad.get(CAVEAT) not in (None, good[0].get(CAVEAT))):
-                return True
-        return False
+                return "the bad revision refuses a flag of the line"
+        return ""
 
     @property
     def gaps(self) -> list[str]:
@@ -219,9 +256,11 @@ class Overview:
     def to_search(self) -> Sequence[Case]:
         """Beside a stage that differs in substance, a lighter one is not worth its builds."""
         cases = self.sampler.cases
-        own = [weight for at, weight in self._weights.items() if cases[at].watch != "reply"]
+        stand_ins = BY_A_SERVER if self.plan.has_a_stand_in else ()
+        weights = {at: it for at, it in self._weights.items() if cases[at].watch not in stand_ins}
+        own = [weight for at, weight in weights.items() if cases[at].watch != "reply"]
         lightest = (
             Weight.SUBSTANCE if min(own, default=Weight.FORM) <= Weight.SUBSTANCE else Weight.FORM
         )
-        chosen = [at for at, weight in sorted(self._weights.items()) if weight <= lightest]
+        chosen = [at for at, weight in sorted(weights.items()) if weight <= lightest]
         return [cases[at] for at in chosen]

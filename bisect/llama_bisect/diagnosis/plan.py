@@ -13,7 +13,6 @@ from llama_bisect.diagnosis import costs, requests as ours
 from llama_bisect.diagnosis.task import Task
 from llama_bisect.engine.observer import Observer
 from llama_bisect.inputs.cases import NO_INPUT, VOCABULARY, Case, Kind
-from llama_bisect.inputs.chat import read_template
 from llama_bisect.inputs.command import Command
 from llama_bisect.inputs.confinement import Confinement
 from llama_bisect.inputs.gguf_metadata import count_tensors
@@ -21,26 +20,26 @@ from llama_bisect.inputs.metric import Metric
 from llama_bisect.inputs.model import ModelFile, open_model
 from llama_bisect.inputs.program_line import SAMPLING, ProgramLine
 from llama_bisect.inputs.random_model import is_random
-from llama_bisect.inputs.requests import CHAT, COMPLETION, Request
+from llama_bisect.inputs.requests import Request
 from llama_bisect.inputs.tiny_weights import by_likelihood, with_tiny_weights
 from llama_bisect.observations import Job, Observation
 from llama_bisect.oracles.base import Oracle
 from llama_bisect.oracles.command.oracle import CommandOracle, has_a_chat
 from llama_bisect.oracles.command.probabilities import server_for
 from llama_bisect.oracles.command.trial import flags_of
-from llama_bisect.oracles.output.oracle import OutputOracle
-from llama_bisect.oracles.stages.prompt import PromptOracle
 from llama_bisect.oracles.stages.sampling import SamplingOracle
 from llama_bisect.oracles.stages.settings import CONTEXT, OF_SAMPLERS, SAMPLER, SettingsOracle
+from llama_bisect.oracles.stages.without_ids import ComputationOracle, PromptOracle
 from llama_bisect.oracles.tokens.oracle import TokenOracle, VocabularyOracle
 from llama_bisect.quoting import counted
 from llama_bisect.resources import Resources
 from llama_build import InputError
 from llama_build.system.shells import users_shell
 
+BY_A_SERVER = ("settings", "prompt", "sampling")
 _GENERATING = ("llama-server", "llama-cli", "llama-completion")
 _COMPUTING = (*_GENERATING, "llama-embedding", "llama-perplexity", "llama-simple")
-_MOST_CHATS, _MOST_TEXTS, _LONGEST_TEXT = 16, 16, 1 << 13
+_MOST_CHATS, _MOST_TEXTS = 16, 16
 _ROOM_FOR_A_REPLY = 32
 _NO_WEIGHTS = "the model has no weights"
 
@@ -70,6 +69,8 @@ class Plan:
     """Why a stage has no oracle, where that is not just that the program lacks it."""
     essential: str = "reply"
     """Unless the good revision can do this stage, the others say nothing about the user's line."""
+    has_a_stand_in: bool = False
+    """The line runs a program, and the stages of `BY_A_SERVER` run a server with its flags."""
     is_own: bool = True
     """False if the requests are the built-in ones."""
     inputs: str = "the line's own input"
@@ -125,12 +126,15 @@ class Planner:
                 line = line.adding(f"-n {_ROOM_FOR_A_REPLY}")
         return line.adding(self._naming(model))
 
+    @property
+    def _confined(self) -> dict[str, Any]:
+        return {"confinement": None if self._files is None else Confinement(self._files)}
+
     def _watch(
         self, stage: str, kind: type[Oracle], cases: Sequence[Case], **settings: Any
     ) -> None:
-        confinement = None if self._files is None else Confinement(self._files)
         metric = costs.Costs() if stage == "speed" else None
-        self._plan.watches[stage] = Watch(kind, {"confinement": confinement, **settings}, metric)
+        self._plan.watches[stage] = Watch(kind, settings | self._confined, metric)
         self._plan.cases += [replace(case, watch=stage) for case in self._resources.complete(cases)]
 
     def _command(self, line: str = "", **more: Any) -> dict[str, Any]:
@@ -145,93 +149,109 @@ class Planner:
         oracles = {name: it.open(self._resources, self._ends) for name, it in watches}
         return replace(self._observer, oracles=oracles)
 
-    def _stand_in_server(self) -> ProgramLine | None:
-        """For a program, a server with its flags. Both have their defaults from the same code."""
-        host, line = self._resources.host, self._line
-        self._watch(
-            "reply", CommandOracle, [], **self._command(line.text, targets=["llama-server"])
-        )
-        build = self._all_so_far().build(replace(self._ends[0], cases=[NO_INPUT]))
-        if not build:
-            return None
-        ask = partial(flags_of, host, build, build.program("llama-server"))
-        takes = self._resources.provider.run_beside(build, ask)
-        return ProgramLine(server_for(takes, line.text, line.call, self._chats))
-
     @cached_property
     def _likeliest(self) -> list[int]:
         """Three plain words, which the model with tiny weights likes best."""
         assert self._model
         return by_likelihood(self._model.metadata().get("tokenizer.ggml.tokens", ()))[0][:3]
 
-    @property
-    def _chats(self) -> bool:
-        return self._name == "llama-cli" and all(
+    def plan(self) -> Plan:
+        if self._line.is_a_server:
+            self._plan_for_a_server()
+        else:
+            self._plan_for_a_program()
+        return self._plan
+
+    def _plan_for_a_server(self) -> None:
+        line, plan, prefix = self._line, self._plan, self._task.line.call.value("--api-prefix")
+        requests = [replace(it, page=it.page.removeprefix(prefix)) for it in self._task.requests]
+        if not requests:
+            assert self._model
+            requests, plan.is_own, plan.essential = (
+                ours.built_in(line, self._model),
+                False,
+                "settings",
+            )
+        fields = {
+            name: it
+            for name, it in requests[0].fields.items()
+            if plan.is_own and OF_SAMPLERS.fullmatch(name)
+        }
+        settings = self._settings(line, fields)
+        if not all(seen.ok for seen in settings):
+            plan.essential = "settings"
+            return
+        context = min(filter(None, (seen.get(CONTEXT) for seen in settings)), default=0)
+        requests = self._from_vocabulary_to_computation(
+            line, requests, 0 if plan.is_own else context
+        )
+        if not ours.embeds(line):
+            self._sampling(line, settings, fields)
+        if not line.limits_its_reply and not (plan.is_own and self._has_weights):
+            requests = [ours.limited(request, _ROOM_FOR_A_REPLY) for request in requests]
+        plan.inputs = counted(len(requests), "given request" if plan.is_own else "built-in request")
+        own = self._command(serve=line.text, request=requests)
+        self._watch("reply", CommandOracle, [NO_INPUT], **own)
+        self._costs(own if ours.embeds(line) or not self._has_weights else self._timed(context))
+
+    def _plan_for_a_program(self) -> None:
+        line, plan = self._line, self._plan
+        plan.has_a_stand_in = self._name in _GENERATING
+        own = self._command(line.text, targets=["llama-server"] * plan.has_a_stand_in)
+        self._watch("reply", CommandOracle, [], **own)  # so that all stages need the same build
+        chats = self._name == "llama-cli" and all(
             has_a_chat(self._resources, it) for it in self._ends
         )
-
-    def plan(self) -> Plan:
-        line, plan, prefix = self._line, self._plan, self._task.line.call.value("--api-prefix")
-        given = [replace(it, page=it.page.removeprefix(prefix)) for it in self._task.requests]
-        server: ProgramLine | None = line
-        requests: Sequence[Request] = given
-        plan.is_own = bool(given) or not line.is_a_server
-        if not line.is_a_server:
-            server = self._stand_in_server() if self._name in _GENERATING else None
-            requests = self._requests_of_a_program()
-        elif not given:
-            assert self._model
-            file = line.call.value("--chat-template-file")
-            template = read_template(file) if file else line.call.value("--chat-template")
-            requests, plan.essential = ours.built_in(line, self._model, template), "settings"
-
-        settings: Sequence[Observation] = ()
-        if server:
-            fields = {
-                k: v for it in given[:1] for k, v in it.fields.items() if OF_SAMPLERS.fullmatch(k)
-            }
-            self._watch(
-                "settings", SettingsOracle, [_as_json(fields)], **self._command(serve=server.text)
-            )
-            self._all_so_far().build_ahead([replace(end, cases=plan.cases) for end in self._ends])
-            settings = [self._observed("settings", end)[0] for end in self._ends]
-            if line.is_a_server and not all(seen.ok for seen in settings):
-                plan.essential = "settings"
-                return plan
-        context = min((room for seen in settings if (room := seen.get(CONTEXT))), default=0)
-
+        server = self._stand_in(chats) if plan.has_a_stand_in else None
+        settings = self._settings(server, {}) if server else []
         if self._name in (*_COMPUTING, "llama-tokenize") and self._model:
-            of_the_model = {"model": self._model_name, "overrides": line.overrides}
-            if self._name in (*_GENERATING, "llama-simple") and not ours.embeds(line):
-                self._watch("vocabulary", VocabularyOracle, [VOCABULARY], **of_the_model)
-            texts, requests = self._prompts(server, requests, 0 if plan.is_own else context)
-            self._watch("tokens", TokenOracle, list(map(Case, texts)), **of_the_model)
-            self._computation(max(texts, key=len), requests if plan.is_own else None, of_the_model)
-        if server and settings[0].ok and not ours.embeds(line):
-            self._sampling(server, settings, fields)
-        self._reply_and_costs(server, requests, context)
-        return plan
+            request = ours.for_a_program(line, chats)
+            self._from_vocabulary_to_computation(server, [request], 0)
+        if server and "prompt" not in plan.watches:
+            plan.unwatched["prompt"] = "only the reply shows it, unless it is a chat under Jinja"
+        if server and settings[0].ok:
+            self._sampling(server, settings, {})
+        if "bench" in self._name:
+            plan.essential = "speed"
+        else:
+            self._watch("reply", CommandOracle, [NO_INPUT], **own)
+        self._costs(own)
 
-    def _requests_of_a_program(self) -> list[Request]:
-        """They stand for its prompt. Only a chat under Jinja is rendered as the server does it."""
-        call, prompt = self._line.call, self._line.prompt[:_LONGEST_TEXT].decode(errors="replace")
-        is_a_chat = self._chats or (
-            call.find("--jinja") and not call.find("-no-cnv", "--no-conversation")
+    def _stand_in(self, chats: bool) -> ProgramLine | None:
+        """A server with the program's flags."""
+        if not (build := self._all_so_far().build(replace(self._ends[0], cases=[NO_INPUT]))):
+            return None
+        ask = partial(flags_of, self._resources.host, build, build.program("llama-server"))
+        takes = self._resources.provider.run_beside(build, ask)
+        return ProgramLine(server_for(takes, self._line.text, self._line.call, chats))
+
+    def _settings(self, server: ProgramLine, fields: dict[str, Any]) -> list[Observation]:
+        self._watch(
+            "settings", SettingsOracle, [_as_json(fields)], **self._command(serve=server.text)
         )
-        if not (prompt and is_a_chat and self._name in _GENERATING):
-            return [Request.of(COMPLETION, {"prompt": prompt})]
-        turns = {"system": call.value("-sys", "--system-prompt"), "user": prompt}
-        messages = [{"role": role, "content": text} for role, text in turns.items() if text]
-        return [Request.of(CHAT, {"messages": messages})]
+        self._all_so_far().build_ahead([replace(end, cases=self._plan.cases) for end in self._ends])
+        return [self._observed("settings", end)[0] for end in self._ends]
+
+    def _from_vocabulary_to_computation(
+        self, server: ProgramLine | None, requests: list[Request], context: int
+    ) -> list[Request]:
+        """Returns the requests that are left."""
+        model = {"model": self._model_name, "overrides": self._line.overrides}
+        if self._name in (*_GENERATING, "llama-simple") and not ours.embeds(self._line):
+            self._watch("vocabulary", VocabularyOracle, [VOCABULARY], **model)
+        texts, requests = self._prompts(server, requests, context)
+        self._watch("tokens", TokenOracle, list(map(Case, texts)), **model)
+        self._computation(max(texts, key=len), requests if self._plan.is_own else None, model)
+        return requests
 
     def _prompts(
-        self, server: ProgramLine | None, requests: Sequence[Request], context: int
-    ) -> tuple[list[bytes], Sequence[Request]]:
+        self, server: ProgramLine | None, requests: list[Request], context: int
+    ) -> tuple[list[bytes], list[Request]]:
         """The good revision's prompts. With a `context`, chats that it cannot take are dropped."""
         chats = [*dict.fromkeys(it.body for it in requests if it.is_a_chat)][-_MOST_CHATS:]
         texts = list(ours.texts_in(requests))
         if server and chats:
-            template = server.call.value("--chat-template-file") or None
+            template = os.path.expanduser(server.call.value("--chat-template-file")) or None
             settings = {"serve": server.text, "model": self._model_name, "chat_template": template}
             self._watch(
                 "prompt", PromptOracle, [Case(it, kind=Kind.CHAT) for it in chats], **settings
@@ -256,9 +276,9 @@ class Planner:
             workloads = ("short", *["reuse"] * (len(own) > 1), *["parallel"] * overlap)
         params = self._line.params | ({"embeddings": True} if ours.embeds(self._line) else {})
         settings = settings | {"params": params, "workloads": workloads}
-        oracle = Watch(OutputOracle, settings).open(self._resources, self._ends)
+        oracle = Watch(ComputationOracle, settings).open(self._resources, self._ends)
         given = self._resources.complete([text] * ("short" in (workloads or ["short"])))
-        self._watch("computation", OutputOracle, oracle.cases(given), **settings)
+        self._watch("computation", ComputationOracle, oracle.cases(given), **settings)
 
     def _sampling(
         self, server: ProgramLine, settings: Sequence[Observation], fields: dict[str, Any]
@@ -273,32 +293,23 @@ class Planner:
         line = " ".join(["llama-server", tiny, "-c 512 -np 1 -t 1 -ngl 0", *flags])
         self._watch("sampling", SamplingOracle, [case], **self._command(serve=line))
 
-    def _reply_and_costs(
-        self, server: ProgramLine | None, requests: Sequence[Request], context: int
-    ) -> None:
-        line, plan = self._line, self._plan
-        own = self._command(line.text, targets=["llama-server"] * bool(server))
-        if line.is_a_server:
-            if not line.limits_its_reply and not (plan.is_own and self._has_weights):
-                requests = [ours.limited(request, _ROOM_FOR_A_REPLY) for request in requests]
-            own = self._command(serve=line.text, request=requests)
-            whose = "given" if plan.is_own else "built-in"
-            plan.inputs = counted(len(requests), f"{whose} request")
-        if "bench" in self._name:
-            plan.essential = "speed"
-        else:
-            self._watch("reply", CommandOracle, [NO_INPUT], **own)
-        if self._model and not self._has_weights:
-            plan.unwatched |= dict.fromkeys(("speed", "memory"), _NO_WEIGHTS)
-            return
-        if not server or ours.embeds(line):
-            self._watch("speed", CommandOracle, [NO_INPUT], **own)
-            return
+    def _timed(self, context: int) -> dict[str, Any]:
+        """A request whose size suits this model and this machine."""
         ids = max((seen.ids for seen in self._observed("tokens", self._ends[0])), key=len)
-        word = self._likeliest[0]
-        trial = self._command(serve=server.text, request=[costs.request_to_time(ids, word)])
-        self._watch("speed", CommandOracle, [NO_INPUT], **trial)
-        sizes = costs.sizes_for(self._observed("speed", self._ends[0])[0], len(ids), context)
-        timed = self._command(serve=server.text, request=[costs.request_to_time(ids, word, *sizes)])
-        self._watch("speed", CommandOracle, [], **timed)
-        plan.inputs += ", and the cost of {} tokens of prompt and {} of reply".format(*sizes)
+        request = partial(costs.request_to_time, ids, self._likeliest[0])
+        smallest = self._command(serve=self._line.text, request=[request()])
+        oracle = Watch(CommandOracle, smallest | self._confined, costs.Costs()).open(
+            self._resources, self._ends
+        )
+        probe = replace(self._observer, oracles={"": oracle}).observe(
+            replace(self._ends[0], cases=[NO_INPUT])
+        )
+        sizes = costs.sizes_for(probe.results[0], len(ids), context)
+        self._plan.inputs += ", and the cost of {} tokens of prompt and {} of reply".format(*sizes)
+        return self._command(serve=self._line.text, request=[request(*sizes)])
+
+    def _costs(self, settings: dict[str, Any]) -> None:
+        if self._model and not self._has_weights:
+            self._plan.unwatched |= dict.fromkeys(("speed", "memory"), _NO_WEIGHTS)
+        else:
+            self._watch("speed", CommandOracle, [NO_INPUT], **settings)

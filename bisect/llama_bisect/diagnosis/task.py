@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from llama_bisect.diagnosis.vetting import Vetting
+from llama_bisect.diagnosis.vetting import Vetting, may_be_had
 from llama_bisect.inputs.bug_report import BugReport
 from llama_bisect.inputs.cases import CASE_LIMIT
 from llama_bisect.inputs.files import read_text
@@ -45,10 +45,31 @@ def own_task(text: str, requests: Sequence[Request], model: str) -> Task:
     return Task(line, requests, model, line.variables)
 
 
-def tell_what_was_understood(report: BugReport) -> None:
-    logger.warning("The report says:")
-    for name, value in vars(report).items():
-        logger.warning("  %-10s%s", name, " ".join(value.split())[:_LONGEST_SHOWN] or "(nothing)")
+def _tell(meant: BugReport) -> None:
+    logger.warning("From the report and your options:")
+    for name in ("good", "bad", "backend", "model", "line", "requests"):
+        value = " ".join(getattr(meant, name).split())[:_LONGEST_SHOWN]
+        logger.warning(
+            "  %-10s%s", name, value or "(nothing)" + ", so the CPU" * (name == "backend")
+        )
+
+
+def complete(told: BugReport, own: BugReport, is_a_report: bool) -> BugReport:
+    """What the user gives, and for the rest what a report has told. It asks for all that lacks."""
+    meant = replace(told, **{name: value for name, value in vars(own).items() if value})
+    given = {
+        "--good": meant.good,
+        "--bad": meant.bad,
+        "--line" if is_a_report else "a line": meant.line,
+    }
+    if is_a_report:
+        named = meant.line and ProgramLine.parse(meant.line).model
+        given["--model"] = meant.model or (named if own.line or may_be_had(named) else "")
+        _tell(replace(meant, model=own.model or named or meant.model))
+    if lacking := " and ".join(name for name, value in given.items() if not value):
+        others = "" if meant.good else ", ".join(told.others)
+        raise InputError(f"give {lacking}" + f"; the report also names {others}" * bool(others))
+    return meant
 
 
 def reported_task(
@@ -62,7 +83,10 @@ def reported_task(
         model = vetting.model(task.line, report.model)
     if not task.requests and report.requests and task.line.is_a_server:
         task = replace(task, requests=vetting.requests(report.requests))
+    if report.requests and not task.line.is_a_server:
+        logger.warning("The report's requests are left out, since the line runs no server")
     if text:
         return replace(task, model=model)
     line, variables = vetting.line(task.line)
+    logger.warning("With the model, it runs as: %s", line.text)
     return Task(line, task.requests, model, variables, frozenset(vetting.files))

@@ -26,7 +26,17 @@ _PAGES = re.compile(
     r"(/v1)?/((chat/)?completions?|embeddings?|rerank(ing)?|messages(/count_tokens)?|responses"
     r"|infill|(de)?tokenize|apply-template|models|props|health)"
 )
-_NEEDLESS = ("--host", "--port", "-hff", "--hf-file", *MODEL_FLAGS)
+_NEEDLESS = (
+    "--host",
+    "--port",
+    "-hff",
+    "--hf-file",
+    "-co",
+    "--color",
+    "--log-colors",
+    *MODEL_FLAGS,
+)
+_CLOSED = re.compile(r"""'[^']*'|"(\\.|[^"\\])*"|\\.""", re.DOTALL)
 _MOST_LISTED = 12
 
 
@@ -40,6 +50,12 @@ def _addresses(value: Any, key: str = "") -> Iterator[str]:
             yield from _addresses(item, key)
     elif isinstance(value, str) and re.fullmatch(r".*url|data|input_(audio|video)", key):
         yield from [value] * bool(re.match(r"(?i)\s*(http|file:|\w+://)", value))
+
+
+def may_be_had(model: str) -> bool:
+    """Whether it is a file's name here, or may be a name on the hub."""
+    is_on_the_hub = _HUB_NAME.fullmatch(model) and not model.endswith(".gguf")
+    return bool(is_on_the_hub) or os.path.isfile(re.split(r"[/\\]", model)[-1])
 
 
 class Vetting:
@@ -81,6 +97,10 @@ class Vetting:
         """The line is written anew from its words, without a model. Its variables come apart."""
         if line.call.name not in confinement.PROGRAMS:
             raise InputError(f"a report may not run {line.call.name}: give your own --line")
+        if any('"' in _CLOSED.sub("", word.raw) for word in line.call.arguments):
+            raise InputError(
+                "the report's line has a quote that is not closed: give your own --line"
+            )
         words, left_out = [line.call.name], []
         for option in line.call.options:
             flag, _, value = option.flag.raw.partition("=")

@@ -165,7 +165,8 @@ def skipped_for_failing(path: Sequence[Step]) -> list[str]:
     for failure, (first, *others) in groups.items():
         who = short(first.revision) + (f" and {len(others)} more" if others else "")
         why = ", for a failure that neither endpoint has" if failure else ""
-        notes.append(f"{who} could not be judged{why} ({first.summary})")
+        advice = f"; to find where that began, give --bad {short(first.revision)}" * bool(failure)
+        notes.append(f"{who} could not be judged{why} ({first.summary}){advice}")
     return notes
 
 

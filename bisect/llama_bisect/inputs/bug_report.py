@@ -5,15 +5,22 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 from llama_bisect.inputs.files import StrPath, read_text, split_at_objects
 from llama_bisect.inputs.pasted_line import with_own_programs
-from llama_bisect.inputs.shell_line import calls_in, joined
-from llama_build import backends, upstream
+from llama_bisect.inputs.program_line import MODEL_FLAGS
+from llama_bisect.inputs.shell_line import Call, calls_in, joined
+from llama_build import InputError, backends, upstream
 from llama_build.sources.spellings import stated_version
 
 _LIMIT = 1 << 20  # GitHub allows 65,536 characters
-_LONGEST_LINE = 2000
+_LONGEST_LINE, _LONGEST_START, _LONGEST_COMMAND = 2000, 400, 20_000
+_MOST_CALLS, _MOST_NAMED = 100, 8
+_NAMES_A_PROGRAM = re.compile(
+    r"^(?=.*(llama[- ][a-z-]{1,30}|\bmain|\bserver)(\.exe)?[\"']? +(-|[\\^`]$|diagnose|run))",
+    re.MULTILINE,
+)
 _HEADING = re.compile(
     r"^(?:#{1,4} *|\*\*)?(Name and Version|Operating systems?|GGML backends?|Hardware|Models?"
     r"|Which llama\.cpp modules.*?|Command line|Problem description.*?|What happened\?"
@@ -28,14 +35,17 @@ _VERSION = re.compile(
     r"|(?<![\w#/.=-])(?P<bare>\d{4,5})(?=[`*]* (?:is|was|works?|worked|fails?|crash\w*)\b)"
     r"|(?:(?<![\w./=-])|(?<=/commit/))(?P<commit>(?=[\da-f]*[a-f])(?=[\da-f]*\d)[\da-f]{7,40})\b"
 )
+_BETWEEN = re.compile(r"(?i)\bbetween [`*]*(b\d{3,5})[`*]* and [`*]*(b\d{3,5})")
 _CLAUSE = re.compile(r"[;,\n]|(?<!\.[kK])\.(?:\s|$)|\b(?:but|while|whereas|and)\b|->|→")
 _BAD = re.compile(
     r"(?i)(\bnot|n't|\bno longer|\bstopped|\bnever)\W+(\w+ )?(o\.?k|work|good|fine)"
+    r"|\bonly works|\bworks only"
     r"|\b(before|until|prior to|since|older than|earlier than)\W+(build |version |commit )?\w*\d"
 )
 _GOOD = re.compile(
-    r"(?i)\b(good|work(s|ed|ing)|fine|o\.?k(ay)?|correct(ly)?|revert\w*|downgrad\w*|roll\w* back)\b"
-    r"|\b(not|n't|no|never)\W+(\w+ )?(crash|happen|occur|fail|issue|problem|affect|reproduc)"
+    r"(?i)\b(good|work(s|ed|ing)|fine|faster|o\.?k(ay)?|correct(ly)?)\b"
+    r"|\b(revert\w*|downgrad\w*|roll\w* back)\b"
+    r"|\b(not|n't|no|never)\W+(\w+ ){0,2}(crash|happen|occur|fail|issue|problem|affect|reproduc)"
 )
 _ALSO_BAD = re.compile(r"(?i)\b(bad|broke|fail|crash|regress|slow|garbage|gibberish|after|start)")
 _HUB_MODEL = re.compile(
@@ -52,14 +62,16 @@ _PROGRAM = re.compile(
 class BugReport:
     """Each is empty if the text does not tell it. Nothing here has been checked."""
 
-    good: str
-    bad: str
-    backend: str
-    model: str
+    good: str = ""
+    bad: str = ""
+    backend: str = ""
+    model: str = ""
     """The name on the hub that the form's own field gives."""
-    line: str
-    requests: str
+    line: str = ""
+    requests: str = ""
     """JSON, or curl lines."""
+    others: tuple[str, ...] = ()
+    """The builds that it names besides, of which one may be good."""
 
 
 def _sections(text: str) -> dict[str, str]:
@@ -83,7 +95,8 @@ def _with_plain_versions(line: str) -> str:
 def _mentions(text: str) -> Iterator[tuple[str, str]]:
     """Each version, with `good`, `bad` or nothing for what its clause says of it."""
     lines = (_with_plain_versions(line[:_LONGEST_LINE]) for line in text.splitlines())
-    for clause in _CLAUSE.split(re.sub(r"(?i):\s*\n[\s`]*", ": ", "\n".join(lines))):
+    text = re.sub(r": *\n[\s`]*", ": ", "\n".join(lines))
+    for clause in _CLAUSE.split(_BETWEEN.sub(r",\1 is good, \2 is bad,", text)):
         verdicts = [("bad", _BAD), ("good", _GOOD), ("bad", _ALSO_BAD)]
         verdict = next((word for word, pattern in verdicts if pattern.search(clause)), "")
         found = list(_VERSION.finditer(clause))
@@ -120,7 +133,8 @@ def _ends(sections: dict[str, str]) -> tuple[str, str]:
 
 
 def _backend(text: str) -> str:
-    named = [word for word in re.findall(r"\w+", text.lower()) if word in backends.NAMES]
+    words = re.findall(r"[a-z]+", text.lower().replace("rocm", "hip"))
+    named = [word for word in words if word in backends.NAMES]
     return next((name for name in named if name != "cpu"), "".join(named[:1]))
 
 
@@ -130,24 +144,42 @@ def _model(text: str) -> str:
     return found["name"] or ":".join(filter(None, [found["repo"].rstrip("."), found["file"]]))
 
 
-def _line(sections: dict[str, str]) -> str:
-    """The first call that names a model, or else the first with any flag."""
-    lines = []
-    for key in ("command", "problem", "name", "model", "relevant"):
-        text = re.sub(r"(?m)^ *(```|~~~).*$", "", sections.get(key, ""))
-        text = re.sub(r"`([^`\n]+)`(?! *\n +-)", r"\n\1\n", text)
-        text = re.sub(r"(?<![\\^`\n]) *\n[ \t]*(?=--?[a-z])", " ", text)  # continued with no mark
-        for line in joined(text).splitlines():
-            if found := _PROGRAM.search(line[:_LONGEST_LINE]):
-                lines.append(with_own_programs(line[found.start() :]))
-    runs = [
-        (line, it)
-        for line in lines
-        for it in calls_in(line)[:1]
-        if not it.find("--version", "-h", "--help")
-    ]
-    with_a_model = [line for line, call in runs if call.find("-m", "--model", "-hf", "--hf-repo")]
-    return next(iter([*with_a_model, *(line for line, _ in runs)]), "")
+def _passages(text: str) -> Iterator[str]:
+    """Each block of code whole, and of the rest each span of code and each line."""
+    text = "\n".join(line.rstrip() for line in text.split("\n"))
+    for at, part in enumerate(re.split(r"(?m)^ *(?:```|~~~)[^`\n]*$", text)):
+        part = re.sub(r"(?<![\\^`\n])\n[ \t]*(?=--?[a-z])", " ", part)  # continued with no mark
+        if at % 2:
+            yield part
+        else:
+            part = re.sub(r"(?<![^\s(])`+([^`\n]+)`+(?!\n +-)", r"\n\1\n", part)
+            yield from re.split(r"(?<![\\^`])\n", part)
+
+
+def _calls(sections: dict[str, str]) -> Iterator[tuple[str, Call]]:
+    keys = ("command", "problem", "name", "model", "relevant")
+    passages = (passage for key in keys for passage in _passages(sections.get(key, "")))
+    starts = ((it, found.start()) for it in passages for found in _NAMES_A_PROGRAM.finditer(it))
+    for passage, start in islice(starts, _MOST_CALLS):
+        text = joined(passage[start : start + _LONGEST_COMMAND])
+        first = text[:_LONGEST_START].partition("\n")[0]
+        if re.search(r"llama-bisect (diagnose|run) ", first):
+            raise InputError("this report has a command of llama-bisect's: run that one")
+        if found := _PROGRAM.search(first):
+            line = with_own_programs(text[found.start() :])
+            for call in calls_in(line)[:1]:
+                yield line[: call.step.words[-1].end], call
+
+
+def _line(sections: dict[str, str], has_requests: bool) -> str:
+    """The first call that names a model. For requests, a server's goes before all others."""
+
+    def rank(found: tuple[str, Call]) -> tuple[bool, bool]:
+        call = found[1]
+        return has_requests and call.name != "llama-server", not call.find(*MODEL_FLAGS)
+
+    runs = [it for it in _calls(sections) if not it[1].find("--version", "-h", "--help")]
+    return min(runs, key=rank)[0] if runs else ""
 
 
 def _requests(sections: dict[str, str]) -> str:
@@ -167,5 +199,9 @@ def _requests(sections: dict[str, str]) -> str:
 def read_report(path: StrPath) -> BugReport:
     text = re.sub(r"\r\n?", "\n", read_text(path, _LIMIT)).replace("\u00a0", " ")
     sections = _sections(_UNSEEN.sub("", text))
-    backend, model = _backend(sections.get("ggml", "")), _model(sections.get("model", ""))
-    return BugReport(*_ends(sections), backend, model, _line(sections), _requests(sections))
+    backend = _backend(sections.get("ggml", "")) or _backend(sections.get("name", ""))
+    (good, bad), requests = _ends(sections), _requests(sections)
+    told = "\n".join(sections.get(key, "") for key in ("name", "first", "problem"))
+    others = sorted({it for it, _ in _mentions(told) if _is_a_build(it)} - {good, bad})
+    model, line = _model(sections.get("model", "")), _line(sections, bool(requests))
+    return BugReport(good, bad, backend, model, line, requests, tuple(others[:_MOST_NAMED]))

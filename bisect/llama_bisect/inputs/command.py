@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from llama_bisect.inputs.files import StrPath
@@ -39,12 +39,17 @@ class Command:
     """In place of `line`: it is given a question and its choices, and returns a person's answer."""
     record: StrPath | None = None
     """Save the requests that `line`, or the person's client, sends to a bad revision."""
+    requests: Sequence[Request] = field(default=(), init=False)
+    """Those of `request`, as it was when this was made."""
 
     def __post_init__(self) -> None:
         serve, rest = split_off_a_server(self.line)
         if serve and not self.serve:
             object.__setattr__(self, "serve", serve)
             object.__setattr__(self, "line", rest)
+        given = self.request
+        requests = read_requests(given) if isinstance(given, str | os.PathLike) else given
+        object.__setattr__(self, "requests", requests)
         self._check_the_client()
         if self.exit_code and self.crashes:
             raise InputError("give --exit-code or --crashes, not both")
@@ -65,12 +70,6 @@ class Command:
             raise InputError("--record needs a client: --exec for a command, or --ask for your own")
         if self.ask and (self.match or self.ignores_output):
             raise InputError("with --ask you judge: leave out --match, --exit-code and --crashes")
-
-    @cached_property
-    def requests(self) -> Sequence[Request]:
-        if isinstance(self.request, str | os.PathLike):
-            return read_requests(self.request)
-        return self.request
 
     @cached_property
     def programs(self) -> list[str]:

@@ -1,6 +1,7 @@
 """A line that runs one of llama.cpp's programs, and what its flags say about its work."""
 
 import contextlib
+import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -117,5 +118,5 @@ class ProgramLine:
         """That of a program which takes one."""
         case = Case(self.call.value("-p", "--prompt").encode(errors="surrogateescape"))
         if file := self.call.value("-f", "--file"):
-            case = Case(read_prompt(file).text.removesuffix(b"\n"))
+            case = Case(read_prompt(os.path.expanduser(file)).text.removesuffix(b"\n"))
         return (case if self.call.find("--no-escape") else process_escapes(case)).text

@@ -36,10 +36,6 @@ class TemplateOracle(Oracle):
         return flags if re.search(r"--(no-)?jinja\b", flags) else f"--jinja {flags}".strip()
 
     @property
-    def _left_out(self) -> tuple[str, ...]:
-        return self._server.others
-
-    @property
     def _line(self) -> str:
         return f"{self._server.variables}llama-server {self._flags}"
 
@@ -72,7 +68,7 @@ class TemplateOracle(Oracle):
         records, is_recalled = recall_or_run(self.resources, build, request, run, job.is_repeat)
         recalled = range(len(records)) if is_recalled else ()
         results = tuple(self._weighed(job.cases[at], seen) for _, at, seen in records)
-        others = ", ".join(self._left_out)
+        others = ", ".join(self._server.others)
         notes = (f"left out of the server's line, since no prompt depends on it: {others}",)
         return Probe(results, build.level, notes if others else (), recalled=recalled)
 
