@@ -86,7 +86,8 @@ def test_vulkan_runs_a_model_on_llvmpipe(repo, revision, weights, monkeypatch):
     """Needs Debian's mesa-vulkan-drivers, libvulkan-dev and glslc. Older trees give nonsense."""
     if not shutil.which("glslc"):
         pytest.skip("glslc is not installed")
-    command = Command(f"llama-simple -m {weights} -n 3 -ngl 99 'The capital of France is' 2>&1")
+    line = f"llama-simple -m {weights} -n 3 -ngl 99 'The capital of France is'"
+    command = Command(f"{line} 2>&1 | cat")  # only in a pipe does the log stay in the output
     defines = {"CMAKE_CXX_FLAGS_RELEASE": "-O0"} if repo == "pypi" else {}
 
     def output(backend):

@@ -66,7 +66,7 @@ def read(tmp_path, monkeypatch):
             "b8224",
             "b8646",
         ),
-        ({"problem": "It came between b8224 and b8606."}, "b8224", "b8646"),
+        ({"problem": "It came between b8606 and b8224."}, "b8224", "b8646"),
         ({"problem": "b8224 only works with -fa off"}, "", "b8646"),
         ({"first": "Introduced in b8606, looks like b8224 was faster"}, "b8224", "b8646"),
         ({"first": "b8224 did not have this problem"}, "b8224", "b8646"),

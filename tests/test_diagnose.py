@@ -132,7 +132,7 @@ def test_a_programs_line_has_its_stages_too():
 
 
 def test_a_stand_in_servers_fault_counts_only_where_the_program_has_it_too():
-    flags = "-m tiny.gguf -t 1 -n 6 -p Hi --grammar-file two.gbnf --chat-template chatml"
+    flags = '-m tiny.gguf -t 1 -n 6 -p Hi -j \'{"type": "boolean"}\' --chat-template chatml'
     result = diagnose("b8224", "b8606", f"llama-completion {flags} -no-cnv").json
     assert (result["changes"], standings(result)["settings"]) == ([], "form")
     result = diagnose("b8224", "b8606", f"llama-cli {flags}").json

@@ -140,11 +140,13 @@ def test_vulkan_only_rounds_otherwise(kind, smollm2, llvmpipe):
 
 @pytest.mark.skipif(not shutil.which("glslc"), reason="it needs libvulkan-dev and glslc")
 def test_a_fault_in_a_vulkan_shader(smollm2, llvmpipe, tmp_path):
+    """The CPU cannot be the baseline: docs/mismatches.md says how this tree differs from it."""
     path = "ggml/src/ggml-vulkan/vulkan-shaders/silu.comp"
     settings = {"model": smollm2("f16"), "params": {"n_predict": 8}}
     with Lab(repo="pypi", watch="output", workloads="short", **settings) as lab:
         patch = patch_of("0.3.7", (path, "exp(-xi)", "exp(-1.1f * xi)"), tmp_path)
-        columns = compare(lab, ["0.3.7", "0.3.7@vulkan", f"0.3.7+{patch}@vulkan"], PROMPT).columns
+        columns = compare(lab, ["0.3.7@vulkan", f"0.3.7+{patch}@vulkan"], PROMPT).columns
     seen = [column.probe.results[0].get(LOGITS) for column in columns]
     print([(inference.divergences, inference.allowance) for inference in seen])
-    assert [inference.agreement for inference in seen] == ["identical", "rounding", "different"]
+    assert [inference.agreement for inference in seen] == ["identical", "different"]
+    assert {finding.tensor.operation for finding in seen[1].operations.findings} == {"SILU"}

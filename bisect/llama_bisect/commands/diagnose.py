@@ -27,7 +27,7 @@ from llama_bisect.observations import Job
 from llama_bisect.oracles.base import Oracle, require_workloads
 from llama_bisect.quoting import short
 from llama_bisect.resources import Resources
-from llama_bisect.results import Bisection, Column, Status
+from llama_bisect.results import Bisection, Change, Column, Status
 from llama_build import InputError
 from llama_build.repos import enclosing_clone
 from llama_build.sources.spellings import stated_version
@@ -86,6 +86,11 @@ def _search(work: _StagedWork, overview: Overview, question: Question, prebuilt:
     return result
 
 
+def _place(change: Change) -> str:
+    last = short(change.candidates[-1].id)
+    return f"at {last}" if change.revision else f"in {short(change.previous.id)}..{last}"
+
+
 def _in_words(result: Bisection, plan: Plan) -> None:
     if result.status in (Status.NO_CHANGE, Status.ROUNDING):
         result.message = f"No stage that was watched got worse. {result.message}".strip()
@@ -104,7 +109,7 @@ def _in_words(result: Bisection, plan: Plan) -> None:
     elif result.status == Status.SEVERAL:
         weight = min(change.weight for change in result.changes)
         causes = (it for it in result.changes if it.weight == weight and it.is_a_cause)
-        each = (f"the {it.stage} at {short(it.candidates[-1].id)}" for it in causes)
+        each = (f"the {it.stage} {_place(it)}" for it in causes)
         result.message = f"There is more than one cause: {', '.join(each)}."
 
 

@@ -13,6 +13,7 @@ from llama_bisect.observations import Observation
 MEMORY = "peak memory"
 # Nobody notices less than these, and builds differ by as much in their libraries and their start.
 LEAST_CHANGE, _LEAST_SECONDS, _LEAST_MIB = 0.1, 0.03, 100
+_LEAST_STEP = 1 / 3  # of those, for one commit: a change that counts may have come in steps
 _TIMINGS = {"prompt_ms": "time for the prompt", "predicted_ms": "time to generate"}
 _RATE = r"{} time = +(?P<ms>[\d.]+) ms .* (?P<rate>[\d.]+) tokens per|{}: (?P<told>[\d.]+) t/s"
 _RATES = {
@@ -71,7 +72,7 @@ class Costs(Metric):
 
     text: str = "time"
     only: Collection[str] = ()
-    """The names of the numbers to keep, if not all."""
+    """The names of the numbers to keep, if not all. Those are known to differ, so less counts."""
 
     def read(self, seconds: float, peak_bytes: int, printed: str = "") -> dict[Number, float]:
         costs = [
@@ -80,13 +81,11 @@ class Costs(Metric):
         for field, name in _TIMINGS.items():
             if told := re.findall(rf'"{field}": ?([\d.]+)', printed):
                 costs.append(_cost(name, "s", float(told[-1]) / 1000, _LEAST_SECONDS))
-        costs = (
-            costs
-            or [*_rates(printed, seconds)]
-            or [_cost("time", "s", seconds, 4 * _LEAST_SECONDS)]
-        )
+        costs += [] if costs else _rates(printed, seconds)
+        costs += [] if costs else [_cost("time", "s", seconds, 4 * _LEAST_SECONDS)]
         if peak_bytes:
             costs.append(_cost(MEMORY, "MiB", peak_bytes / 2**20, _LEAST_MIB))
-        return {
-            number: value for number, value in costs if number.name in (self.only or [number.name])
-        }
+        if not self.only:
+            return dict(costs)
+        kept = ((number, value) for number, value in costs if number.name in self.only)
+        return {replace(it, least_change=it.least_change * _LEAST_STEP): its for it, its in kept}

@@ -35,7 +35,7 @@ _VERSION = re.compile(
     r"|(?<![\w#/.=-])(?P<bare>\d{4,5})(?=[`*]* (?:is|was|works?|worked|fails?|crash\w*)\b)"
     r"|(?:(?<![\w./=-])|(?<=/commit/))(?P<commit>(?=[\da-f]*[a-f])(?=[\da-f]*\d)[\da-f]{7,40})\b"
 )
-_BETWEEN = re.compile(r"(?i)\bbetween [`*]*(b\d{3,5})[`*]* and [`*]*(b\d{3,5})")
+_BETWEEN = re.compile(r"\b[Bb]etween [`*]*(b\d{3,5})[`*]* and [`*]*(b\d{3,5})")
 _CLAUSE = re.compile(r"[;,\n]|(?<!\.[kK])\.(?:\s|$)|\b(?:but|while|whereas|and)\b|->|→")
 _BAD = re.compile(
     r"(?i)(\bnot|n't|\bno longer|\bstopped|\bnever)\W+(\w+ )?(o\.?k|work|good|fine)"
@@ -92,11 +92,16 @@ def _with_plain_versions(line: str) -> str:
     return line
 
 
+def _as_two_clauses(between: re.Match[str]) -> str:
+    older, newer = sorted(between.groups(), key=upstream.number_of)
+    return f",{older} is good, {newer} is bad,"
+
+
 def _mentions(text: str) -> Iterator[tuple[str, str]]:
     """Each version, with `good`, `bad` or nothing for what its clause says of it."""
     lines = (_with_plain_versions(line[:_LONGEST_LINE]) for line in text.splitlines())
     text = re.sub(r": *\n[\s`]*", ": ", "\n".join(lines))
-    for clause in _CLAUSE.split(_BETWEEN.sub(r",\1 is good, \2 is bad,", text)):
+    for clause in _CLAUSE.split(_BETWEEN.sub(_as_two_clauses, text)):
         verdicts = [("bad", _BAD), ("good", _GOOD), ("bad", _ALSO_BAD)]
         verdict = next((word for word, pattern in verdicts if pattern.search(clause)), "")
         found = list(_VERSION.finditer(clause))
