@@ -67,8 +67,9 @@ def test_a_lost_grammar_is_a_setting_and_needs_one_flag_of_eight(folder):
     assert fingerprint(folder) == before
 
 
+@pytest.mark.parametrize("empties_the_cache", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_command_in_the_report_gives_the_prompts_losses_in_an_empty_folder(
-    folder, tmp_path_factory
+    folder, tmp_path_factory, monkeypatch, empties_the_cache
 ):
     """The model is only a vocabulary, on a server, so that the report can name it."""
     (folder / "plain.jinja").write_text(KNOWS_NO_TOOLS)
@@ -86,6 +87,8 @@ def test_the_command_in_the_report_gives_the_prompts_losses_in_an_empty_folder(
         report = (folder / "bug.md").read_text()
         [script] = re.findall(r"(?s)```sh\n(.*?)\n```", report)
         empty = tmp_path_factory.mktemp("empty")
+        if empties_the_cache:
+            monkeypatch.setenv("LLAMA_BISECT_CACHE", str(tmp_path_factory.mktemp("cache")))
         again = subprocess.run(["sh", "-c", f"{script} --json"], cwd=empty, stdout=subprocess.PIPE)
     losses = [("b7880", "prompt"), ("b8606", "prompt")]
     assert causes(result) == causes(json.loads(again.stdout)) == losses

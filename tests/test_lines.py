@@ -159,7 +159,7 @@ def test_a_script_never_talks_to_a_server_of_the_users(tmp_path, monkeypatch):
         port = theirs.getsockname()[1]
         (tmp_path / "ask.py").write_text(f"post('http://localhost:{port}/completion')")
         client = reaching(1, f"llama-server --port {port}", "python ask.py")
-        with pytest.raises(InputError, match=f"asks port {port}"), client:
+        with pytest.raises(InputError, match=f"port {port} cannot be used"), client:
             pass
 
 

@@ -32,14 +32,17 @@ def fault(standin):
         ("llama-server -m x", "llama-server --host @ --port 7 -m x"),
         (
             "A=1 llama-server --port 8080 --host=0.0.0.0 -m x 2>&1",
-            "A=1 llama-server --port 7 --host=@ -m x 2>&1",
+            "A=1 llama-server --host @ --port 7 -m x 2>&1",
         ),
         (
             '"$P/bin/llama-server" -m llama-server.gguf',
             '"$P/bin/llama-server" --host @ --port 7 -m llama-server.gguf',
         ),
         ("llama serve -hf a/b", "llama serve --host @ --port 7 -hf a/b"),
-        ("llama-server --port $LLAMA_BISECT_PORT", None),
+        (
+            "llama-server --port $LLAMA_BISECT_PORT",
+            "llama-server --host @ --port $LLAMA_BISECT_PORT",
+        ),
         ("./start.sh --port 1", None),
         ('./start.sh "--host" "$(hostname -i)" -v', './start.sh "--host" @ -v'),
         ("sh -c 'LLAMA_ARG_HOST=:: ./start.sh'", "sh -c 'LLAMA_ARG_HOST=@ ./start.sh'"),

@@ -7,7 +7,7 @@ project=$(dirname "$0")/../../pyproject.toml
 
 WINEDLLOVERRIDES="mscoree,mshtml=" winecfg -v win10
 micromamba create -qy -p "$folder" --platform win-64 -c conda-forge python=3.12
-uv pip install -q --native-tls --python-platform windows --python-version 3.12 \
+uv pip install -q --system-certs --python-platform windows --python-version 3.12 \
     --target "$folder/Lib/site-packages" -r "$project" --extra test
 
 # Wine 8 aborts in the WMI that `platform` tries first, and lacks the source of random numbers

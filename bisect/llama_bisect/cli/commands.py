@@ -99,11 +99,10 @@ def diagnose(subject: str, good: str | None, bad: str | None, **options: Any) ->
 @takes(COMMANDS, "--ask --record --metric --repeat --max-runs")
 @cli.command(example=_FIRST_BISECT)
 def run(good: str | None, bad: str, **options: Any) -> int:
-    """Find the first bad commit for a symptom that you know, or its fix.
+    """Find the first bad commit for a symptom that you know.
 
-    A revision is anything that git resolves, a date, or a merged pull request as pr/10864. With
-    --repo pypi it is a version of llama-cpp-python, and with --repo conda-forge or --repo releases
-    a build number. REV@vulkan names a backend too.
+    A revision is anything that git resolves, a build number, a date, or a merged pull request as
+    pr/10864. REV@vulkan names a backend too.
 
     Exits 0 when it names one, 1 when it cannot, 2 on wrong use, 3 when this machine failed.
     """
