@@ -13,7 +13,7 @@ from llama_bisect.diagnosis.costs import Costs
 from llama_bisect.inputs.program_line import ProgramLine
 from llama_bisect.oracles.template.conversations import CONVERSATIONS
 from llama_bisect.results import STAGES
-from support import llamas
+from support import examples, llamas
 from support.command import cli
 from support.repos import fingerprint
 from support.servers import serve
@@ -134,11 +134,12 @@ def test_a_programs_line_has_its_stages_too():
     assert {"tokens", "computation", "sampling", "speed"} <= standings(result).keys()
 
 
-def test_a_stand_in_servers_fault_counts_only_where_the_program_has_it_too():
+def test_a_stand_in_servers_fault_counts_only_where_the_program_has_it_too(folder):
     flags = '-m tiny.gguf -t 1 -n 6 -p Hi -j \'{"type": "boolean"}\' --chat-template chatml'
     result = diagnose("b8224", "b8606", f"llama-completion {flags} -no-cnv").json
     assert (result["changes"], standings(result)["settings"]) == ([], "form")
-    result = diagnose("b8224", "b8606", f"llama-cli {flags}").json
+    template = examples.write_template(folder, "Qwen-Qwen3-0.6B").name
+    result = diagnose("b8224", "b8606", f"llama-cli {flags} --chat-template-file {template}").json
     assert causes(result) == [("b8606", "settings")]
 
 

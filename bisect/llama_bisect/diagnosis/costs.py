@@ -63,7 +63,8 @@ def _rates(printed: str, seconds: float) -> Iterator[tuple[Number, float]]:
             took = float(found["ms"]) / 1000 if found["ms"] else seconds
             least_change = _cost(name, "s", took, _LEAST_SECONDS)[0].least_change
             number = Number(name, unit="t/s", better=1, least_change=least_change)
-            yield number, float(found["rate"] or found["told"])
+            if rate := float(found["rate"] or found["told"]):  # the chat tells 0 after an error
+                yield number, rate
 
 
 @dataclass(frozen=True)
