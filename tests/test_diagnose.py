@@ -135,12 +135,20 @@ def test_a_programs_line_has_its_stages_too():
 
 
 def test_a_stand_in_servers_fault_counts_only_where_the_program_has_it_too(folder):
-    flags = '-m tiny.gguf -t 1 -n 6 -p Hi -j \'{"type": "boolean"}\' --chat-template chatml'
+    flags = '-m tiny.gguf -t 1 -n 6 -p Hi -j \'{"type": "boolean"}\''
     result = diagnose("b8224", "b8606", f"llama-completion {flags} -no-cnv").json
     assert (result["changes"], standings(result)["settings"]) == ([], "form")
     template = examples.write_template(folder, "Qwen-Qwen3-0.6B").name
     result = diagnose("b8224", "b8606", f"llama-cli {flags} --chat-template-file {template}").json
     assert causes(result) == [("b8606", "settings")]
+
+
+def test_a_stage_that_cannot_take_the_input_is_only_not_watched(folder):
+    (folder / "long.json").write_text(json.dumps({"prompt": "a" * 300, "n_predict": 1}))
+    result = diagnose(
+        "b6402", "b6441", "llama-server -m tiny.gguf -t 1", "--request", "long.json"
+    ).json
+    assert (standings(result)["computation"], standings(result)["reply"]) == ("not watched", "same")
 
 
 def test_a_swapped_program_gives_no_all_clear():

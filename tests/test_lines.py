@@ -170,7 +170,8 @@ def test_only_what_bears_on_a_prompt_is_taken_from_a_servers_line():
     )
     assert ServerFlags.parse("--chat-template chatml").names_a_template
     flags = ServerFlags.parse("export A=1\ncd x; B=2 llama-server --reasoning-budget=$A")
-    assert (flags.variables, flags.for_the_prompt) == ("export A=1; B=2 ", "--reasoning-budget=$A")
+    variables = for_this_shell("export A=1\nB=2 x").removesuffix("x")
+    assert (flags.variables, flags.for_the_prompt) == (variables, "--reasoning-budget=$A")
 
 
 @on_posix

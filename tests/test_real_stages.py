@@ -7,13 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from llama_bisect import Command, Lab, diagnose, run
+from llama_bisect import Command, Lab, build, diagnose, run
 from llama_bisect.engine import bisection
 from llama_bisect.inputs.requests import read_requests
 from llama_bisect.oracles.template.conversations import CONVERSATIONS
 from llama_bisect.results import STAGES
 from support import stages
 from support.command import cli
+from support.mirrors import contents, mirrored
 
 pytestmark = pytest.mark.slow
 
@@ -55,6 +56,22 @@ def test_a_fault_in_flash_attention_is_cured_by_turning_that_off(planted, line):
     found = result.culprit.explanation
     assert (found.needs, found.cured_by) == (["-fa on"], ["-fa off"])
     assert found.departure.first.operation == "FLASH_ATTN_EXT"
+
+
+def test_upstreams_binaries_are_the_default_and_can_guide(planted, line, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    commits = [planted.git("rev-parse", name) for name in ("good", "harmless", "sampling")]
+    with mirrored(monkeypatch) as mirror:
+        with Lab(repo=planted.path) as lab:
+            for number, commit in enumerate(commits, 5000):
+                made = build(lab, commit, targets=["llama-server"])
+                mirror.publish(number, contents(made.prefix), commit=commit)
+            result = diagnose(lab, "good", "sampling", line, workloads=["short"], prebuilt=True)
+            assert result.culprit.revision.id == planted.git("rev-parse", "sampling-fault")
+            assert "downloaded" in [step.level for step in result.path]
+        with Lab() as lab:
+            result = diagnose(lab, "b5000", "b5002", line, workloads=["short"])
+    assert (result.culprit.revision.id, result.culprit.stage) == ("b5002", "sampling")
 
 
 def test_a_recorded_client_finds_a_fault_that_needs_its_overlap(planted, line, tmp_path):

@@ -17,6 +17,7 @@ from llama_bisect.oracles.command.parts import Said
 from llama_bisect.oracles.tokens.facts import differences
 from llama_bisect.quoting import listed, short
 from llama_bisect.results import STAGES, Change, Stage, figure
+from llama_build import InputError
 
 _MOST_NAMED, _LONGEST_VALUE, _LONGEST_DETAIL = 3, 24, 110
 _QUICK_PAIRS = 3
@@ -101,7 +102,11 @@ class Overview:
             self._worth(main, Weight.FAILURE)
             return
         for at, case in enumerate(cases):
-            why = self._obstacle(at)
+            try:
+                why = self._obstacle(at)
+            except InputError as error:  # the program takes what the library alone does not
+                self._note(at, "", "not watched", str(error))
+                continue
             bad = self._sides(at)[1]
             if case.watch in BY_A_SERVER and not bad.ok and not self._has_failed("reply"):
                 why = why or f"{short(self.bad)}, in a way that the line does not: {bad.summary}"

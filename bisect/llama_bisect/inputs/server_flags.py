@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from itertools import pairwise
 
 from llama_bisect.inputs.pasted_line import for_this_shell, only_sets_variables
 from llama_bisect.inputs.shell_line import calls_in, steps_of
@@ -32,10 +33,12 @@ class ServerFlags:
             raise InputError("with --watch template, --serve takes llama-server's line or flags")
         options = [it for it in call.options if it.flag.raw not in (*_MODEL, _TEMPLATE)]
         kept = [it for it in options if _FOR_THE_PROMPT.fullmatch(it.flag.raw)]
-        settings = [
-            step.words for step in steps_of(line) if only_sets_variables(step) and step.words
-        ]
-        variables = "".join(f"{line[words[0].start : words[-1].end]}; " for words in settings)
+        steps = [step for step in steps_of(line) if step.words]
+        variables = "".join(  # each with what ends it, which differs from shell to shell
+            line[step.words[0].start : following.words[0].start]
+            for step, following in pairwise(steps)
+            if only_sets_variables(step) and step.words[0].start < call.program[0].start
+        )
         in_front = line[call.step.words[0].start : call.step.from_the_program[0].start]
         return cls(
             call.value(*_MODEL),
