@@ -104,4 +104,5 @@ def test_the_losses_of_a_prompt_with_tools(smollm2, tmp_path):
         ("b7880", "prompt"),
         ("b8606", "prompt"),
     ]
-    assert (tmp_path / "bug.md").read_text().count("-<|im_start|>system") >= 1
+    report = (tmp_path / "bug.md").read_text()
+    assert "\n-You can call any" in report and '\n-  "tool_calls"' in report
