@@ -11,8 +11,7 @@ from threading import Event
 import pytest
 import rattler
 
-from llama_build import HostError, InputError, Untestable, net, open_source
-from llama_build.prebuilt import github
+from llama_build import HostError, InputError, Untestable, github, net, open_source
 from llama_build.prebuilt.archives import unpack
 from llama_build.prebuilt.conda_settings import channel_url
 from llama_build.repos import names_published_builds

@@ -9,12 +9,12 @@ from threading import Event
 from llama_build import upstream
 from llama_build.cache import Entry, digest
 from llama_build.errors import HostError, InputError, Untestable
+from llama_build.github import Project
 from llama_build.host import Host
 from llama_build.native.options import Build, Level
 from llama_build.net import Asset, Missing, sha256_of
 from llama_build.prebuilt.archives import unpack
 from llama_build.prebuilt.base import Listing, Published
-from llama_build.prebuilt.github import Project
 from llama_build.sources.base import History
 from llama_build.system import files
 
