@@ -1,5 +1,9 @@
 """The bindings' `Model`, held against a textbook Llama."""
 
+import re
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -44,6 +48,36 @@ def evaluate_in_every_way(model_path, library):
     with Model(model_path, library, params={**SMALL, "embeddings": True}) as model:
         last = np.atleast_2d(model.embed(IDS))[-1]
         assert last == pytest.approx(llamas.hidden_states(IDS)[-1], abs=0.02)
+
+
+def load_in_each_spelling(model_path, library):
+    for params in (
+        {"use_mmap": False},
+        {"use_mlock": True},
+        {"load_mode": "mmap+mlock"},
+        {"load_mode": "none"},
+    ):
+        with Model(model_path, library, params=SMALL | params) as model:
+            is_mapped = model_path.name in Path("/proc/self/maps").read_text()
+            assert is_mapped == ("mlock" in str(params))
+            assert model.evaluate(IDS) == pytest.approx(llamas.logits(IDS), abs=0.02)
+
+
+def test_the_ways_to_load_span_their_renaming(tiny_llama, newest):
+    for library in (newest, compiled("0.3.38")):
+        apart(load_in_each_spelling, tiny_llama, library)
+
+
+def test_a_library_without_llama_decode_runs_by_llama_process(tiny_llama, tmp_path):
+    """Upstream has deprecated it, so it is taken out of a copy of the newest tree's header."""
+    library = compiled("0.3.38")
+    shutil.copytree(library.parent.parent, tmp_path / "build", symlinks=True)
+    header = tmp_path / "build/include/llama.h"
+    text, count = re.subn(r" llama_(de|en)code\(\n", r" gone_\1(\n", header.read_text())
+    assert count == 2
+    header.write_text(text)
+    for job in (evaluate_in_every_way, edit_sequences):
+        apart(job, tiny_llama, tmp_path / "build/lib" / library.name)
 
 
 def edit_sequences(model_path, library, can_save=True):

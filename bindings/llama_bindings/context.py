@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from llama_bindings.batches import Entry, compute
 from llama_bindings.devices import LISTS
 from llama_bindings.errors import LlamaError, ParameterError, UnsupportedError
 from llama_bindings.library import open_library
@@ -16,9 +17,6 @@ from llama_bindings.loaded import Loaded
 from llama_bindings.loading import Overrides, complaints_of, free, load, refusal
 from llama_bindings.parameters import Parameters, set_parameters
 from llama_bindings.tensors import Hook, Tensor
-
-Entry = tuple[int, int, bool]
-"""An id, its sequence, and whether its output is wanted."""
 
 _CELLS_ALWAYS_READ = 32
 
@@ -235,26 +233,12 @@ class Context(Loaded):
         self._positions[0] = 0
 
     def _process(self, entries: Sequence[Entry], job: str) -> None:
-        ffi, count, positions = self._library.ffi, len(entries), []
-        tokens, sequences, wanted = map(list, zip(*entries, strict=True))
-        for sequence in sequences:
+        positions = []
+        for _, sequence, _ in entries:
             positions.append(self._positions[sequence])
             self._positions[sequence] += 1
-        batch = ffi.new("struct llama_batch *", {"n_tokens": count})
-        owners = ffi.new("llama_seq_id[]", sequences)
-        arrays = {  # which must outlive the call
-            "token": ffi.new("llama_token[]", tokens),
-            "pos": ffi.new("llama_pos[]", positions),
-            "logits": ffi.new("int8_t[]", list(map(int, wanted))),
-            "seq_id": owners,
-        }
-        if hasattr(batch, "n_seq_id"):  # a token can be in several sequences
-            arrays["n_seq_id"] = ffi.new("int32_t[]", [1] * count)
-            arrays["seq_id"] = ffi.new("llama_seq_id *[]", [owners + at for at in range(count)])
-        for name, array in arrays.items():
-            setattr(batch, name, array)
         self._is_used = True
-        status = self._bind(job, "batch")(batch[0])
+        status = compute(self._library, self._handles, entries, positions, job)
         if self._hook:
             self._hook.check()
         if status:

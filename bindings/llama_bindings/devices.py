@@ -13,6 +13,7 @@ from llama_bindings.tensors import ggml_of
 
 _POINTER, _SIZE = ctypes.c_void_p, ctypes.c_size_t
 _MOST_DEVICES = 128
+_DISCRETE_GPU = 1  # GGML_BACKEND_DEVICE_TYPE_GPU
 
 
 def _devices(library: Library) -> dict[str, int]:
@@ -31,12 +32,20 @@ def _buffer_types(library: Library) -> dict[str, int]:
 
 
 def free_memory(library: Library) -> dict[str, int]:
-    """The free bytes of each device that keeps weights in a memory of its own."""
+    """The free bytes of each device that llama.cpp would put weights on.
+
+    It uses an integrated GPU only where there is no other (upstream's `src/llama.cpp`).
+    """
     function, found = ggml_of(library).function, {}
     kind = function("ggml_backend_dev_buffer_type", _POINTER, _POINTER)
     is_host = function("ggml_backend_buft_is_host", ctypes.c_bool, _POINTER)
     memory = function("ggml_backend_dev_memory", None, _POINTER, _POINTER, _POINTER)
-    for name, device in _devices(library).items():
+    kind_of_device, devices = (
+        function("ggml_backend_dev_type", ctypes.c_int, _POINTER),
+        _devices(library),
+    )
+    discrete = {name: it for name, it in devices.items() if kind_of_device(it) == _DISCRETE_GPU}
+    for name, device in (discrete or devices).items():
         free, total = _SIZE(), _SIZE()
         memory(device, ctypes.byref(free), ctypes.byref(total))
         if total.value and not is_host(kind(device)):

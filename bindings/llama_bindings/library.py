@@ -48,6 +48,13 @@ FUNCTIONS = {
     **{name: [f"llama_vocab_{name}", f"llama_token_{name}"] for name in SPECIAL_TOKENS},
     "decode": ["llama_decode"],
     "encode": ["llama_encode"],
+    # It replaces those two, which are deprecated but serve for as long as they are there.
+    "process": ["llama_process"],
+    "new_batch": ["llama_batch_ext_init"],
+    "free_batch": ["llama_batch_ext_free"],
+    "add_token": ["llama_batch_ext_add_token"],
+    "set_position": ["llama_batch_ext_set_pos"],
+    "set_output": ["llama_batch_ext_set_output_logits"],
     "has_encoder": ["llama_model_has_encoder"],
     "has_decoder": ["llama_model_has_decoder"],
     "decoder_start": ["llama_model_decoder_start_token"],

@@ -1,7 +1,7 @@
 """Set the fields of llama.cpp's parameter structs by their names in the header."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any
 
@@ -16,6 +16,13 @@ _RENAMED = {"embeddings": "embedding", "flash_attn_type": "flash_attn"}
 _OTHER_NAME = _RENAMED | {old: new for new, old in _RENAMED.items()}
 _WITHOUT_WEIGHTS = ("vocab_only", "no_alloc")
 _SWITCH = {"on": True, "enabled": True, "off": False, "disabled": False}
+# What `load_mode` replaced, as `use_mmap` and `use_mlock`; from upstream's `llama.h`.
+_LOAD_MODES = {
+    "none": (False, False),
+    "mmap": (True, False),
+    "mlock": (False, True),
+    "mmap_mlock": (True, True),
+}
 _MAXIMUM_FLOAT = 3e38
 
 
@@ -63,9 +70,26 @@ def _converted(kind: Any, value: Value) -> Value:
     return value
 
 
+def _with_this_eras_loading(parameters: Parameters, fields: Collection[str]) -> Parameters:
+    given = dict(parameters)
+    if mode := str(given.get("load_mode", "")).lower().replace("+", "_"):
+        if "load_mode" in fields and isinstance(given["load_mode"], str):
+            given["load_mode"] = mode
+        elif "load_mode" not in fields and mode in (*_LOAD_MODES, "auto"):
+            del given["load_mode"]
+            given |= zip(("use_mmap", "use_mlock"), _LOAD_MODES.get(mode, ()), strict=False)
+    elif "use_mmap" not in fields and given.keys() & {"use_mmap", "use_mlock"}:
+        switches = given.pop("use_mmap", True), given.pop("use_mlock", False)
+        meant = tuple(_SWITCH.get(str(value), value) for value in switches)
+        if meant not in _LOAD_MODES.values():
+            raise ParameterError("use_mmap and use_mlock take true or false")
+        given["load_mode"] = next(name for name, its in _LOAD_MODES.items() if its == meant)
+    return given
+
+
 def set_parameters(ffi: Any, structs: Sequence[Any], parameters: Parameters) -> None:
     fields = _fields(ffi, structs)
-    for name, value in parameters.items():
+    for name, value in _with_this_eras_loading(parameters, fields).items():
         field = name if name in fields else _OTHER_NAME.get(name, name)
         if name in _WITHOUT_WEIGHTS:
             raise ParameterError(f"with {name} there would be no weights to run")

@@ -15,6 +15,7 @@ PLACES = "tensor_buft_overrides"
 _EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
 
 # Each parameter's flags. A report is written with the first.
+# The source of both tables is upstream's `common/arg.cpp`.
 _WITH_A_VALUE = {
     "n_ctx": "-c --ctx-size",
     "n_batch": "-b --batch-size",
@@ -42,6 +43,7 @@ _WITH_A_VALUE = {
     "yarn_attn_factor": "--yarn-attn-factor",
     "yarn_beta_fast": "--yarn-beta-fast",
     "yarn_beta_slow": "--yarn-beta-slow",
+    "load_mode": "--load-mode -lm",
     "lora": "--lora",
     "lora_scaled": "--lora-scaled",
     "n_cpu_moe": "--n-cpu-moe -ncmoe",
