@@ -16,7 +16,7 @@ from llama_build.host import Host
 from llama_build.native.options import Build, Level
 from llama_build.repos import open_source
 
-_LIBRARY = re.compile(r"(lib)?(llama|ggml|mtmd)[\w.-]*\.(so[.\d]*|dylib|dll|metal|metallib)")
+_LIBRARY = re.compile(r"(lib)?(llama|ggml|mtmd)[\w.-]*\.(so[.\d]*|dylib|dll|metal)|.*\.metallib")
 _CMAKE_CACHE, _CONFIGURATION = "CMakeCache.txt", "llama-config.cmake"
 
 

@@ -29,11 +29,15 @@ _ALWAYS = {
 _NAMES_A_TOOL = re.compile(r"COMPILER|EXECUTABLE|PROGRAM|^(CC|ASM|OBJC|RC|NVCC_CCBIN|[A-Z]*CXX)$")
 _NINJAS_COUNT = re.compile(rb"^\[(\d+)/(\d+)\] ", re.MULTILINE)
 # Of the backends' own needs. A package that an old tree merely likes to have has a workaround.
+# The words are those of CMake's modules, and of each backend's CMakeLists.txt.
 _LACKS_A_PACKAGE = re.compile(
     r"Could NOT find (Vulkan|CUDAToolkit).*|No CMAKE_\w+_COMPILER could be found|No CUDA toolset"
     r"|Could not find a package configuration file provided by\s+\S+|Failed to find \w+ root"
     r"|Could not find (FOUNDATION_LIBRARY|METAL\w*_FRAMEWORK)|compiler lacks SYCL support"
     r"|(vulkan|spirv)/\S+: No such file|Not detect ENV \S+|glslc not found"
+    r"|oneDNN \(DNNL\) was requested|it\s+is\s+a\s+CPU-only\s+build|Failed to \w+ a default HIP \w+"
+    r"|does\s+not\s+contain\s+the\s+HIP\s+runtime|is\s+set\s+to\s+the\s+hipcc\s+wrapper"
+    r"|The (CUDA|HIP) compiler\s+\S+\s+is\s+not\s+able\s+to\s+compile"
 )
 
 Targets = Mapping[str, Any]
@@ -119,6 +123,8 @@ class CMake:
             "GIT_CEILING_DIRECTORIES": str(workspace.root),
             # If the user's compiler is ccache: its direct mode misses a header that hides another.
             "CCACHE_NODIRECT": "1",
+            # Vulkan's shader generator is a project of its own, which is not told where Ninja is.
+            "PATH": f"{os.environ.get('PATH', '')}{os.pathsep}{self.toolchain.ninja.parent}",
         }
         for cure in self.workarounds:
             if cure.variable.endswith("FLAGS"):

@@ -20,7 +20,14 @@ except ImportError as error:  # GitPython looks for the program when it is impor
 
 Setting = tuple[str, str]
 
-_REDIRECTIONS = (*GIT_LOCATIONS, "GIT_OBJECT_DIRECTORY", "GIT_NAMESPACE", "GIT_CONFIG")
+# Those of `git rev-parse --local-env-vars` that would lead to another repository's files.
+_REDIRECTIONS = (
+    *GIT_LOCATIONS,
+    "GIT_OBJECT_DIRECTORY",
+    "GIT_NAMESPACE",
+    "GIT_CONFIG",
+    "GIT_SHALLOW_FILE",
+)
 _SETTINGS = ("core.fsmonitor=false", "gc.auto=0", "maintenance.auto=false")
 _ALWAYS = {
     "GIT_OPTIONAL_LOCKS": "0",
