@@ -19,9 +19,26 @@ SPELLINGS = {
     "build: 7349 (4df6e859e) with cc for x86_64": ("b7349", "4df6e859e"),
     "main: build = 1573 (9e359a4f)": ("b1573", "9e359a4f"),
     "b8935-f454bd7eb": ("b8935", "f454bd7eb"),
-    "server-vulkan-b9438": ("b9438", ""),
+    "server-vulkan-b9438": ("b9438", "", "vulkan"),
     "ghcr.io/ggml-org/llama.cpp:server-b9438": ("b9438", ""),
-    "llama-b9438-bin-win-cuda-12.4-x64.zip": ("b9438", ""),
+    "llama-b9438-bin-win-cuda-12.4-x64.zip": ("b9438", "", "cuda", 12),
+    "llama-b4349-bin-win-cublas-cu12.2.0-x64": ("b4349", "", "cuda", 12),
+    "C:\\dl\\llama-b9438-bin-win-hip-radeon-x64.zip": ("b9438", "", "hip"),
+    "ghcr.io/ggml-org/llama.cpp:server-cuda13-v0.9.0": ("v0.9.0", "", "cuda", 13),
+    "light-intel-v1.0.0": ("v1.0.0", "", "sycl"),
+    "llama.cpp-0.9.0.tar.gz": ("v0.9.0", ""),
+    "llama.cpp-b9438.zip": ("b9438", ""),
+    "llama.cpp@0.9.0": ("v0.9.0", ""),
+    "1!0.9.0": ("v0.9.0", ""),
+    "llama.cpp   1!0.9.0   cpu_mkl_h0393721_0   conda-forge": ("v0.9.0", ""),
+    "version: 0.9.0 (build 0, commit unknown)": ("v0.9.0", ""),
+    "version: 0.9.0-dev (build 1, commit 4dee52f)": ("", "4dee52f"),
+    "0.00.012 I common_params_print_info: build 9284 (afcda09d1) with GNU 14 for Linux": (
+        "b9284",
+        "afcda09d1",
+    ),
+    "ggml_cuda_init: found 1 CUDA devices:\r\n  Device 0: RTX 4090, compute capability 8.9\r\n"
+    "version: 4349 (081b29bd)\r\nbuilt with MSVC": ("b4349", "081b29bd"),
     "version: 1 (4dee52f)": ("", "4dee52f"),
     "version: 0 (unknown)": ("", ""),
 }
@@ -55,17 +72,12 @@ def test_git_takes_the_commit_and_shows_it(standin, caplog):
                 resolve(text)
 
 
-def test_other_sources_take_the_number_or_name_one_that_can():
+def test_conda_forge_takes_the_number():
     with Lab(repo="conda-forge") as lab:
         assert lab.resources.source.resolve("build: 4df6e859e (8224)") == "b8224"
         assert lab.resources.source.earlier("b6402") == ["b6191", "b5649"]
-        for text in ("version: 1 (4dee52f)", "v0.2.0"):
-            with pytest.raises(InputError, match="git source"):
-                lab.resources.source.resolve(text)
-    with Lab(repo="pypi") as lab:
-        for text in ("b4349", "4349", "version: 4349 (081b29bd)"):
-            with pytest.raises(InputError, match="name a clone"):
-                lab.resources.source.resolve(text)
+        with pytest.raises(InputError, match="git source"):
+            lab.resources.source.resolve("master")
 
 
 @pytest.mark.quick

@@ -1,13 +1,18 @@
 """Backends: their switches, their devices, and that the CPU never stands in for one."""
 
 import os
+import shlex
 import shutil
 
 import pytest
 
 from llama_bisect import Command, HostError, Lab
 from llama_bisect.aspects import OUTPUT
+from llama_bisect.oracles.command import devices
+from llama_bisect.settings import Settings
 from llama_build import Untestable, backends
+from llama_build.native import options
+from llama_build.system import files
 from support import labs
 from support.command import cli
 from support.standins import FAULT, IDS, add_vulkan
@@ -25,6 +30,7 @@ from support.standins import FAULT, IDS, add_vulkan
         ("load_tensors: offloaded 31/31 layers\nload_tensors: CPU_Mapped model buffer size", False),
         ("llm_load_tensors:  CUDA_Host buffer size =", False),
         ("warning: no usable GPU found, --gpu-layers option will be ignored", False),
+        ("load_tensors: Vulkan0 model buffer size =     0.00 MiB", None),
         ("", None),
     ],
 )
@@ -69,6 +75,71 @@ def test_a_backend_is_built_and_must_find_a_device(standin):
     on_cpu = "echo 'load_tensors: CPU model buffer size' >&2; llama-tokenize ab"
     assert standin.bisect_command(on_cpu, **ends, DEVICES=1).refused(3, "ran on the CPU")
     assert standin.bisect_command(f"{on_cpu} # -ngl 0", **ends, DEVICES=1).named == [fault]
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("system", "processor", "backend"),
+    [("macos", "arm64", "metal"), ("macos", "x64", "cpu"), ("linux", "arm64", "cpu")],
+)
+def test_the_default_is_what_people_run(monkeypatch, system, processor, backend):
+    monkeypatch.setattr(files, "SYSTEM", system)
+    monkeypatch.setattr(files, "processor", lambda: processor)
+    assert Settings().snapshot().backend == backend
+    assert Settings(backend="cpu").snapshot().backend == "cpu"
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("line", "verbose"),
+    [
+        ("A=1 llama-bench -m a -p 8 2>/dev/null | grep t", "A=1 llama-bench -m a -p 8 --verbose"),
+        ("llama-cli --log-disable -lv 0 -m a; rm b", "llama-cli -m a --verbose"),
+        (
+            "llama-quantize a b Q4_0 && llama-cli -m b",
+            "llama-quantize a b Q4_0 && llama-cli -m b --verbose",
+        ),
+        ("llama-cli --version", ""),
+    ],
+)
+def test_the_line_that_finds_out_the_device(line, verbose):
+    assert devices.made_to_log(line, lambda call: {"--verbose": ""}) == verbose
+
+
+def seen_on_b9222(line, backend, serve=None):
+    with Lab(repo="conda-forge", command=Command(line, serve=serve), backend=backend) as lab:
+        return labs.probe(lab, "b9222").results[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("line", "serve"),
+    [
+        ("llama-bench -m {} -p 8 -n 0 -r 1 {}", None),
+        ("llama-completion -m {} -p a -n 2 {} 2>/dev/null", None),
+        ("llama-cli -m {} -p a -n 2 {}", None),
+        ("curl localhost:8080/health", "llama-server -m {} {}"),
+    ],
+)
+def test_a_silent_program_is_known_to_have_run_on_the_cpu(llvmpipe, tiny_llama, line, serve):
+    def seen(flags):
+        given = shlex.quote(str(tiny_llama)), flags
+        return seen_on_b9222(line.format(*given), "vulkan", serve and serve.format(*given))
+
+    assert not seen("-ngl 99").failure
+    with pytest.raises(HostError, match="ran on the CPU, not on Vulkan"):
+        seen("-dev none")
+
+
+@pytest.mark.slow
+def test_a_gpu_that_no_variable_hides_is_kept_out_by_flags(llvmpipe, tiny_llama, monkeypatch):
+    """Vulkan takes the part of Metal before 2026, and llama-bench would use either."""
+    monkeypatch.setattr(options, "CPU_ONLY", {"LLAMA_ARG_DEVICE": "none"})
+    line = f"llama-bench -m {shlex.quote(str(tiny_llama))} -p 8 -n 0 -r 1 -v -ngl 99"
+    with pytest.raises(HostError, match="used a GPU"):
+        seen_on_b9222(line, "cpu")
+    monkeypatch.setattr(options, "default_backend", lambda: "metal")
+    assert not seen_on_b9222(line, "cpu").failure
 
 
 @pytest.mark.parametrize(

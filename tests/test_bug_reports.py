@@ -71,6 +71,9 @@ def read(tmp_path, monkeypatch):
         ({"first": "Introduced in b8606, looks like b8224 was faster"}, "b8224", "b8646"),
         ({"first": "b8224 did not have this problem"}, "b8224", "b8646"),
         ({"first": "b8606"}, "b8605", "b8646"),
+        ({"version": "server-cuda-v0.10.0", "problem": "v0.9.0 is fine"}, "v0.9.0", "v0.10.0"),
+        ({"problem": "Ollama v0.9.0 is fine. It works with driver v1.2.3"}, "", "b8646"),
+        ({"version": "I common_params_print_info: build 9284 (afcda09d1) with GNU"}, "", "b9284"),
         ({"first": "build: 8224 is O.K.\nbuild: 8700 is NOT O.K."}, "b8224", "b8700"),
         ({"first": "https://github.com/ggml-org/llama.cpp/commit/12ab34cd"}, "12ab34cd^", "b8646"),
         (

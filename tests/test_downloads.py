@@ -213,7 +213,7 @@ def test_a_download_without_a_digest_is_kept_and_is_checked_once_the_api_answers
     assert path in questions_of_a_run()
     assert questions_of_a_run() == ["/releases/tags/b1"]
     mirror.spoil = lambda request: True  # the connection is closed without an answer
-    assert questions_of_a_run() == ["/releases/tags/b1"]
+    assert questions_of_a_run() == ["/releases/tags/b1"] * 3  # the tries of one question
     mirror.spoil = None
     assert questions_of_a_run() == ["/releases/tags/b1"]
     assert questions_of_a_run() == []
@@ -288,6 +288,15 @@ def test_the_users_conda_mirror_is_used(tmp_path, monkeypatch, text):
     monkeypatch.setenv("CONDARC", str(tmp_path / "rc"))
     monkeypatch.setenv("MIRROR", "mirror.example")
     assert channel_url() == "https://mirror.example/conda/conda-forge"
+
+
+def test_a_file_that_names_the_default_channel_hides_no_mirror(tmp_path, monkeypatch):
+    """Miniforge installs such a file."""
+    (tmp_path / "first").write_text(f"mirrored_channels:\n  conda-forge: [{channel_url()}]\n")
+    (tmp_path / "second").write_text("channel_alias: https://mirror.example")
+    monkeypatch.setenv("MAMBARC", str(tmp_path / "first"))
+    monkeypatch.setenv("CONDARC", str(tmp_path / "second"))
+    assert channel_url() == "https://mirror.example/conda-forge"
 
 
 def test_pixis_mirror_is_used_and_a_broken_condarc_is_named(tmp_path, monkeypatch):

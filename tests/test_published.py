@@ -87,6 +87,26 @@ def test_real_builds_in_each_layout_with_gaps_and_a_broken_archive(real_builds, 
     assert "is damaged" in done.err
 
 
+def test_a_bisect_of_13_builds_stays_within_half_of_githubs_limit(standin, mirror):
+    right = built(standin)
+    standin.commit("Fault", FAULT)
+    wrong = built(standin)
+    uploads = [mirror.publish(number, build) for number, build in ((1, right), (2, wrong))]
+    for number in range(3, 2052):  # all share the two archives, which take time to make
+        tag, model = mirror.tag(number), "b1" if number < 1234 else "b2"
+        data = mirror.files[uploads[model == "b2"]]
+        mirror.upload(number, f"llama-{tag}-bin-ubuntu-x64.tar.gz", data)
+        mirror.files[f"/raw/{tag}/include/llama.h"] = mirror.files["/raw/b1/include/llama.h"]
+
+    done = on_releases(3, 2051, "--exec", "llama-tokenize ab")
+    assert (done.named, len(done.json["path"])) == (["b1234"], 13)
+    assert (len(mirror.counted), mirror.asked_for(("/raw/", "/archive/"))) == (14, [])
+    assert on_releases(3, 2051, *standin.input).named == ["b1234"]
+    assert len(mirror.counted) == 27
+    assert on_releases(3, 2051, *standin.input).named == ["b1234"]
+    assert len(mirror.counted) == 27
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("version", ["0.3.9", "0.3.16"])
 def test_each_era_of_real_plug_ins(version, mirror):
@@ -117,7 +137,7 @@ def test_every_command_takes_published_builds(standin, releases, mirror):
     assert cli("timeline", 1, 10, *given).named == ["b7"]
     assert cli("tokenize", "b4@cpu", *given).ids == IDS
     assert cli("audit", "b7", "--against", "b4", *given).json["findings"]
-    assert len(mirror.asked_for("/releases/download")) == 4
+    assert sum(path in mirror.files for path in mirror.asked_for("/releases/download")) == 4
     cli("build", "b4", "--repo", "releases", "--prefix", standin.path / "prefix")
     assert (standin.path / "prefix/lib/libllama.so").is_file()
     for option in (("-D", "A=B"), ("--patch", standin.model)):

@@ -3,6 +3,7 @@
 import html
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 from hypothesis import given, strategies as st
@@ -15,7 +16,7 @@ from llama_bisect.reports.align import Alignment
 from llama_bisect.reports.document import Paragraph, Table
 from llama_bisect.reports.markdown import to_markdown
 from support.command import cli
-from support.standins import CRASH, FAULT
+from support.standins import CRASH, FAULT, add_vulkan
 
 NASTY = "The <script>alert(1)</script> [red]`|` \x1b[2J שלום it's\n"
 MARKDOWN = MarkdownIt("commonmark").enable("table")
@@ -110,6 +111,24 @@ def test_the_markdown_report_fits_the_bug_form_and_its_command_works(nasty_run, 
     assert "<script>" not in MARKDOWN.render(report)
     command = re.search("```sh\n(.*)\n", report)[1]
     assert subprocess.check_output(["sh", "-c", command], cwd=tmp_path, text=True) == done.out
+
+
+def test_the_bug_form_has_upstreams_words_the_hardware_and_the_programs_own_log(standin, tmp_path):
+    good = standin.commit("Add Vulkan", *add_vulkan())
+    standin.commit("Fault", FAULT)
+    line = "echo llama_model_loader: loaded >&2; llama-tokenize ab"
+    given = "--backend", "vulkan", "--report", tmp_path / "bug.md"
+    standin.bisect_command(line, *given, good=good, DEVICES=2)
+    form = dict(
+        re.findall(r"(?s)### ([^\n]*)\n\n(.*?)\n*(?=### |\Z)", (tmp_path / "bug.md").read_text())
+    )
+    assert form["GGML backends"] == "Vulkan"
+    processor, _, devices = form["Hardware"].partition(" + ")
+    assert (processor.partition(" (")[0] in Path("/proc/cpuinfo").read_text(), devices) == (
+        True,
+        "2x Some GPU",
+    )
+    assert form["Relevant log output"] == "```console\nllama_model_loader: loaded\n```"
 
 
 def test_the_html_report_is_inert_and_a_terminal_without_unicode_gets_escapes(nasty_run, tmp_path):

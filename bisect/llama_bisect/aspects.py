@@ -141,6 +141,8 @@ EXIT_STATUS: Key[int] = Key("exit status")
 DECODE_FAILURE: Key[str] = Key("decode failure")
 """The ids came back, but turning them into text ended like this."""
 SERVER_LOG: Key[str] = Key("log")
+OWN_LOG: Key[str] = Key("llama.cpp's log")
+"""Its start and its end, for upstream's bug form."""
 CAVEAT: Key[str] = Key("caveat")
 """A sentence for an all-clear, if the bad side has it and the good one has not."""
 BLIND: Key[str] = Key("blind")

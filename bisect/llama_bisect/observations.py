@@ -176,6 +176,8 @@ class Needs:
     inference: bool = False
     for_a_command: bool = False
     """What the job will ask of the build is unknown."""
+    headers: bool = True
+    """False if only llama.cpp's own programs will use the library."""
     is_timed: bool = False
     reached: frozenset[str] = frozenset()
     """Symbols that a lean build would lack, such as those that earlier ones did."""

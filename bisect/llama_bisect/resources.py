@@ -5,6 +5,7 @@ import filecmp
 import json
 import shutil
 import uuid
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
@@ -89,8 +90,10 @@ class Resources:
 
     @cached_property
     def source(self) -> Source:
-        repo, backend = self.settings.repo, self.settings.backend
-        return repo if isinstance(repo, Source) else open_source(self.host, repo, backend)
+        settings = self.settings
+        if isinstance(settings.repo, Source):
+            return settings.repo
+        return open_source(self.host, settings.repo, settings.backend, settings.cuda_version)
 
     @cached_property
     def environment(self) -> Environment:
@@ -224,6 +227,10 @@ class Resources:
     def versions(self) -> dict[str, str]:
         """The versions of the tools that results depend on."""
         versions = self.provider.versions
+        if devices := Counter(self.provider.devices):
+            versions["devices"] = " + ".join(
+                f"{count}x {name}" if count > 1 else name for name, count in devices.items()
+            )
         if self.settings.convert or self.settings.reference:
             versions["python packages"] = self.environment.versions
         return versions

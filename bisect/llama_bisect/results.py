@@ -11,7 +11,7 @@ from llama_bisect.observations import Departure, Observation, Probe
 from llama_bisect.quoting import short
 from llama_build import Level, Revision
 from llama_build.hunks import Hunk
-from llama_build.sources import UPSTREAM
+from llama_build.upstream import UPSTREAM
 
 
 class Status(enum.StrEnum):

@@ -12,6 +12,14 @@ from llama_bisect.inputs.random_model import is_random
 from llama_bisect.inputs.server_flags import ServerFlags
 from llama_bisect.inputs.settings import Value
 from llama_build import InputError, Source
+from llama_build.backends import default_backend
+
+
+class _Unchosen(str):
+    """A default, which gives way to what a folder holds or the name of an archive says."""
+
+
+_USUAL_BACKEND = _Unchosen(default_backend())
 
 
 @dataclass(kw_only=True)
@@ -35,8 +43,9 @@ class Settings:
     parse_special: bool = True
     overrides: Mapping[str, Value] = field(default_factory=dict)
     patches: Sequence[str | Path] = ()
-    backend: str = "cpu"
+    backend: str = _USUAL_BACKEND
     cuda_arch: str | None = None
+    cuda_version: int | None = None
     defines: Mapping[str, str] = field(default_factory=dict)
     full: bool = False
     lean: bool = False
@@ -48,6 +57,11 @@ class Settings:
     scheduler: str | None = None
     confinement: Confinement | None = field(default=None, repr=False)
     """`diagnose` sets it for the line of a report."""
+
+    @property
+    def chosen_backend(self) -> str:
+        """Empty unless the user has named one."""
+        return "" if isinstance(self.backend, _Unchosen) else self.backend
 
     def snapshot(self) -> "Settings":
         """A copy that no later change reaches. Raises `InputError` for senseless settings."""
@@ -61,6 +75,7 @@ class Settings:
             if not isinstance(number, int | float) or not 0 <= number < math.inf:
                 raise InputError(f"--{name} takes a number from 0 up, not {number!r}")
         copy = Settings(**{item.name: getattr(self, item.name) for item in fields(Settings)})
+        copy.backend = self.chosen_backend or default_backend()
         copy.overrides, copy.defines = dict(self.overrides), dict(self.defines)
         server = ServerFlags.parse(self.serve)
         copy.model = self.model or (None if self.convert else server.model or None)

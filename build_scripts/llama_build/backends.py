@@ -1,10 +1,14 @@
-"""What we know of each backend besides the CPU."""
+"""What we know of each backend besides the CPU.
+
+The sources are upstream's `docs/build.md`, and each backend's folder in `ggml/src/`.
+"""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from llama_build.errors import InputError, Untestable
+from llama_build.system import files
 from llama_build.tree import Tree
 
 
@@ -65,22 +69,31 @@ BACKENDS = {
         b"ggml_sycl_",
         ("SYCL",),
         ("ggml_backend_sycl_get_device_count",),
-        "Intel's oneAPI, with its setvars script run",
+        "Intel's oneAPI with oneDNN, and its setvars script run",
         "an Intel GPU and oneAPI's runtime",
     ),
 }
 NAMES = ("cpu", *BACKENDS)
 
+NO_VULKAN = {"GGML_VK_VISIBLE_DEVICES": " "}  # Windows has no empty variables
 CPU_ONLY = {
-    "GGML_VK_VISIBLE_DEVICES": " ",  # Windows has no empty variables
-    "GGML_METAL_DEVICES": "0",
-    "LLAMA_ARG_DEVICE": "none",
+    **NO_VULKAN,
+    "CUDA_VISIBLE_DEVICES": "-1",
+    "HIP_VISIBLE_DEVICES": "-1",
+    "GGML_METAL_DEVICES": "0",  # only since January 2026
+    "LLAMA_ARG_DEVICE": "none",  # which llama-bench and the library ignore
 }
-"""Keeps a published build off the backends that it has besides the CPU."""
+"""Keeps a build off the backends that it has besides the CPU, but for SYCL and an older Metal."""
 
-_WEIGHTS_IN = re.compile(r"load_tensors: +(.+?) (?:model )?buffer size")
+# To fit a model to the memory, a program first loads it with buffers of no size.
+_WEIGHTS_IN = re.compile(r"load_tensors: +(.+?) (?:model )?buffer size(?! = +0\.00 )")
 _MAIN_MEMORY = re.compile(r"CPU.*|AMX|BLAS|.*[ _]Host")
 _GAVE_UP = re.compile(r"no usable GPU found|failed to initialize (CUDA|ROCm)|No devices found")
+
+
+def default_backend() -> str:
+    """On Apple silicon, every build that people run uses Metal."""
+    return "metal" if (files.SYSTEM, files.processor()) == ("macos", "arm64") else "cpu"
 
 
 def require_known(backend: str) -> None:
@@ -95,6 +108,12 @@ def find_switch(tree: Tree, backend: str) -> str:
         if re.search(rb"^\s*option\s*\(\s*%s\s" % switch.encode(), text, re.MULTILINE):
             return switch
     raise Untestable(f"it has no {BACKENDS[backend].title} backend")
+
+
+def has_placed_the_weights(log: str) -> bool:
+    """Whether a log that is still growing has got past all that `used_a_device` reads."""
+    first = _WEIGHTS_IN.search(log)
+    return first is not None and "n_ctx" in log[first.end() :]
 
 
 def used_a_device(log: str) -> bool | None:

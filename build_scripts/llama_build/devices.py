@@ -1,6 +1,6 @@
 """Make sure that a build finds a device for its backend. Without one, llama.cpp uses the CPU.
 
-This file is also a program, which prints the number: python devices.py LIBRARY BACKEND
+This file is also a program, which prints their number and names: python devices.py LIBRARY BACKEND
 """
 
 import ctypes
@@ -22,6 +22,8 @@ class Devices:
     def __init__(self, host: Host) -> None:
         self._host = host
         self._passed: set[tuple[str, str]] = set()
+        self.names: list[str] = []
+        """The models of the devices that were last found."""
 
     def require(self, build: Build) -> None:
         """Raise `HostError` unless the build has a device, or has no way of saying."""
@@ -46,19 +48,32 @@ class Devices:
                 + way_out
             )
         self._passed.add((build.backend, build.key))
+        names = re.findall(r"(?m)^device: (.*?)\r?$", done.output.decode(errors="replace"))
+        self.names = names or self.names
 
 
-def _registered(library: Path) -> dict[str, int]:
-    """The number of devices of each backend in ggml's registry, if it has one."""
-    count, get, name, devices = (
+def _registered(library: Path) -> dict[str, list[str]]:
+    """The devices of each backend in ggml's registry, if it has one, by their descriptions."""
+    count, get, name, devices, device = (
         linking.ggml_function(library, f"ggml_backend_reg_{job}")
-        for job in ("count", "get", "name", "dev_count")
+        for job in ("count", "get", "name", "dev_count", "dev_get")
     )
     if not (count and get and name and devices):
         return {}
+    describe = linking.ggml_function(library, "ggml_backend_dev_description")
+
+    def description(entry: ctypes.c_void_p, index: int) -> str:
+        if not (device and describe):
+            return ""
+        device.restype, describe.restype = ctypes.c_void_p, ctypes.c_char_p
+        return str(describe(ctypes.c_void_p(device(entry, ctypes.c_size_t(index)))).decode())
+
     get.restype, name.restype = ctypes.c_void_p, ctypes.c_char_p
     entries = [ctypes.c_void_p(get(ctypes.c_size_t(index))) for index in range(count())]
-    return {name(entry).decode(): devices(entry) for entry in entries}
+    return {
+        name(entry).decode(): [description(entry, index) for index in range(devices(entry))]
+        for entry in entries
+    }
 
 
 def _count(library: Path, backend_name: str) -> int | None:
@@ -66,7 +81,9 @@ def _count(library: Path, backend_name: str) -> int | None:
     linking.load_plug_ins(library)
     registered = _registered(library)
     for name in registered.keys() & set(backend.registered_as):
-        return registered[name]
+        for description in filter(None, registered[name]):
+            print("\ndevice:", description)
+        return len(registered[name])
     for name in backend.counters:
         if counter := linking.ggml_function(library, name):
             return int(counter())

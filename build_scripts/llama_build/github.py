@@ -1,34 +1,45 @@
-"""What upstream's project on GitHub, or a mirror of it, says about its releases."""
+"""What upstream's project on GitHub, or a mirror of it, says about its builds.
+
+The names of tags and archives are those of upstream's `.github/workflows/release-publish.yml` and
+`make-release.yml`. Without a token, GitHub allows about 60 requests an hour to its API, and as many
+for single files. Downloads of releases do not count.
+"""
 
 import logging
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 from llama_build import upstream
 from llama_build.cache import digest
 from llama_build.errors import HostError, InputError
 from llama_build.host import Host
-from llama_build.net import Asset, Downloader
-from llama_build.sources import UPSTREAM
+from llama_build.net import Asset, Downloader, Limited, Missing
+from llama_build.upstream import UPSTREAM
 from llama_build.urls import without_secrets
 
 logger = logging.getLogger(__name__)
 
+GITHUB = "https://github.com"
 API = "https://api.github.com/repos/ggml-org/llama.cpp"
 _MIRROR = "LLAMA_BISECT_RELEASES_MIRROR"
 # An annotated tag is followed by its commit, as NAME^{}.
-_TAG = re.compile(r"([0-9a-f]{40})[ \t]refs/tags/(b[1-9][0-9]*)(?:\^\{\})?$", re.MULTILINE)
+_TAG = re.compile(
+    r"([0-9a-f]{40})[ \t]refs/tags/(b[1-9][0-9]*|v\d+\.\d+\.\d+)(?:\^\{\})?$", re.MULTILINE
+)
 _OWN_INCLUDE = re.compile(r'^\s*#\s*include\s*"([\w-]+\.h)"', re.MULTILINE)
 _HEADER_FOLDERS = {"include/": "ggml/include/", "": ""}  # of llama.h, and then of ggml's
+_HEADER = re.compile(r"((ggml/)?include/)?[\w-]+\.h")
+_LAST_HEADER = re.compile(r"(include/)?llama\.h")  # by git's order, and far before the large files
 
 
 class Project:
-    """Only `assets` uses the API, which allows 60 requests an hour without a token."""
-
-    def __init__(self, host: Host, downloader: Downloader) -> None:
-        self._host, self._downloader = host, downloader
+    def __init__(self, host: Host) -> None:
+        self._host, self._downloader = host, Downloader(host)
         self._is_limited = self._is_unreachable = False
+        self._fresh_tags: dict[str, str] = {}
+        self._assets: dict[str, dict[str, str] | None] = {}
 
     @staticmethod
     def address() -> str:
@@ -43,13 +54,45 @@ class Project:
         return f"the mirror does not give releases/tags/{tag}"
 
     def tags(self) -> dict[str, str]:
-        """Each build's commit. git's own listing has them all, where the API stops at 1,000."""
-        listing = self._downloader.read(f"{self.address()}/info/refs?service=git-upload-pack")
-        found = _TAG.findall((listing or b"").decode(errors="replace").replace("\r", ""))
-        if not found:
-            fault = "is missing" if listing is None else "has no line `FULL_HASH refs/tags/bN`"
-            raise HostError(f"{without_secrets(self.address())}/info/refs {fault}")
-        return {tag: commit for commit, tag in found}
+        """Each tag's commit. git's own listing has them all, where the API stops at 1,000."""
+        if not self._fresh_tags:
+            listing = self._downloader.read(f"{self.address()}/info/refs?service=git-upload-pack")
+            found = _TAG.findall((listing or b"").decode(errors="replace").replace("\r", ""))
+            if not found:
+                fault = "is missing" if listing is None else "has no line `FULL_HASH refs/tags/bN`"
+                raise HostError(f"{without_secrets(self.address())}/info/refs {fault}")
+            self._fresh_tags = {tag: commit for commit, tag in found}
+        return self._fresh_tags
+
+    def builds(self) -> dict[str, str]:
+        return {tag: commit for tag, commit in self.tags().items() if tag.startswith("b")}
+
+    def build_of(self, name: str) -> str:
+        """The build, published or not, for a commit or a release such as `v0.9.0`."""
+        try:
+            entry = self._host.cache.ensure(
+                "numbers", digest(self.address(), name), lambda _: self._number(name)
+            )
+        except HostError as error:
+            raise HostError(f"only GitHub can say which build {name} is: {error}") from error
+        return f"b{entry.facts}"
+
+    def _number(self, name: str) -> int:
+        if name.startswith("v") and name not in self.tags():
+            raise InputError(f"llama.cpp has no release {name}")
+        commit = self.tags().get(name, name)
+        numbers = {its: upstream.number_of(tag) for tag, its in self.builds().items()}
+        if tagged := next((its for its in numbers if its.startswith(commit)), None):
+            return numbers[tagged]
+        ancestors = self._ask_the_api(f"commits?sha={commit}&per_page=100", "sha")
+        if ancestors is None:
+            raise HostError("it has no tag of a build, and the API does not answer")
+        for distance, ancestor in enumerate(it["sha"] for it in ancestors):
+            if ancestor in numbers:
+                if f"b{numbers[ancestor] + distance}" in self.tags():
+                    break  # another commit has that number, so this one is a fork's
+                return numbers[ancestor] + distance
+        raise InputError(f"{name} is no commit of upstream's main line: name a clone that has it")
 
     def asset(self, tag: str, name: str, sha256: str = "") -> Asset:
         return Asset(f"{self.address()}/releases/download/{tag}/{name}", sha256)
@@ -58,8 +101,9 @@ class Project:
         """A release's files by name, or None if they cannot be listed."""
         cache, key = self._host.cache, digest(self.address(), tag)
         with cache.making("assets", key):
-            digests = cache.peek("assets", key) or self._ask_for_digests(tag)
-        if digests is None:
+            if tag not in self._assets:
+                self._assets[tag] = cache.peek("assets", key) or self._ask_for_digests(tag)
+        if (digests := self._assets.get(tag)) is None:
             return None
         return {name: self.asset(tag, name, sha256) for name, sha256 in digests.items()}
 
@@ -67,6 +111,9 @@ class Project:
         """Cache a listing that has proved right. Any other may be of an unfinished release."""
         digests = {name: asset.sha256 for name, asset in assets.items()}
         self._host.cache.ensure("assets", digest(self.address(), tag), lambda _: digests)
+
+    def forget(self, tag: str) -> None:
+        self._assets.pop(tag, None)
 
     def contradicts(self, tag: str, name: str, sha256: str) -> bool:
         """Whether a release is known not to hold this file. A listing that agrees is kept."""
@@ -85,50 +132,74 @@ class Project:
         return False
 
     def _ask_for_digests(self, tag: str) -> dict[str, str] | None:
+        files = self._ask_the_api(f"releases/tags/{tag}", "name", within="assets")
+        if files is None:
+            return None
+        return {it["name"]: (it.get("digest") or "").removeprefix("sha256:") for it in files}
+
+    def _ask_the_api(self, page: str, key: str, within: str = "") -> list[dict[str, Any]] | None:
+        """The items of a page, each of which has `key`. None if the API is not to be had."""
         if self._is_limited:
             return None
         is_github = self.address() == UPSTREAM
         token = is_github and (os.environ.get("GITHUB_TOKEN") or os.environ.get("GH_TOKEN"))
-        answer = self._downloader.ask(
-            f"{API if is_github else self.address()}/releases/tags/{tag}",
-            {"Authorization": f"Bearer {token.strip()}"} if token else None,
-        )
-        if answer.status_code == 401 and token:
-            raise HostError("GitHub refuses the token in GITHUB_TOKEN or GH_TOKEN")
-        if answer.status_code in (403, 429) or answer.headers.get("x-ratelimit-remaining") == "0":
+        try:
+            answer = self._downloader.ask(
+                f"{API if is_github else self.address()}/{page}",
+                {"Authorization": f"Bearer {token.strip()}"} if token else None,
+            )
+        except Limited:
+            answer = None
+        if answer is None or answer.status_code == 403:
             logger.warning(
                 "GitHub's API limit is reached, so archives are checked only against their own"
                 " checksums for now; GITHUB_TOKEN raises the limit"
             )
             self._is_limited = True
-        if answer.status_code == 404 and is_github:
-            return {}
+            return None
+        if answer.status_code == 401 and token:
+            raise HostError("GitHub refuses the token in GITHUB_TOKEN or GH_TOKEN")
+        if answer.status_code == 422 or (answer.status_code == 404 and (is_github or not within)):
+            return []
         if not answer.is_success:
             return None
         try:
-            files = answer.json()["assets"]
-            return {f["name"]: (f.get("digest") or "").removeprefix("sha256:") for f in files}
+            items = answer.json()[within] if within else answer.json()
+            return [item for item in items if item[key]]
         except (ValueError, LookupError, TypeError) as error:
-            raise HostError(
-                f"the listing of release {tag} is not what GitHub's API gives"
-            ) from error
+            raise HostError(f"the answer to {page} is not what GitHub's API gives") from error
+
+    def file_of(self, project: str, tag: str, path: str) -> bytes | None:
+        """A file of another project, such as `ollama/ollama`."""
+        server = GITHUB if self.address() == UPSTREAM else self.address()
+        return self._downloader.read(f"{server}/{project}/raw/{tag}/{path}")
 
     def write_headers(self, tag: str, folder: Path) -> None:
-        """`llama.h` and what it includes, which no archive holds."""
-        root = f"{self.address()}/raw/{tag}/"
-        for own_folder, others_folder in _HEADER_FOLDERS.items():
-            if text := self._downloader.read(f"{root}{own_folder}llama.h"):
-                folder.mkdir()
-                self._write_with_includes(folder / "llama.h", text, root + others_folder)
-                return
-        raise HostError(f"{without_secrets(root)} has no include/llama.h and no llama.h")
+        """Write `llama.h` and what it includes, which no archive of binaries holds.
 
-    def _write_with_includes(self, path: Path, text: bytes, others: str) -> None:
-        path.write_bytes(text)
-        for name in _OWN_INCLUDE.findall(text.decode(errors="replace")):
-            if path.with_name(name).exists() or upstream.BACKEND_HEADER.fullmatch(name):
-                continue
-            included = self._downloader.read(others + name)
-            if included is None:
-                raise HostError(f"{without_secrets(others)}{name} is missing")
-            self._write_with_includes(path.with_name(name), included, others)
+        The start of the sources' archive has them all for one request, where single files take
+        seven. Those are the way out for a mirror without it, and have a limit of their own.
+        """
+        root, sources = f"{self.address()}/raw/{tag}/", f"{self.address()}/archive/{tag}.tar.gz"
+        try:
+            files = self._downloader.skim(sources, _HEADER, _LAST_HEADER)
+        except (Missing, Limited):
+            files = {}
+
+        def read(path: str) -> bytes | None:
+            return files.get(path) if files else self._downloader.read(root + path)
+
+        def write(name: str, text: bytes, others: str) -> None:
+            (folder / name).write_bytes(text)
+            for other in _OWN_INCLUDE.findall(text.decode(errors="replace")):
+                if (folder / other).exists() or upstream.BACKEND_HEADER.fullmatch(other):
+                    continue
+                if (included := read(others + other)) is None:
+                    raise HostError(f"{without_secrets(root)}{others}{other} is missing")
+                write(other, included, others)
+
+        for own_folder, others_folder in _HEADER_FOLDERS.items():
+            if text := read(f"{own_folder}llama.h"):
+                folder.mkdir()
+                return write("llama.h", text, others_folder)
+        raise HostError(f"{without_secrets(root)} has no include/llama.h and no llama.h")

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from llama_build.errors import InputError
 from llama_build.host import Host
-from llama_build.sources import UPSTREAM, Source
+from llama_build.sources import Source
+from llama_build.upstream import UPSTREAM
 from llama_build.urls import without_secrets
 
 
@@ -24,24 +25,29 @@ def names_published_builds(repo: object) -> bool:
     )
 
 
-def _open_published(host: Host, name: object, backend: str) -> Source:
+def _open_published(host: Host, name: object, backend: str, cuda_version: int | None) -> Source:
     if name == "releases":
         from llama_build.prebuilt.releases import UpstreamBuilds
 
-        return UpstreamBuilds(host, backend)
+        return UpstreamBuilds(host, backend, cuda_version)
     from llama_build.prebuilt.conda import CondaForge
 
-    return CondaForge(host, backend)
+    return CondaForge(host, backend, cuda_version)
 
 
-def open_source(host: Host, repo: str | Path | None = None, backend: str = "cpu") -> Source:
+def open_source(
+    host: Host,
+    repo: str | Path | None = None,
+    backend: str = "cpu",
+    cuda_version: int | None = None,
+) -> Source:
     """Open `pypi`, `conda-forge`, `releases`, a clone or a git URL.
 
     The default is the llama.cpp clone that we are in, else upstream. A range of published builds
-    holds those that have `backend`.
+    holds those that have `backend`, and for CUDA that major version of it.
     """
     if names_published_builds(repo):
-        return _open_published(host, repo, backend)
+        return _open_published(host, repo, backend, cuda_version)
     if repo == "pypi":
         from llama_build.sources.pypi.versions import Releases
 

@@ -9,6 +9,8 @@ from collections.abc import Collection
 
 from llama_build.tree import Tree
 
+UPSTREAM = "https://github.com/ggml-org/llama.cpp"
+
 TOKENIZER_UNITS = re.compile(r"src/(llama-vocab|unicode)[\w-]*\.")
 """The tokenizer's own files, from when it has had any that compile apart from the rest."""
 TOKENIZER = re.compile(r"(src/)?(llama-vocab|unicode)[\w-]*\.|(src/)?llama\.cpp$")
@@ -91,25 +93,27 @@ WEB_UI_DOWNLOADS = ("LLAMA_USE_PREBUILT_UI", "LLAMA_USE_PREBUILT_WEBUI", "LLAMA_
 ARCHIVES: dict[str, dict[str, tuple[str, ...]]] = {
     "linux": {
         "cpu": ("ubuntu-{}",),
-        "cuda": ("ubuntu-cuda-12.*-{}", "ubuntu-cuda-*-{}"),
+        "cuda": ("ubuntu-cuda-{cuda}.*-{}",),
         "vulkan": ("ubuntu-vulkan-{}",),
         "hip": ("ubuntu-rocm-*-{}",),
         "sycl": ("ubuntu-sycl-fp32-{}",),
     },
-    "macos": {"cpu": ("macos-{}",), "metal": ("macos-{}",)},
+    "macos": {"cpu": ("macos-{}",), "metal": ("macos-arm64",)},
     "windows": {
         "cpu": ("win-cpu-{}", "win-avx2-{}", "win-llvm-{}"),
-        "cuda": ("win-cuda-12.*-{}", "win-cu*-cu12.*-{}", "win-cu*-{}"),
+        "cuda": ("win-cuda-{cuda}.*-{}", "win-cu*-cu{cuda}.*-{}"),
         "vulkan": ("win-vulkan-{}",),
         "hip": ("win-hip-radeon-{}", "win-rocm-*-{}"),
         "sycl": ("win-sycl-{}",),
     },
 }
-"""The VARIANT of `llama-bN-bin-VARIANT.zip`, best first, with a gap for the processor.
+"""The VARIANT of `llama-bN-bin-VARIANT.zip`, best first, with gaps for the processor and CUDA.
 
-CUDA 12 comes first: more drivers run it than 13, and it has been published for longest.
+The source is upstream's `.github/workflows/release.yml`, in each era.
 """
 FIRST_CHAT_BUILD = 7348
+BEFORE_ANY_RELEASE = 10_000
+"""No release `vX.Y.Z` has a build this early: the first was in August 2026."""
 
 _TARGETS = {
     "llama": ["llama-app"],

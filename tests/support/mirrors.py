@@ -9,7 +9,9 @@ import json
 import re
 import stat
 import tarfile
+import time
 import zipfile
+from urllib.parse import parse_qs, urlsplit
 
 from support.servers import serve
 
@@ -52,18 +54,37 @@ def contents(prefix):
     return read("lib/*", "bin/*"), read("include/*.h")
 
 
+def _answer(request, status, headers):
+    request.send_response(status)
+    for name, value in {**headers, "Content-Length": "0"}.items():
+        request.send_header(name, value)
+    request.end_headers()
+
+
 class Mirror:
-    """`files` holds what it serves, by path. `spoil` may answer a request in its place."""
+    """It is as strict as GitHub's documents say that GitHub is.
+
+    `files` holds what it serves, by path. `spoil` may answer a request in its place. `left` has the
+    requests that each limit still allows, and `counted` all that went against any. `parents` is the
+    history that the API tells of.
+    """
 
     def __init__(self):
-        self.files, self.tags, self.listings = {}, {}, {}
-        self.has_api, self.spoil, self.seen = True, None, []
+        self.files, self.tags, self.listings, self.parents = {}, {}, {}, {}
+        self.has_api, self.has_sources, self.spoil, self.seen = True, True, None, []
+        self.left, self.counted, self.retry_after = {"api": 60, "files": 60}, [], 3600
+        self.releases = {}
 
     def tag(self, number, commit=None):
         tag = f"b{number}"
         self.tags.setdefault(tag, commit or hashlib.sha1(tag.encode()).hexdigest())
         self.listings.setdefault(tag, [])
         return tag
+
+    def release(self, name, number):
+        """A proper release is an annotated tag on a build's commit, and has no binaries."""
+        self.releases[name] = self.tags[self.tag(number)]
+        self.listings[name] = [{"name": "nightly-tag.txt", "digest": None}]
 
     def upload(self, number, name, data):
         tag = self.tag(number)
@@ -88,24 +109,81 @@ class Mirror:
         )
 
     def __call__(self, request):
+        path = request.path.partition("?")[0]
+        if request.headers["Host"].startswith("localhost"):  # where a redirect has led
+            request.path = path = request.path.removeprefix("/stored")
+            self.seen.append((path, dict(request.headers)))
+            return (self.spoil and self.spoil(request)) or self._send(request, path)
+        is_a_download = path.startswith("/releases/download/")
+        if is_a_download and path in self.files:
+            place = f"http://localhost:{request.server.server_port}/stored{path}"
+            return _answer(request, 302, {"Location": place})
         self.seen.append((request.path, dict(request.headers)))
         if self.spoil and self.spoil(request):
-            return
-        path = request.path.partition("?")[0]
-        tag = path.removeprefix("/releases/tags/")
+            return None
+        if not is_a_download and not path.startswith("/conda-forge/"):
+            is_api = path.startswith(("/releases", "/commits"))
+            if self._refuses(request, "api" if is_api else "files"):
+                return None
+            if is_api:
+                return self._api(request, path)
         if path == "/info/refs":
-            lines = (f"003d{commit} refs/tags/{tag}\n" for tag, commit in self.tags.items())
-            request.reply("".join(lines).encode(), "text/plain")
-        elif self.has_api and tag in self.listings:
-            request.reply(json.dumps({"assets": self.listings[tag]}).encode(), "application/json")
-        elif path not in self.files:
+            return request.reply(self._refs().encode(), "text/plain")
+        return self._send(request, path)
+
+    def _refuses(self, request, limit):
+        self.counted.append(request.path)
+        self.left[limit] -= 1
+        if self.left[limit] >= 0:
+            return False
+        if limit == "api":
+            reset = str(int(time.time()) + self.retry_after)
+            _answer(request, 403, {"X-RateLimit-Remaining": "0", "X-RateLimit-Reset": reset})
+        else:
+            _answer(request, 429, {"Retry-After": str(self.retry_after)})
+        if self.retry_after < 60:  # whoever waits as they are told finds the limit gone
+            self.left[limit] = 60
+        return True
+
+    def _refs(self):
+        refs = [(commit, tag) for tag, commit in self.tags.items()]
+        for name, commit in self.releases.items():
+            refs += [(hashlib.sha1(name.encode()).hexdigest(), name), (commit, name + "^{}")]
+        return "".join(f"003d{commit} refs/tags/{name}\n" for commit, name in refs)
+
+    def _api(self, request, path):
+        tag, query = path.removeprefix("/releases/tags/"), parse_qs(urlsplit(request.path).query)
+        if self.has_api and tag in self.listings:
+            answer = {"assets": self.listings[tag]}
+        elif self.has_api and path == "/commits":
+            line = [commit for commit in self.parents if commit.startswith(query["sha"][0])]
+            if not line:
+                return request.send_error(404)
+            while line[-1] in self.parents:
+                line.append(self.parents[line[-1]])
+            page = min(100, int(query.get("per_page", [30])[0]))
+            answer = [{"sha": commit} for commit in line[:page]]
+        else:
+            return request.send_error(404)
+        return request.reply(json.dumps(answer).encode(), "application/json")
+
+    def _sources(self, tag):
+        """In git's order, in which large files come after the headers."""
+        start = f"/raw/{tag}/"
+        paths = sorted(path for path in self.files if path.startswith(start))
+        files = {f"llama.cpp-{tag}/{path.removeprefix(start)}": self.files[path] for path in paths}
+        return files and archive(".tar.gz", files | {f"llama.cpp-{tag}/models/large": bytes(99999)})
+
+    def _send(self, request, path):
+        data = self.files.get(path)
+        if self.has_sources and (tag := re.fullmatch(r"/archive/(\w+)\.tar\.gz", path)):
+            data = self._sources(tag[1]) or None
+        if data is None:
             request.send_error(404)
         elif wanted := re.fullmatch(r"bytes=(\d+)-", request.headers.get("Range", "")):
-            request.reply(
-                self.files[path][int(wanted[1]) :], "application/octet-stream", status=206
-            )
+            request.reply(data[int(wanted[1]) :], "application/octet-stream", status=206)
         else:
-            request.reply(self.files[path], "application/octet-stream")
+            request.reply(data, "application/octet-stream")
 
     def asked_for(self, start):
         return [path for path, _ in self.seen if path.startswith(start)]
@@ -122,10 +200,14 @@ def mirrored(monkeypatch):
 
 
 def conda_channel(system, builds):
-    """The files, by path, of a conda-forge whose llama.cpp builds all need one other package."""
+    """The files, by path, of a conda-forge whose llama.cpp builds all need one other package.
+
+    A build is a version, or that with its build string.
+    """
     files, records = {}, {}
-    for name, version in [("runtime", 1), *(("llama.cpp", number) for number in builds)]:
-        record = {"name": name, "version": str(version), "build": "cpu_0", "build_number": 0}
+    for name, build in [("runtime", 1), *(("llama.cpp", build) for build in builds)]:
+        version, kind = build if isinstance(build, tuple) else (build, "cpu_0")
+        record = {"name": name, "version": str(version), "build": kind, "build_number": 0}
         record |= {"subdir": system, "depends": [] if name == "runtime" else ["runtime"]}
         members = {
             "info/index.json": json.dumps(record).encode(),
@@ -133,7 +215,7 @@ def conda_channel(system, builds):
             f"bin/{name}": str(version).encode(),
         }
         data = bz2.compress(gzip.decompress(archive(".tar.gz", members)))
-        file_name = f"{name}-{version}-cpu_0.tar.bz2"
+        file_name = f"{name}-{version}-{kind}.tar.bz2"
         files[f"/conda-forge/{system}/{file_name}"] = data
         records[file_name] = record | {"sha256": hashlib.sha256(data).hexdigest()}
     for folder, packages in ((system, records), ("noarch", {})):

@@ -34,6 +34,8 @@ size_t ggml_backend_reg_count() { return 1; }
 const void * ggml_backend_reg_get(size_t) { return mark; }
 const char * ggml_backend_reg_name(const void *) { return "Vulkan"; }
 size_t ggml_backend_reg_dev_count(const void *) { return atoi(getenv("DEVICES")); }
+const void * ggml_backend_reg_dev_get(const void *, size_t) { return mark; }
+const char * ggml_backend_dev_description(const void *) { return "Some GPU"; }
 }
 """
 

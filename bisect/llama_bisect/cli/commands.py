@@ -73,7 +73,8 @@ def _is_a_report(word: str) -> bool:
     request="What to send the server: a request's JSON, curl lines, or a recording. Default:"
     " built-in ones.",
 )
-@takes("--workload --repeat --budget --cuda-arch -D --patch --jobs --timeout", is_rare=True)
+@takes("--workload --repeat --budget --jobs --timeout", is_rare=True)
+@takes("--cuda-arch --cuda-version -D --patch", is_rare=True)
 @cli.command(example=_DIAGNOSIS + "    llama-bisect diagnose report.md")
 @click.argument("subject", metavar="LINE|REPORT")
 def diagnose(subject: str, good: str | None, bad: str | None, **options: Any) -> int:
@@ -83,13 +84,11 @@ def diagnose(subject: str, good: str | None, bad: str | None, **options: Any) ->
     commit, 1 when it cannot, 2 on wrong use, 3 when this machine failed.
     """
     names = "request", "allow", "workloads", "as_written", "explain", "budget", "prebuilt", "repeat"
-    how, line, context = _pop(options, *names), options.pop("own_line"), click.get_current_context()
+    how, line = _pop(options, *names), options.pop("own_line")
     if _is_a_report(subject):
         how |= {"report": subject, "ask": _ask if sys.stdin.isatty() else None}
     elif line or how["allow"]:
         raise click.UsageError("--line and --allow go with a report, and its file is not there")
-    if context.get_parameter_source("backend") != click.core.ParameterSource.DEFAULT:
-        how["backend"] = options["backend"]
     line = line if "report" in how else subject
     result = _invoke(options, lambda lab, _: api.diagnose(lab, good, bad, line, **how))
     return int(result.status != "found")

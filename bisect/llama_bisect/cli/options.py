@@ -88,8 +88,9 @@ SECTIONS = {
         "--converter-python PYTHON": "Convert, and run references, with this interpreter.",
     },
     "Building and running": {
-        "--backend": "Default: cpu.",
+        "--backend": "Default: cpu, and metal on Apple silicon.",
         "--cuda-arch ARCH": "Such as 86. Default: the local GPU's.",
+        "--cuda-version N": "Of published builds: 12 or 13. Default: by the local GPU.",
         "-D KEY=VALUE...": "Pass a setting to CMake.",
         "--full": "Use Release builds alone, with no lean ones to guide.",
         "--lean": "Stop at what lean builds show, without proof.",
@@ -112,7 +113,7 @@ SECTIONS = {
 }
 
 # The options that several commands share.
-BUILDING = "--repo --backend --cuda-arch -D --patch --jobs --quiet --json"
+BUILDING = "--repo --backend --cuda-arch --cuda-version -D --patch --jobs --quiet --json"
 PROBING = f"""{BUILDING} --full --lean --timeout --scheduler --report
     --model --override --chat-template --reference
     --convert --pre-tokenizer --architecture --keep --trust-remote-code --converter-python
@@ -175,7 +176,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "--exec": {"also": "line"},
     "--line": {"also": "own_line"},
     "--max-runs": {"default": 10_000, "show_default": True},
-    "--backend": {"type": click.Choice(_BACKENDS), "default": "cpu"},
+    "--backend": {"type": click.Choice(_BACKENDS), "callback": lambda _, __, value: value or ""},
     "-D": {"also": "defines"},
     "--target": {"also": "targets"},
     "--jobs": {"also": "-j"},

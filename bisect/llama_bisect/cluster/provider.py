@@ -45,6 +45,7 @@ class Remote(Provider):
         ours = self._settings
         theirs = Settings(backend=ours.backend, cuda_arch=ours.cuda_arch, defines=ours.defines)
         if not self.has_sources:  # they download for themselves
+            theirs.cuda_version = ours.cuda_version
             name = ours.repo.name if isinstance(ours.repo, Source) else ours.repo
             theirs = replace(theirs, repo=name)
         session = Session(uuid.uuid4().hex, version(), theirs)

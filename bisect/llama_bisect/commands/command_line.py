@@ -12,15 +12,16 @@ from llama_bisect.inputs.shell_line import joined, steps_of
 from llama_bisect.resources import Resources
 from llama_bisect.results import Bisection
 from llama_build import InputError
-from llama_build.sources import UPSTREAM
+from llama_build.backends import default_backend
 from llama_build.system.shells import users_shell
+from llama_build.upstream import UPSTREAM
 from llama_build.urls import without_secrets
 
 _AS_GIVEN = ["convert", "pre_tokenizer", "architecture", "chat_template", "reference", "cuda_arch"]
-_AS_GIVEN += ["serve", "timeout", "full", "lean", "trust_remote_code"]
+_AS_GIVEN += ["cuda_version", "serve", "timeout", "full", "lean", "trust_remote_code"]
 # Only what these name is published. Another flag's file may hold a key.
 _OF_A_TEXT = re.compile(
-    r"-(f|sysf|jf)|--(chat|file|cases|patch|chat-template|request"
+    r"-(f|sysf|jf)|--(chat|file|cases|patch|chat-template"
     r"|(grammar|chat-template|json-schema|system-prompt)-file)"
 )
 _MOST_INLINE = 30_000  # bytes of all files; a GitHub issue holds 65,536 characters
@@ -33,7 +34,7 @@ def _words(
     values = {
         "repo": repo,
         "model": settings.model and without_secrets(str(settings.model)),
-        "backend": None if settings.backend == "cpu" else settings.backend,
+        "backend": None if settings.backend == "cpu" == default_backend() else settings.backend,
         **{name: getattr(settings, name) for name in _AS_GIVEN},
     }
     for name, value in values.items():

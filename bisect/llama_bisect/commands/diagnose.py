@@ -29,6 +29,7 @@ from llama_bisect.quoting import short
 from llama_bisect.resources import Resources
 from llama_bisect.results import Bisection, Change, Column, Status
 from llama_build import InputError
+from llama_build.products import release_named
 from llama_build.repos import enclosing_clone
 from llama_build.sources.spellings import stated_version
 
@@ -36,22 +37,26 @@ logger = logging.getLogger(__name__)
 
 
 class _StagedWork(Work):
-    def __init__(self, resources: Resources, variables: Mapping[str, str]) -> None:
+    def __init__(self, resources: Resources) -> None:
         super().__init__(resources)
         self.watches: Mapping[str, Watch] = {}
-        self._variables = variables
+        self.variables: Mapping[str, str] = {}
 
     def _oracles(self, resources: Resources, ends: Sequence[Job] = ()) -> dict[str, Oracle]:
         return {name: watch.open(resources, ends) for name, watch in self.watches.items()}
 
     def observer(self, ends: Sequence[Job] = (), resources: Resources | None = None) -> Observer:
-        return replace(super().observer(ends, resources), variables=self._variables)
+        return replace(super().observer(ends, resources), variables=self.variables)
+
+
+def _names_a_tag(end: str) -> bool:
+    stated = stated_version(end)
+    return bool(stated.tag if stated else re.fullmatch(r"b?\d{3,6}|v\d+\.\d+\.\d+", end))
 
 
 def _default_repo(lab: Lab, ends: Sequence[str], prebuilt: bool) -> str | None:
     """Upstream's binaries, unless something needs sources."""
-    builds = [it.build if (it := stated_version(end)) else end for end in ends]
-    are_builds = all(re.fullmatch(r"b?\d{3,6}", build) for build in builds)
+    are_builds = all(release_named(end) or _names_a_tag(end) for end in ends)
     needs_sources = lab.patches or lab.defines or lab.cuda_arch or prebuilt
     return "releases" if are_builds and not needs_sources and not enclosing_clone() else None
 
@@ -153,7 +158,6 @@ def diagnose(
     report: StrPath | None = None,
     allow: Collection[str] = (),
     ask: Ask | None = None,
-    backend: str | None = None,
     workloads: Sequence[str] = (),
     as_written: bool = False,
     explain: bool = False,
@@ -169,15 +173,17 @@ def diagnose(
     The rest is as for `run`.
     """
     told, model = read_report(report) if report else BugReport(), os.fspath(lab.model or "")
-    backend = backend or ("" if lab.backend == "cpu" else lab.backend)
-    own = BugReport(good or "", bad or "", backend, model, line or "", os.fspath(request or ""))
+    own = BugReport(
+        good or "", bad or "", lab.chosen_backend, model, line or "", os.fspath(request or "")
+    )
     meant = complete(told, own, is_a_report=bool(report))
     requests = read_requests(request) if request else ()
     names = require_workloads([name for each in workloads for name in each.split(",")])
-    with lab.changed(backend=meant.backend or "cpu"):
-        good, bad, backend = split_range(lab, meant.good, meant.bad)
-    with lab.changed(backend=backend, repo=lab.repo or _default_repo(lab, (good, bad), prebuilt)):
-        ends = lab.resources.source.resolve(good), lab.resources.source.resolve(bad)
+    with lab.changed(backend=meant.backend):
+        good, bad, named = split_range(lab, meant.good, meant.bad, runs_a_model=True)
+    with lab.changed(repo=lab.repo or _default_repo(lab, (good, bad), prebuilt), **named):
+        work = _StagedWork(lab.resources)
+        ends = work.resolve_ends(good, bad)
         if ends[0] == ends[1]:
             raise InputError(f"--good and --bad are the same revision, {short(ends[0])}")
         if report:
@@ -186,7 +192,7 @@ def diagnose(
             task = own_task(meant.line, requests, model)
         settings = replace(lab.resources.settings, workloads=names, model=task.model or None)
         resources = lab.resources.sharing_builds(settings)
-        work = _StagedWork(resources, task.variables)
+        work.resources, work.variables = resources, task.variables
         question = Question(
             ends, (), resources.expected, repeat, budget=budget if explain else None
         )
@@ -205,5 +211,5 @@ def diagnose(
         inputs = [task.text, *["--request", file] * bool(task.requests)]
         written = {file: as_a_recording(task.requests)} if task.requests else {}
         add_command(result, resources, words, inputs, written)
-        result.model, result.backend = resources.model_name or task.line.model, backend
+        result.model, result.backend = resources.model_name or task.line.model, lab.backend
         return work.finish(result, (column.probe for column in result.endpoints))

@@ -54,15 +54,15 @@ def run(
             raise InputError(f"{name} takes a whole number from 1 up, not {number!r}")
     if lab.command and lab.command.ask and (explain or metric or repeat):
         raise InputError("--ask takes no --explain, --metric or --repeat: --record your requests")
-    named_good, bad, backend = split_range(lab, bad if good is None else good, bad)
+    named_good, bad, named = split_range(lab, bad if good is None else good, bad)
     watch = lab.watch if good is not None else without_a_baseline(lab.snapshot().watch)
-    with lab.changed(backend=backend, watch=watch):
+    with lab.changed(watch=watch, **named):
         work = Work(lab.resources, None if metric is None else Metric(metric))
         given, resources = work.cases(cases), lab.resources
         has_expectation = bool(lab.reference) or any(case.ids is not None for case in given)
         if metric and (len(given) > 1 or has_expectation):
             raise InputError("--metric takes one input, and no --expect or --reference")
-        ends = resources.source.resolve(named_good), resources.source.resolve(bad)
+        ends = work.resolve_ends(named_good, bad)
         if is_random(lab.model):
             is_a_fix = resources.source.merge_base(*ends) != ends[0]
             jobs = [Job(end) for end in dict.fromkeys(ends[::-1] if is_a_fix else ends)]
@@ -78,16 +78,14 @@ def run(
                 "give --good, or say what is right with --expect, --reference, --exit-code,"
                 " --crashes or --watch output"
             )
-        search = partial(
-            _from_the_bad if good is None else _between, work, question, prebuilt, words
-        )
+        find = partial(_from_the_bad if good is None else _between, work, question, prebuilt, words)
         if lab.command and lab.command.ask:
             from llama_bisect.oracles.command.asking import with_a_person
 
-            search = partial(with_a_person, resources, ends, search)
-        result = search()
+            find = partial(with_a_person, resources, ends, find)
+        result = find()
         result.model, result.converted = resources.model_name, bool(lab.convert)
-        result.backend = backend
+        result.backend = lab.backend
         return work.finish(result, (column.probe for column in result.endpoints))
 
 
@@ -158,7 +156,10 @@ def _binaries(work: Work, ends: tuple[str, str], base: str) -> Iterator[Binaries
         raise InputError("--prebuilt needs a git source: a clone or a URL")
     if settings.patches or settings.convert:
         raise InputError("--prebuilt cannot have --patch or --convert: binaries have no sources")
-    published, tip = UpstreamBuilds(host, settings.backend), ends[base == ends[0]]
+    published, tip = (
+        UpstreamBuilds(host, settings.backend, settings.cuda_version),
+        ends[base == ends[0]],
+    )
     line = main_line(source.history(base, tip).parents, base, tip) if base in ends else []
     builds = published.builds_by_commit()
     commits = {builds[commit]: commit for commit in line if commit in builds}
@@ -180,10 +181,10 @@ def timeline(
 
     `exhaustive` tests every revision of the main line. Without cases, the audit's corpus is used.
     """
-    first, last, backend = split_range(lab, first, last)
-    with lab.changed(backend=backend):
+    first, last, named = split_range(lab, first, last)
+    with lab.changed(**named):
         work, source = Work(lab.resources), lab.resources.source
-        first, last = source.resolve(first), source.resolve(last)
+        first, last = work.resolve_ends(first, last)
         old = source.merge_base(first, last)
         if old not in (first, last) or first == last:
             raise InputError("a timeline needs two revisions of which one descends from the other")

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from llama_bindings import LibraryError
 from llama_bindings.linking import find_library
@@ -16,7 +17,9 @@ from llama_bisect.inputs.settings import Value
 from llama_bisect.lab import Lab
 from llama_bisect.observations import Job
 from llama_bisect.oracles.base import watched
-from llama_build import Build, InputError, Patch, backends
+from llama_build import Build, InputError, Patch, backends, naming
+from llama_build.repos import names_published_builds
+from llama_build.sources.spellings import stated_version
 
 logger = logging.getLogger(__name__)
 
@@ -26,8 +29,21 @@ def split_backend(name: str) -> tuple[str, str | None]:
     return (rest, suffix) if rest and suffix in backends.NAMES else (name, None)
 
 
-def split_range(lab: Lab, one: str, other: str) -> tuple[str, str, str]:
-    """The two ends of a search, and its backend."""
+def _said_by_the_name(lab: Lab, name: str, runs_a_model: bool) -> tuple[str | None, int | None]:
+    """The backend and CUDA version of a pasted image or archive, unless the user has chosen."""
+    stated, settings = stated_version(name), lab.snapshot()
+    runs_a_model |= bool(settings.command) or any(
+        it.needs_weights for it in watched(settings).values()
+    )
+    if not stated or not runs_a_model:
+        return None, None
+    return None if lab.chosen_backend else stated.backend or None, stated.cuda_version
+
+
+def split_range(
+    lab: Lab, one: str, other: str, runs_a_model: bool = False
+) -> tuple[str, str, dict[str, Any]]:
+    """The two ends of a search, and the settings that their names make."""
     (one, first), (other, second) = split_backend(one), split_backend(other)
     if folder := next(filter(_is_a_folder, (one, other)), None):
         raise InputError(f"{folder} is a folder, which has no history to search: use compare")
@@ -36,14 +52,26 @@ def split_range(lab: Lab, one: str, other: str) -> tuple[str, str, str]:
             "the ends of a search are plain revisions: --patch and --param apply to all of them,"
             " and compare takes REV+FILE.diff or flags for a single one"
         )
-    if (first or lab.backend) != (second or lab.backend):
+    said = [_said_by_the_name(lab, name, runs_a_model) for name in (one, other)]
+    usual = said[0][0] or said[1][0] or lab.snapshot().backend
+    first, second = first or said[0][0] or usual, second or said[1][0] or usual
+    versions = {version for _, version in said if version}
+    if len(versions) > 1 and not lab.cuda_version:
+        raise InputError(
+            "the two ends have different versions of CUDA, which may be the cause: choose one"
+            " for all builds with --cuda-version"
+        )
+    if first != second:
         raise InputError(
             "a search needs one backend at both ends; to hold one against another, use compare"
         )
-    return one, other, first or lab.backend
+    version = lab.cuda_version or max(versions, default=None)
+    return one, other, {"backend": first, "cuda_version": version}
 
 
 def _split_flags(name: str) -> tuple[str, str]:
+    if stated_version(name) and "\n" in name.strip():  # a pasted log may hold flags
+        return name, ""
     flag = re.search(r"\s+(?=--?[a-z][\w-]*(?:[\s=]|$))", name)
     return (name[: flag.start()], name[flag.end() :]) if flag else (name, "")
 
@@ -75,7 +103,7 @@ def _open_folder(lab: Lab, name: str, patch: str | None, backend: str | None) ->
 
     if patch or lab.patches or lab.convert or lab.scheduler:
         raise InputError(f"{name} is built already, so it takes no patch, --convert or --scheduler")
-    chosen = backend or (None if lab.backend == "cpu" else lab.backend)
+    chosen = backend or lab.chosen_backend or None
     programs = lab.command.programs if lab.command else ()
     build = open_folder(lab.resources.host, name, chosen, programs)
     if not chosen and build.backend != "cpu":
@@ -100,9 +128,12 @@ class Subject:
         if _is_a_folder(revision):
             own = _open_folder(lab, revision, path, backend)
             return cls(name, own, None, own.backend, params)
-        resolved = lab.resources.source.resolve(revision)
+        said, cuda_version = _said_by_the_name(lab, revision, runs_a_model=False)
+        if cuda_version and names_published_builds(lab.repo) and not lab.cuda_version:
+            raise InputError(f"add --cuda-version {cuda_version}, which holds for all columns")
+        resolved = naming.resolve(lab.resources.host, lab.resources.source, revision)
         patch = Patch.read(path) if path else None
-        return cls(name, resolved, patch, backend or lab.backend, params)
+        return cls(name, resolved, patch, backend or said or lab.snapshot().backend, params)
 
     def commit(self, lab: Lab) -> str:
         """For a report. A folder does not say."""

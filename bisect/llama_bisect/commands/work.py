@@ -18,8 +18,8 @@ from llama_bisect.inputs.settings import keys_in_library, refuse_ignored
 from llama_bisect.observations import Job, Probe
 from llama_bisect.oracles.base import Oracle, watched
 from llama_bisect.resources import Cases, Resources
-from llama_bisect.results import Bisection, Result
-from llama_build import Build, InputError, Untestable
+from llama_bisect.results import Bisection, Result, Status
+from llama_build import Build, InputError, Untestable, naming
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +35,12 @@ class Work:
         self.resources, self._metric = resources, metric
         self._start, self._counts = time.monotonic(), resources.host.counts.copy()
         self._notes: list[str] = []
+        self._ends: naming.Ends | None = None
+
+    def resolve_ends(self, one: str, other: str) -> tuple[str, str]:
+        """The result will say what the names became."""
+        self._ends = naming.resolve_ends(self.resources.host, self.resources.source, one, other)
+        return self._ends.revisions
 
     def _oracles(self, resources: Resources, ends: Sequence[Job] = ()) -> dict[str, Oracle]:
         kinds = watched(resources.settings).items()
@@ -146,4 +152,11 @@ class Work:
         result.stats["seconds"] = round(time.monotonic() - self._start, 2)
         if isinstance(result, Bisection):
             result.stats["seconds_to_likely"] = round(result.shown_at - self._start, 2)
+            self._tell_of_the_ends(result)
         return result
+
+    def _tell_of_the_ends(self, result: Bisection) -> None:
+        if ends := self._ends:
+            result.notes += ends.notes
+            if ends.if_alike and result.status in (Status.NO_CHANGE, Status.ROUNDING):
+                result.message += f" If this is the input that got worse, {ends.if_alike}"

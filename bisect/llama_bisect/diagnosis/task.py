@@ -12,6 +12,7 @@ from llama_bisect.inputs.program_line import ProgramLine
 from llama_bisect.inputs.requests import Request, parse_requests
 from llama_bisect.inputs.shell_line import steps_of
 from llama_build import InputError
+from llama_build.backends import default_backend
 
 logger = logging.getLogger(__name__)
 
@@ -49,9 +50,8 @@ def _tell(meant: BugReport) -> None:
     logger.warning("From the report and your options:")
     for name in ("good", "bad", "backend", "model", "line", "requests"):
         value = " ".join(getattr(meant, name).split())[:_LONGEST_SHOWN]
-        logger.warning(
-            "  %-10s%s", name, value or "(nothing)" + ", so the CPU" * (name == "backend")
-        )
+        nothing = "(nothing)" + f", so {default_backend()}" * (name == "backend")
+        logger.warning("  %-10s%s", name, value or nothing)
 
 
 def complete(told: BugReport, own: BugReport, is_a_report: bool) -> BugReport:

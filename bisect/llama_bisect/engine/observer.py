@@ -114,6 +114,7 @@ class Observer:
             for_a_command=any(needs.for_a_command for needs in every),
             programs=sorted({name for needs in every for name in needs.programs}),
             inference=any(needs.inference for needs in every),
+            headers=any(needs.headers for needs in every),
             is_timed=self.is_timed,
             reached=frozenset(self._reached if self.is_lean else ()).union(
                 *(it.reached for it in every)

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
+from packaging.version import Version
+
 from llama_bisect.inputs.files import StrPath, read_text, split_at_objects
 from llama_bisect.inputs.pasted_line import with_own_programs
 from llama_bisect.inputs.program_line import MODEL_FLAGS
@@ -34,6 +36,12 @@ _VERSION = re.compile(
     r"|(?i:\b(?:version|build|release|tag)s?)[ :#`*]*(?P<number>\d{4,5})\b"
     r"|(?<![\w#/.=-])(?P<bare>\d{4,5})(?=[`*]* (?:is|was|works?|worked|fails?|crash\w*)\b)"
     r"|(?:(?<![\w./=-])|(?<=/commit/))(?P<commit>(?=[\da-f]*[a-f])(?=[\da-f]*\d)[\da-f]{7,40})\b"
+)
+# Other programs have such versions too, so one counts only in a clause that names none of those.
+_RELEASE = re.compile(r"(?<![^\W_])v[0-4]\.\d+\.\d+\b(?!-dev|\.\d)")
+_OTHER_PROGRAM = re.compile(
+    r"(?i)ollama|local-?ai|python|node|studio|kobold|ui\b|swap|driver|mesa|sdk|vllm|transformers"
+    r"|(?<!-)(cuda|rocm|vulkan)|gguf|ggml\b(?!-org)"
 )
 _BETWEEN = re.compile(r"\b[Bb]etween [`*]*(b\d{3,5})[`*]* and [`*]*(b\d{3,5})")
 _CLAUSE = re.compile(r"[;,\n]|(?<!\.[kK])\.(?:\s|$)|\b(?:but|while|whereas|and)\b|->|→")
@@ -88,7 +96,7 @@ def _with_plain_versions(line: str) -> str:
     """What a program has printed becomes its build, or else its commit."""
     if (found := _STATEMENT.search(line)) and (stated := stated_version(found[0])):
         rest = re.sub(r"^[^)]*\)|^b\d+-\w+", "", found[0])
-        return f"{line[: found.start()]}{stated.build or stated.commit}{rest}{line[found.end() :]}"
+        return f"{line[: found.start()]}{stated.tag or stated.commit}{rest}{line[found.end() :]}"
     return line
 
 
@@ -106,7 +114,8 @@ def _mentions(text: str) -> Iterator[tuple[str, str]]:
         verdict = next((word for word, pattern in verdicts if pattern.search(clause)), "")
         found = list(_VERSION.finditer(clause))
         builds = [f"b{int(it[it.lastgroup or 0])}" for it in found if not it["commit"]]
-        for version in builds or [it["commit"] for it in found]:
+        releases = [] if _OTHER_PROGRAM.search(clause) else _RELEASE.findall(clause)
+        for version in builds or releases or [it["commit"] for it in found]:
             yield version, verdict
 
 
@@ -115,7 +124,9 @@ def _is_a_build(version: str) -> bool:
 
 
 def _newest(versions: list[str]) -> str:
-    return max(filter(_is_a_build, versions), key=upstream.number_of, default="".join(versions[:1]))
+    if builds := list(filter(_is_a_build, versions)):
+        return max(builds, key=upstream.number_of)
+    return max(filter(_RELEASE.fullmatch, versions), key=Version, default="".join(versions[:1]))
 
 
 def _ends(sections: dict[str, str]) -> tuple[str, str]:

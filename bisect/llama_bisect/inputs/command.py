@@ -8,12 +8,14 @@ from functools import cached_property
 
 from llama_bisect.inputs.files import StrPath
 from llama_bisect.inputs.pasted_line import (
+    only_sets_variables,
     programs_in_script,
     scripts_in,
     split_off_a_server,
     with_own_programs,
 )
 from llama_bisect.inputs.requests import Request, read_requests
+from llama_bisect.inputs.shell_line import call_of, steps_of
 from llama_build import InputError, upstream
 
 
@@ -78,6 +80,16 @@ class Command:
         for script in scripts_in(self.lines).items():
             names.update(map(upstream.file_stem, programs_in_script(*script)))
         return sorted(names)
+
+    @cached_property
+    def may_compile(self) -> bool:
+        """Whether a step may need the build's headers, as one that runs `make` or a script may."""
+        steps = steps_of(with_own_programs(self.lines))
+        is_filter = [False, *(step.is_piped for step in steps)]
+        return "LLAMA_BISECT_PREFIX" in self.lines or not all(
+            filters or call_of(step) or step.name == "curl" or only_sets_variables(step)
+            for step, filters in zip(steps, is_filter, strict=False)
+        )
 
     @property
     def lines(self) -> str:

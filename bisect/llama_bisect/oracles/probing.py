@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from llama_bisect.aspects import OWN_LOG, Key
 from llama_bisect.inputs.metric import Metric
 from llama_bisect.inputs.model import ModelFile
 from llama_bisect.observations import Observation, Outcome
@@ -28,6 +29,7 @@ from llama_build.system.signals import OUR_FAULT, TIMED_OUT, ending
 
 _SHELLS_OWN = ("_", "OLDPWD", "PWD", "SHLVL")
 _LAST_LINES = 8
+_LOG_KEPT = 3000  # characters at each end
 _THIS_PROCESS = uuid.uuid4().hex
 
 Record = tuple[Any, ...]
@@ -116,7 +118,15 @@ def failure(record: Record) -> Observation:
     require_nothing_left_out(output)
     if status == TIMED_OUT:
         return Observation(Outcome.TIMEOUT)
-    return Observation(Outcome.CRASH, signal=ending(status), detail=last_words(output))
+    return Observation(Outcome.CRASH, own_log(output), ending(status), last_words(output))
+
+
+def own_log(log: str) -> dict[Key[Any], Any]:
+    """The start of a log names the build, the devices and the model, and its end the trouble."""
+    if len(log) > 2 * _LOG_KEPT:
+        start, end = log[:_LOG_KEPT].rpartition("\n")[0], log[-_LOG_KEPT:].partition("\n")[2]
+        log = f"{start}\n[…]\n{end}"
+    return {OWN_LOG: log.strip()}
 
 
 def last_words(log: str) -> str:

@@ -71,6 +71,11 @@ class Provider(ABC):
         """Raise `HostError` if the build would fall back to the CPU."""
         self._devices.require(build)
 
+    @property
+    def devices(self) -> list[str]:
+        """The models of the GPUs that its builds found on this machine."""
+        return self._devices.names
+
     def anticipate(self, revisions: Sequence[str]) -> None:  # noqa: B027
         """Hear which revisions may be asked for after the next one."""
 

@@ -60,7 +60,8 @@ class Downloaded(Provider):
             if revision != job.subject:  # it would slow the download that is waited for
                 unwanted.set()
         try:
-            build = self._source.fetch(job.subject, job.backend or self._backend)
+            name = self._source.resolve(job.subject)  # a cluster's worker may have an older listing
+            build = self._source.fetch(name, job.backend or self._backend, needs.headers)
         finally:
             self._download_ahead(job.subject)
         for name in needs.programs:

@@ -6,6 +6,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from llama_bisect.aspects import OWN_LOG, SERVER_LOG
 from llama_bisect.observations import Departure, Observation
 from llama_bisect.oracles.output.logits import LOGITS
 from llama_bisect.quoting import counted, listed, quoted, short
@@ -33,7 +34,9 @@ from llama_bisect.results import (
     as_confidence,
     figure,
 )
+from llama_build.backends import BACKENDS
 from llama_build.system import files
+from llama_build.system.identity import processor_model
 from llama_build.system.shells import users_shell
 
 _MOST_ASPECTS = 12
@@ -318,12 +321,26 @@ def _versions(result: Bisection) -> Facts:
     return Facts([*facts, *result.versions.items()])
 
 
+def _hardware(result: Bisection) -> str:
+    processor = f"{processor_model()} ({os.cpu_count()} threads)"
+    return " + ".join(filter(None, [processor, result.versions.get("devices")]))
+
+
+def _own_log(result: Bisection, change: Change) -> Block:
+    """That of the side that misbehaves."""
+    ill = [change.before if result.is_fix else change.after, *result.endpoints[-1].probe.results]
+    logs = (seen.get(key) for seen in ill for key in (OWN_LOG, SERVER_LOG))
+    log = next(filter(None, logs), None)
+    return Code(log, "console") if log else Paragraph("None was kept: the evidence is above.")
+
+
 def bug_form(result: Bisection, change: Change) -> Iterator[Block]:
     place = short(change.revision.id) if change.revision else "the change"
+    backend = BACKENDS.get(result.backend)
     yield from (Heading("Name and Version"), _versions(result))
     yield from (Heading("Operating systems"), Paragraph(_SYSTEMS[files.SYSTEM]))
-    yield from (Heading("GGML backends"), Paragraph(result.backend.upper()))
-    yield from (Heading("Hardware"), Paragraph(f"{files.processor()}, {os.cpu_count()} cores"))
+    yield from (Heading("GGML backends"), Paragraph(backend.title if backend else "CPU"))
+    yield from (Heading("Hardware"), Paragraph(_hardware(result)))
     yield from (Heading("Models"), Paragraph(result.model or "As in the command below."))
 
     yield Heading("Problem description & steps to reproduce")
@@ -345,7 +362,8 @@ def bug_form(result: Bisection, change: Change) -> Iterator[Block]:
                 yield from (*views.examples(other), *_more_examples(other))
             yield from _explanation(other, whole=True)
 
-    yield Heading("Relevant log output")
+    yield Paragraph("The search's path:")
     rows = _path(result).rows
     log = [f"{name} ({level or 'no'} build): {seen} ({it})" for _, name, it, level, seen in rows]
     yield Code("\n".join([*log, *(f"note: {note}" for note in result.notes)]))
+    yield from (Heading("Relevant log output"), _own_log(result, change))

@@ -13,11 +13,12 @@ from llama_build.host import Host
 from llama_build.native import system_headers
 from llama_build.native.options import BuildOptions
 from llama_build.system.compiling import CMAKE_FINDS_COMPILERS
-from llama_build.system.files import CUDA_DRIVER
+from llama_build.system.files import CUDA_DRIVER, processor
 
 logger = logging.getLogger(__name__)
 
 _NO_GPU_ARCH = "75"  # every toolkit from 10 to 13 knows it, and newer GPUs run its PTX
+_BLACKWELL = 100
 _HOW = (
     "install NVIDIA's CUDA toolkit, or conda-forge's cuda-nvcc, cuda-cudart-dev, cuda-driver-dev,"
     " libcublas-dev and cuda-cccl, and put its nvcc on PATH or in CUDACXX"
@@ -37,15 +38,35 @@ def require_driver() -> None:
         )
 
 
+def _local_architectures(host: Host) -> list[str]:
+    if not shutil.which("nvidia-smi"):
+        return []
+    log = host.runner.run(["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]).log
+    return sorted(set(map("".join, re.findall(r"^(\d+)\.(\d)\r?$", log, re.MULTILINE))))
+
+
+def version_for_this_gpu(host: Host) -> int:
+    """The major version of CUDA whose published builds suit this machine.
+
+    More drivers and old cards run 12. But upstream's builds with 12.4 have no code for Blackwell
+    and later (`ggml/src/ggml-cuda/CMakeLists.txt`), and for Arm it publishes only 13.
+    """
+    is_new = any(int(number) >= _BLACKWELL for number in _local_architectures(host))
+    return 13 if is_new or processor() == "arm64" else 12
+
+
 class Toolkit:
     def __init__(self, host: Host, options: BuildOptions) -> None:
         self._host = host
-        roots = (os.environ.get(name) for name in ("CUDAToolkit_ROOT", "CUDA_HOME", "CUDA_PATH"))
+        self._defines = options.defines
         named = options.defines.get("CMAKE_CUDA_COMPILER") or os.environ.get("CUDACXX")
+        # The order is that of CMake's FindCUDAToolkit, and then comes what other tools read.
+        chosen = (it.get("CUDAToolkit_ROOT") for it in (options.defines, os.environ))
+        usual = os.environ.get("CUDA_PATH"), os.environ.get("CUDA_HOME"), "/usr/local/cuda"
         places = [
-            *(f"{root}/bin/nvcc" for root in roots if root),
+            *(f"{root}/bin/nvcc" for root in chosen if root),
             "nvcc",
-            "/usr/local/cuda/bin/nvcc",
+            *(f"{root}/bin/nvcc" for root in usual if root),
         ]
         nvcc = next(filter(None, map(shutil.which, [named] if named else places)), None)
         if not nvcc:
@@ -63,12 +84,8 @@ class Toolkit:
         self.key = digest(str(self._nvcc), version, self._arch, headers)
 
     def _local_arch(self) -> str:
-        if shutil.which("nvidia-smi"):
-            query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
-            if found := re.findall(
-                r"^(\d+)\.(\d)$", self._host.runner.run(query).log, re.MULTILINE
-            ):
-                return ";".join(sorted(set(map("".join, found))))
+        if found := _local_architectures(self._host):
+            return ";".join(found)
         logger.warning("No GPU found: building for architecture %s (see --cuda-arch)", _NO_GPU_ARCH)
         return _NO_GPU_ARCH
 
@@ -82,8 +99,11 @@ class Toolkit:
             command: list[str | Path] = [self._nvcc, "check.cu", "-lcublas"]
             if arch := re.match(r"\d+[af]?", self._arch):
                 command.append(f"-arch=sm_{arch[0]}")
-            if compiler := os.environ.get("CUDAHOSTCXX"):
+            defined = self._defines.get("CMAKE_CUDA_HOST_COMPILER")
+            if compiler := os.environ.get("CUDAHOSTCXX") or defined:
                 command += ["-ccbin", compiler]
+            flags = self._defines.get("CMAKE_CUDA_FLAGS") or os.environ.get("CUDAFLAGS", "")
+            command += flags.split()
             done = self._host.runner.run(command, cwd=folder)
         if done.status:
             cause = first_error(done.log)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from llama_build import upstream
-from llama_build.backends import CPU_ONLY
+from llama_build.backends import CPU_ONLY, NO_VULKAN, default_backend
 from llama_build.system import files
 
 
@@ -111,6 +111,13 @@ class Build:
                     return path
         return None
 
+    @property
+    def has_an_unhidden_gpu(self) -> bool:
+        """Whether it is meant for the CPU, but has a backend that variables may not hide."""
+        if self.backend != "cpu" or self.level not in (Level.DOWNLOADED, Level.OWN):
+            return False
+        return default_backend() == "metal" or any(self.library.parent.glob("*ggml-sycl*"))
+
     def environment(self, first_on_path: Sequence[Path] = ()) -> dict[str, str]:
         """Variables under which its programs and libraries win over any of the user's."""
         libraries = [self.library.parent] if self.library_folders is None else self.library_folders
@@ -118,6 +125,8 @@ class Build:
         variables = {**self.variables, **paths}
         if self.level in (Level.DOWNLOADED, Level.OWN) and self.backend == "cpu":
             variables |= CPU_ONLY
+        elif self.level == Level.DOWNLOADED and self.backend != "vulkan":
+            variables |= NO_VULKAN  # which conda-forge's CUDA builds gained on the way
         return {**variables, "GGML_NO_BACKTRACE": "1"}
 
     @property

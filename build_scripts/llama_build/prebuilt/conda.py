@@ -28,8 +28,11 @@ from llama_build.urls import without_secrets
 logger = logging.getLogger(__name__)
 
 _PACKAGE = "llama.cpp"
-# How a package's build string starts. Most CPU builds since March 2026 have Vulkan too.
-_KINDS = {"cpu": "cpu", "cuda": "cuda", "vulkan": "vulkan", "mps": "metal", "rocm": "hip"}
+# How a package's build string starts. The source for all that is known of the packages is
+# `recipe/recipe.yaml` in conda-forge's `llama.cpp-feedstock`.
+_KIND = re.compile(r"cpu|cuda\d\d|vulkan|mps|rocm")
+_BACKENDS = {"mps": "metal", "rocm": "hip"}
+_VERSION = re.compile(r"[1-9]\d*|1!\d+\.\d+\.\d+")  # a build, or one of upstream's releases
 
 
 def _unsolvable(revision: str, cause: str) -> HostError | Untestable:
@@ -47,10 +50,10 @@ def _one_line(message: str) -> str:
 class CondaForge(Published):
     name = publisher = "conda-forge"
 
-    def __init__(self, host: Host, backend: str = "cpu") -> None:
+    def __init__(self, host: Host, backend: str = "cpu", cuda_version: int | None = None) -> None:
         self._channel, self._system = channel_url(), rattler.Subdir.current()
         self._login = urlsplit(self._channel).netloc.rpartition("@")[0]
-        super().__init__(host, backend, f"{self._channel}/{self._system}")
+        super().__init__(host, backend, cuda_version, f"{self._channel}/{self._system}")
 
     def _ask(self, job: str, about: str = "", **arguments: object) -> Any:
         """Have a child do one of the jobs of `conda_child`, for the revision `about`."""
@@ -98,30 +101,37 @@ class CondaForge(Published):
         logger.info("Listing conda-forge's builds")
         listing: Listing = {}
         for package in self._ask_the_channel("search", name=_PACKAGE):
-            kind = next(filter(package["build"].startswith, _KINDS), None)
-            version = package["version"]
-            if kind and re.fullmatch(r"[1-9]\d*", version):
-                specs = listing.setdefault(f"b{version}", {})
-                specs[_KINDS[kind]] = f"{_PACKAGE} =={version} {kind}*"
-                if kind == "cpu" and any("libvulkan" in n for n in package.get("depends", ())):
-                    specs.setdefault("vulkan", specs["cpu"])
+            kind, version = _KIND.match(package["build"]), package["version"]
+            if kind and _VERSION.fullmatch(version):
+                tag = version.replace("1!", "v") if "!" in version else f"b{version}"
+                specs = listing.setdefault(tag, {})
+                spec = specs[_BACKENDS.get(kind[0], kind[0])] = f"{_PACKAGE} =={version} {kind[0]}*"
+                # Every build for Apple silicon has Metal, and since March 2026 most have Vulkan.
+                if str(self._system) == "osx-arm64":
+                    specs["cpu"] = specs["metal"] = spec
+                if kind[0] == "cpu" and any("libvulkan" in n for n in package.get("depends", ())):
+                    specs.setdefault("vulkan", spec)
         if not listing:
             where = without_secrets(self._address)
             raise HostError(f"cannot read the channel {where}, or it has no {_PACKAGE}")
         return listing
 
+    def _spec(self, revision: str, backend: str) -> str:
+        kind = f"cuda{self._cuda_version}" if backend == "cuda" else backend
+        return str(self._listing[revision].get(kind, ""))
+
     def _may_have(self, revision: str, backend: str) -> bool:
-        return backend in self._listing[revision]
+        return bool(self._spec(revision, backend))
 
     def require(self, backend: str) -> None:
         if not self._numbered(backend):
             raise InputError(f"conda-forge has no {backend} builds for {self._system}")
 
     def _key(self, revision: str, backend: str) -> str:
-        return digest(self._address, self._listing[revision][backend])
+        return digest(self._address, self._spec(revision, backend))
 
     def _solve(self, revision: str, backend: str) -> list[Package]:
-        return self._ask_the_channel("solve", revision, spec=self._listing[revision][backend])
+        return self._ask_the_channel("solve", revision, spec=self._spec(revision, backend))
 
     def _lacking(self, packages: list[Package]) -> list[Package]:
         """The packages that are not unpacked yet, largest first."""
@@ -142,7 +152,7 @@ class CondaForge(Published):
     def prefetch(self, revision: str, backend: str, unwanted: Event) -> None:
         self._store(self._solve(revision, backend), unwanted)
 
-    def fetch(self, revision: str, backend: str) -> Build:
+    def fetch(self, revision: str, backend: str, with_headers: bool = True) -> Build:
         if not self._may_have(revision, backend):
             self.require(backend)
             nearest = self._nearest(revision, backend)

@@ -16,15 +16,21 @@ _CHANNEL = "conda-forge"
 
 
 def _rc_files() -> Iterator[Path]:
-    """Yield the places of conda's and mamba's settings, those that override the others first."""
+    """Yield the places of conda's and mamba's settings, those that override the others first.
+
+    The source is "Searching for .condarc" in conda's manual, and libmamba's list.
+    """
     yield from (Path(os.environ[name]) for name in ("MAMBARC", "CONDARC") if os.environ.get(name))
     config = os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config"
     installation = os.environ.get("CONDA_EXE") and Path(os.environ["CONDA_EXE"]).parent.parent
     folders = [os.environ.get("CONDA_PREFIX"), Path.home(), Path.home() / ".conda"]
-    folders += [Path(config, "conda"), os.environ.get("MAMBA_ROOT_PREFIX"), installation]
-    folders += [sys.base_prefix, "/etc/conda", "C:/ProgramData/conda"]
+    folders += [Path.home() / ".mamba", Path(config, "mamba"), Path(config, "conda")]
+    folders += [os.environ.get("MAMBA_ROOT_PREFIX"), installation]
+    folders += [sys.base_prefix, "/var/lib/conda", "/etc/conda", "C:/ProgramData/conda"]
     for folder in filter(None, folders):
-        yield from (Path(folder, name) for name in (".mambarc", ".condarc", "condarc"))
+        yield from (Path(folder, name) for name in (".mambarc", "mambarc"))
+        yield from sorted(Path(folder).glob("condarc.d/*.y*ml"), reverse=True)
+        yield from (Path(folder, name) for name in (".condarc", "condarc"))
 
 
 def _mirror_in(settings: dict[str, Any]) -> str | None:
@@ -37,12 +43,13 @@ def _mirror_in(settings: dict[str, Any]) -> str | None:
     return f"{server.rstrip('/')}/{_CHANNEL}" if server else None
 
 
-def _conda_mirror() -> str | None:
+def _conda_mirror(default: str) -> str | None:
     if alias := os.environ.get("CONDA_CHANNEL_ALIAS") or os.environ.get("MAMBA_CHANNEL_ALIAS"):
         return _mirror_in({"channel_alias": alias})
     for path in filter(Path.is_file, _rc_files()):
         try:
-            if mirror := _mirror_in(yaml.safe_load(path.read_bytes()) or {}):
+            mirror = _mirror_in(yaml.safe_load(path.read_bytes()) or {})
+            if mirror and mirror.rstrip("/") != default:  # Miniforge's own file names the default
                 return os.path.expandvars(mirror)
         except (yaml.YAMLError, AttributeError, TypeError, LookupError) as error:
             cause = " ".join(str(error).split())
@@ -51,9 +58,9 @@ def _conda_mirror() -> str | None:
 
 
 def channel_url() -> str:
-    if mirror := _conda_mirror():
-        return mirror.rstrip("/")
     default = rattler.Channel(_CHANNEL).base_url.rstrip("/")
+    if mirror := _conda_mirror(default):
+        return mirror.rstrip("/")
     try:
         settings = rattler.Config.load_from_default_locations("pixi")
     except rattler.exceptions.ConfigError as error:

@@ -2,6 +2,4 @@
 
 from llama_build.sources.base import History, Revision, Source
 
-__all__ = ["UPSTREAM", "History", "Revision", "Source"]
-
-UPSTREAM = "https://github.com/ggml-org/llama.cpp"
+__all__ = ["History", "Revision", "Source"]

@@ -31,6 +31,18 @@ class History:
     """The paths that each revision changes, where the source knows that without a download."""
 
 
+@dataclass(frozen=True)
+class Gap:
+    """A build of upstream's that a source lacks, and the nearest revisions that it has."""
+
+    build: str
+    older: str | None
+    newer: str | None
+
+    def __str__(self) -> str:
+        return " or ".join(filter(None, [self.older, self.newer]))
+
+
 class Source(ABC):
     name: str
     """What to pass as `--repo` to get this source again."""
@@ -38,6 +50,10 @@ class Source(ABC):
     @abstractmethod
     def resolve(self, revision: str) -> str:
         """The id that a user's words mean, or `InputError`."""
+
+    def locate(self, revision: str) -> str | Gap:
+        """As `resolve`, for an end of a range, in whose place a neighbour can stand."""
+        return self.resolve(revision)
 
     @abstractmethod
     def describe(self, revision: str) -> Revision: ...

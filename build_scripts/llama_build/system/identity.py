@@ -5,6 +5,7 @@ import platform
 import re
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 from llama_build.system.limits import whole_cores
@@ -17,6 +18,23 @@ def _processor() -> list[str]:
         return sorted(set(_OF_THE_PROCESSOR.findall(Path("/proc/cpuinfo").read_text())))
     is_vague = platform.system() == "Darwin"  # it says only "arm"
     return [socket.gethostname() if is_vague else platform.processor()]
+
+
+def processor_model() -> str:
+    """The name under which it is sold, where the system tells that."""
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        if sys.platform == "win32":
+            import winreg
+
+            place = r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
+            with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, place) as key:
+                return str(winreg.QueryValueEx(key, "ProcessorNameString")[0]).strip()
+        elif sys.platform == "darwin":
+            command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
+            return subprocess.check_output(command, text=True, timeout=30).strip()
+        elif found := re.search(r"(?m)^model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
+            return found[1]
+    return platform.machine()
 
 
 def _devices(backend: str) -> str:

@@ -12,8 +12,7 @@ from llama_bisect.observations import Observation, Outcome
 from llama_bisect.oracles.command.parts import Part, Said
 from llama_bisect.oracles.command.replies import first_error, split_replies
 from llama_bisect.oracles.probing import last_words, measured
-from llama_build import Build, HostError, Level
-from llama_build.backends import BACKENDS, used_a_device
+from llama_build import HostError
 from llama_build.errors import DISK_TROUBLE, OUT_OF_MEMORY, blame_limits, blame_loader, blame_signal
 from llama_build.process import Finished
 from llama_build.system import signals
@@ -36,7 +35,6 @@ _USAGE = re.compile(r"\A\s*(example )?usage:\s+\S*llama-")
 _DIED = re.compile(r"^(?:.*: +\d+ +)?(Aborted|Segmentation fault)(?: +\(core| {2}|$)", re.MULTILINE)
 _SIGNALS = {"Aborted": "SIGABRT", "Segmentation fault": "SIGSEGV"}
 _PORT_TAKEN = re.compile(r"couldn't bind|Address already in use")
-_NO_LAYERS = re.compile(r"(-ngl|gpu-layers)[ =]+0\b")  # a device then still takes large batches
 _ENOUGH_MEMORY = 4 << 30  # under a lower limit, no failure is believed
 
 
@@ -72,7 +70,6 @@ def server_failure(server: "Server", as_written: bool = False) -> Observation:
 
 def ending_of(
     command: Command,
-    build: Build,
     done: Finished,
     metric: Metric | None,
     server_log: str = "",
@@ -80,7 +77,6 @@ def ending_of(
 ) -> Observation:
     if done.timed_out:
         return Observation(Outcome.TIMEOUT)
-    _require_backend(command, build, server_log + done.log)
     seen = _status(command, done)
     if command.serve and seen.ok and not seen.failure:  # curl exits with 0 all the same
         seen = _with_the_servers_errors(command, seen, exchanges)
@@ -88,18 +84,6 @@ def ending_of(
         return seen
     numbers = measured(metric, done.seconds, done.peak_bytes, server_log + done.log)
     return replace(numbers, values={**numbers.values, EXIT_STATUS: 0})
-
-
-def _require_backend(command: Command, build: Build, log: str) -> None:
-    on_device = used_a_device(log)
-    if build.backend == "cpu":
-        if on_device and build.level == Level.DOWNLOADED:
-            raise HostError("the command used a GPU: name its --backend, or add -ngl 0")
-    elif on_device is False and not _NO_LAYERS.search(command.lines):
-        raise HostError(
-            f"the command ran on the CPU, not on {BACKENDS[build.backend].title}: add -ngl 99,"
-            " or check the driver"
-        )
 
 
 def _blame_machine(status: int, errors: str) -> None:

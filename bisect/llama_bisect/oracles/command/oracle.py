@@ -20,6 +20,7 @@ from llama_bisect.oracles.command import eras
 from llama_bisect.oracles.command.reading import with_its_output
 from llama_bisect.oracles.command.ties import Generation, Generations
 from llama_bisect.oracles.command.trial import Ran, Trial
+from llama_bisect.oracles.probing import own_log
 from llama_bisect.quoting import counted
 from llama_bisect.resources import Resources
 from llama_bisect.search.paired import RUNS_FOR_A_RARE_FAULT
@@ -98,7 +99,8 @@ class CommandOracle(Oracle):
         return [NO_INPUT]
 
     def needs(self, job: Job) -> Needs:
-        return Needs(programs=sorted(set(self._aliases.values())), for_a_command=True)
+        programs, may_compile = sorted(set(self._aliases.values())), self._command.may_compile
+        return Needs(programs=programs, for_a_command=True, headers=may_compile)
 
     def _trial(self, build: Build, job: Job) -> Trial:
         baseline = job.baselines.get(job.cases[0])
@@ -113,9 +115,11 @@ class CommandOracle(Oracle):
         )
 
     def _record(self, exchanges: Sequence["Exchange"]) -> None:
+        if not (path := self._command.record):
+            return
         from llama_bisect.oracles.command.client import requests_of
 
-        if (path := self._command.record) and (requests := requests_of(exchanges)):
+        if requests := requests_of(exchanges):
             write_recording(path, requests)
             logger.warning(
                 "Saved %s, which --request %s replays", counted(len(requests), "request"), path
@@ -134,6 +138,9 @@ class CommandOracle(Oracle):
                 generations = Generations(partial(self._replay, trial, ran, job, needs))
                 seen = with_its_output(command, ran, baseline, generations)
             seen = replace(seen, values={**seen.values, _SECONDS: ran.done.seconds})
+        if ran.done:
+            log = (ran.server_log or ran.done.errors).decode(errors="backslashreplace")
+            seen = replace(seen, values={**seen.values, **own_log(log)})
         if why := self._why_blind(ran):
             seen = replace(seen, values={**seen.values, BLIND: why})
         if refused := [note for note in ran.notes if note.endswith(eras.REFUSED)]:

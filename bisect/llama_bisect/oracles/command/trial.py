@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import re
 import shutil
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,11 +16,12 @@ from llama_bisect.inputs.metric import Metric
 from llama_bisect.inputs.pasted_line import for_this_shell, refuse_foreign_programs
 from llama_bisect.inputs.shell_line import Call, calls_in, edited
 from llama_bisect.observations import Observation, Outcome
-from llama_bisect.oracles.command import eras
+from llama_bisect.oracles.command import devices, eras
 from llama_bisect.oracles.command.endings import ending_of, server_failure
 from llama_bisect.oracles.command.folder import RunFolder
 from llama_bisect.oracles.command.hangs import HangWatch, longest_run
 from llama_build import Build, Host, HostError, LeftOut, upstream
+from llama_build.backends import has_placed_the_weights
 from llama_build.native.lean.link import LEFT_OUT_FILE, require_nothing_left_out
 from llama_build.native.options import SHORTCUTS
 from llama_build.process import Finished
@@ -30,7 +33,9 @@ if TYPE_CHECKING:
     from llama_bisect.oracles.command.server import Server
 
 _SECONDS_FOR_HELP = 60
+_CONFIGURATION = re.compile(r"using config file: ([^\r\n]*)")
 _HELP: dict[tuple[Path, ...], eras.Flags] = {}  # a build never changes
+_VERBOSE_LOGS: dict[tuple[object, ...], str] = {}
 
 
 @dataclass(frozen=True)
@@ -90,7 +95,37 @@ class Trial:
                 return Ran(Observation(Outcome.UNSUPPORTED, detail=detail))
             used = watch.saw_a_read if watch.works else None
             models = folder.models_written()
+        if ran.done and not ran.done.timed_out:
+            log = ran.server_log.decode(errors="replace") + ran.done.log
+            devices.require_backend(self.command, self.build, log, self._verbose_log)
+            more += [
+                f"newer builds also take settings from {path}, which another machine lacks"
+                for path in _CONFIGURATION.findall(log)
+            ]
         return replace(ran, models=models, notes=notes + more, used_the_build=used)
+
+    def _verbose_log(self) -> str:
+        """The start of another run, which is made once for each build, and is not observed."""
+        from llama_bisect.oracles.command.server import serving
+
+        key = (
+            self.build.prefix,
+            self.build.backend,
+            self.command.lines,
+            *self.build.variables.items(),
+        )
+        if key not in _VERBOSE_LOGS:
+            with self.surroundings() as (env, folder, _scratch):
+                line, _ = self.adjusted(self.command.serve or self.command.line, folder)
+                if not (line := devices.made_to_log(line, self.ask)):
+                    return ""
+                deadline = time.monotonic() + self.timeout
+                with serving(self.host, line, env, folder.here, self.confinement) as program:
+                    while not program.has_ended() and time.monotonic() < deadline:
+                        if has_placed_the_weights(program.log):  # reading it waits a moment
+                            break
+                    _VERBOSE_LOGS[key] = program.log
+        return _VERBOSE_LOGS[key]
 
     @contextlib.contextmanager
     def surroundings(self) -> Iterator[tuple[dict[str, str], RunFolder, Path]]:
@@ -142,13 +177,15 @@ class Trial:
             ]
             line = edited(line, joins)
         line, notes = eras.adjusted(line, self.ask, compares_text, self.chats, command.as_written)
+        if self.build.has_an_unhidden_gpu:
+            line = devices.on_the_cpu(line, self.ask)
         return folder.enter(line), notes
 
     def _run(self, serve: str, line: str, env: dict[str, str], folder: RunFolder) -> Ran:
         self.host.counts["probes"] += 1
         if not serve:
             done = self._in_a_shell(line, env, folder)
-            return Ran(ending_of(self.command, self.build, done, self.metric), done)
+            return Ran(ending_of(self.command, done, self.metric), done)
 
         from llama_bisect.oracles.command.server import serving
 
@@ -161,7 +198,7 @@ class Trial:
             if self.metric:
                 done = replace(done, peak_bytes=server.peak_bytes())
             log = server.log
-        ending = ending_of(self.command, self.build, done, self.metric, log, exchanges)
+        ending = ending_of(self.command, done, self.metric, log, exchanges)
         return Ran(ending, done, folder.as_the_users(log.encode()), exchanges)
 
     def _as_a_client(
@@ -172,8 +209,10 @@ class Trial:
 
         if requests := self.command.requests:
             keys = [call.value("--api-key").partition(",")[0] for call in calls_in(serve)]
-            bodies = (eras.with_a_seed(it.body.decode("latin-1")) for it in requests)
-            seeded = [replace(it, body=next(bodies).encode("latin-1")) for it in requests]
+            seeded = [
+                replace(it, body=eras.with_a_seed(it.body.decode("latin-1")).encode("latin-1"))
+                for it in requests
+            ]
             timeout = min(self.timeout, longest_run(self.usual_seconds))
             return send(server, seeded, "".join(keys[:1]), timeout)
         if self.confinement:  # its line is a server's alone

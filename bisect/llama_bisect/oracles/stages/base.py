@@ -15,6 +15,7 @@ from llama_bisect.oracles.command.endings import server_failure
 from llama_bisect.oracles.command.oracle import CommandOracle
 from llama_bisect.oracles.command.server import Server
 from llama_bisect.oracles.command.trial import Trial
+from llama_bisect.oracles.probing import own_log
 from llama_build import Build
 
 Fields = dict[str, Any]
@@ -50,7 +51,8 @@ class ServerOracle(CommandOracle):
             if not server.becomes_healthy(trial.timeout):
                 return server_failure(server, trial.command.as_written)
             try:
-                return cls.question(server, send, fields)
+                seen = cls.question(server, send, fields)
+                return replace(seen, values={**seen.values, **own_log(server.log)})
             except httpx2.HTTPStatusError as error:
                 detail = f"HTTP {error.response.status_code}, {error.response.text[:300]}"
                 return Observation(Outcome.ERROR, detail=detail)

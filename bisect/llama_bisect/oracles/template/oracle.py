@@ -54,7 +54,7 @@ class TemplateOracle(Oracle):
 
     def needs(self, job: Job) -> Needs:
         model, notes = self.resources.model_for(job)
-        return Needs(programs=["llama-server"], model=model, notes=notes)
+        return Needs(programs=["llama-server"], model=model, headers=False, notes=notes)
 
     def observe(self, build: Build, job: Job, needs: Needs) -> Probe:
         from llama_bisect.oracles.template.rendering import render_all

@@ -47,16 +47,16 @@ class GitSource(Source):
 
     def _resolve_stated(self, stated: Stated) -> str:
         """The hash comes first: a fork's or a patched build's number is not upstream's."""
-        if not stated.commit and not stated.build:
+        if not stated.commit and not stated.tag:
             raise InputError("that version names no commit and no real build number: try its date")
         try:
-            return self.resolve(stated.commit or stated.build)
+            return self.resolve(stated.commit or stated.tag)
         except InputError as error:
-            if not stated.commit or not stated.build:
+            if not stated.commit or not stated.tag:
                 raise
             raise InputError(
                 f"{error}: it may be a fork's commit; for upstream's build of that number, write"
-                f" {stated.build}"
+                f" {stated.tag}"
             ) from error
 
     def earlier(self, revision: str) -> list[str]:

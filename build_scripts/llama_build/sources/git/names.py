@@ -44,7 +44,7 @@ class Names:
     def _unknown(self, revision: str, why: str = "") -> InputError:
         hint = self._repository.shallow_hint()
         if re.fullmatch(r"0\.\d\.\d+", revision):
-            hint = "; a version of llama-cpp-python needs --repo pypi"
+            hint = f"; for a version of llama-cpp-python, write llama-cpp-python=={revision}"
             if self._first_ref(f"tags/v{revision}"):
                 hint += f", and llama.cpp's own is v{revision}"
         return InputError(f"unknown revision {revision!r} in {self._source_name}{why}{hint}")

@@ -4,8 +4,8 @@ import re
 from functools import cached_property
 from typing import NamedTuple
 
-from llama_build.sources import UPSTREAM
 from llama_build.sources.git.repository import Repository
+from llama_build.upstream import UPSTREAM
 
 # Any host will do: ssh aliases and mirrors keep the path.
 _OFFICIAL = re.compile(r"[:/](ggml-org|ggerganov)/llama\.cpp(\.git)?/?$", re.IGNORECASE)

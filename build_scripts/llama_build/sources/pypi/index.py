@@ -56,10 +56,22 @@ def list_releases(host: Host) -> dict[str, Listing]:
     }
 
 
+def _downloader(host: Host) -> Downloader:
+    """It has the index's login, from its URL, `.netrc` or the keyring."""
+    return Downloader(host, cast(httpx2.Client, _finder(host).session).auth)
+
+
 def download(host: Host, listing: Listing, target: Path) -> None:
-    """Download a release with the index's login, from its URL, `.netrc` or the keyring."""
-    auth = cast(httpx2.Client, _finder(host).session).auth
     try:
-        Downloader(host, auth).take(Asset(listing["url"], listing["sha256"]), target)
+        _downloader(host).take(Asset(listing["url"], listing["sha256"]), target)
     except Untestable as error:  # a release is on the index whole, or not at all
+        raise HostError(f"cannot download from the package index: {error}") from error
+
+
+def read_early_file(host: Host, listing: Listing, path: str) -> bytes:
+    """Download a release only as far as this file. The answer is empty if it has none."""
+    wanted = re.compile(re.escape(path))
+    try:
+        return _downloader(host).skim(listing["url"], wanted, wanted).get(path, b"")
+    except Untestable as error:
         raise HostError(f"cannot download from the package index: {error}") from error

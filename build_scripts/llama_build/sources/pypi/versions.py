@@ -1,5 +1,6 @@
 """llama-cpp-python's source releases as a straight history of real llama.cpp trees."""
 
+import contextlib
 import gzip
 import logging
 import os
@@ -7,6 +8,7 @@ import re
 import tarfile
 import zipfile
 import zlib
+from bisect import bisect_left
 from collections.abc import Collection, Iterator
 from datetime import datetime
 from functools import cached_property
@@ -18,19 +20,24 @@ from packaging.version import Version
 from llama_build.cache import Entry, digest
 from llama_build.errors import HostError, InputError
 from llama_build.host import Host
-from llama_build.sources import UPSTREAM
-from llama_build.sources.base import History, Revision, Source, parse_date
-from llama_build.sources.spellings import stated_version
+from llama_build.sources.base import Gap, History, Revision, Source, parse_date
+from llama_build.sources.spellings import BUILD, tell, upstreams_name
 from llama_build.tree import EXECUTABLE, LINK, REGULAR, File, Tree, blob_id, is_relevant
+from llama_build.upstream import UPSTREAM, number_of
 
 if TYPE_CHECKING:
+    from llama_build.github import Project
     from llama_build.sources.pypi.index import Listing
 
 logger = logging.getLogger(__name__)
 
 _VENDORED = "vendor/llama.cpp/"
-_BUILD_OR_COMMIT = re.compile(r"b?[0-9]{3,6}|[0-9a-f]{7,40}")
 _UPSTREAM_HEAD = ".git/modules/vendor/llama.cpp/HEAD"
+_FIRST_WITH_A_HEAD = Version("0.2.11")
+
+
+def _commit_in(head: bytes) -> str:
+    return head.decode().strip() if re.fullmatch(rb"[0-9a-f]{40}\s*", head) else ""
 
 
 class Releases(Source):
@@ -62,11 +69,55 @@ class Releases(Source):
         return dict(listing)
 
     def resolve(self, revision: str) -> str:
-        if stated_version(revision) or _BUILD_OR_COMMIT.fullmatch(revision):
+        found = self.locate(revision)
+        if isinstance(found, Gap):
+            raise InputError(f"no release of llama-cpp-python holds {found.build}: try {found}")
+        return found
+
+    def locate(self, revision: str) -> str | Gap:
+        """`v0.2.0` is llama-cpp-python's if that has such a version, and otherwise llama.cpp's."""
+        if not (name := upstreams_name(revision)):
+            return self._version(revision)
+        if revision.startswith("v"):
+            with contextlib.suppress(InputError):
+                return self._version(revision)
+        from llama_build.github import Project
+
+        project = Project(self._host)
+        found = self._around(name if BUILD.fullmatch(name) else project.build_of(name), project)
+        return found if isinstance(found, Gap) else tell(revision, found)
+
+    def _around(self, build: str, project: "Project") -> str | Gap:
+        def number_in(version: str) -> int:
+            return number_of(project.build_of(self.commit_in(version)))
+
+        versions = [it for it in self._listing if Version(it) >= _FIRST_WITH_A_HEAD]
+        at = bisect_left(versions, number_of(build), key=number_in)
+        if at == len(versions) and not self._fresh:
+            self._listing = self._refresh()
+            return self._around(build, project)
+        newer = versions[at] if at < len(versions) else None
+        if newer and number_in(newer) == number_of(build):
+            return newer
+        return Gap(build, versions[at - 1] if at else None, newer)
+
+    def commit_in(self, version: str) -> str:
+        """The llama.cpp commit that a release holds. Only its first kilobytes are downloaded."""
+        from llama_build.sources.pypi.index import read_early_file
+
+        def read(_: Path) -> str:
+            return _commit_in(read_early_file(self._host, self._listing[version], _UPSTREAM_HEAD))
+
+        version = self._version(version)
+        commit = self.describe(version).upstream
+        commit = commit or self._host.cache.ensure("pins", self._key(version), read).facts
+        if not commit:
             raise InputError(
-                f"with --repo pypi a revision is a version of llama-cpp-python, not {revision!r}:"
-                " for llama.cpp's builds and commits, leave out --repo or name a clone"
+                f"llama-cpp-python {version} does not say which commit it holds: use --repo pypi"
             )
+        return commit
+
+    def _version(self, revision: str) -> str:
         version, moment = revision.removeprefix("v"), parse_date(revision)
         dates = {
             v: datetime.fromisoformat(r["date"]) for v, r in self._listing.items() if r["date"]
@@ -74,14 +125,14 @@ class Releases(Source):
         settled = moment is not None and any(date > moment for date in dates.values())
         if version not in self._listing and not settled and not self._fresh:
             self._listing = self._refresh()
-            return self.resolve(revision)
+            return self._version(revision)
         if moment and (earlier := [v for v, date in dates.items() if date <= moment]):
             return earlier[-1]
         if version in self._listing:
             if version != revision:
                 logger.warning(
-                    "%s is llama-cpp-python's; llama.cpp's own tag of that name needs a git source",
-                    revision,
+                    "%s is llama-cpp-python's; for llama.cpp's own, write llama.cpp@%s",
+                    *(revision, version),
                 )
             return version
         first, last = min(self._listing, key=Version), max(self._listing, key=Version)
@@ -133,7 +184,7 @@ class Releases(Source):
         return self._host.cache.ensure("vocabularies", self._key(revision), unpack).path
 
     def _key(self, revision: str) -> str:
-        return f"{revision}-{digest(self._listing[self.resolve(revision)]['sha256'])[:8]}"
+        return f"{revision}-{digest(self._listing[self._version(revision)]['sha256'])[:8]}"
 
     def _release(self, revision: str) -> Entry:
         def unpack(folder: Path) -> Any:
@@ -141,8 +192,8 @@ class Releases(Source):
             with zipfile.ZipFile(folder / "blobs.zip", "w") as blobs:
                 for path, mode, data in self._members(revision):
                     inner = path.removeprefix(_VENDORED)
-                    if path == _UPSTREAM_HEAD and re.fullmatch(rb"[0-9a-f]{40}\s*", data):
-                        upstream = data.decode().strip()
+                    if path == _UPSTREAM_HEAD:
+                        upstream = _commit_in(data)
                     elif inner != path and is_relevant(inner):
                         blob = blob_id(data)
                         files.append((inner, blob, mode))
