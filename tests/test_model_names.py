@@ -1,11 +1,13 @@
 """Models by URL, by the hub's name and by Ollama's, on servers of our own."""
 
 import json
+import os
 import re
 
 import pytest
 
 from llama_bisect import HostError, InputError
+from llama_bisect.inputs import model_names
 from llama_bisect.inputs.gguf_metadata import count_tensors, read_entries, read_metadata
 from llama_bisect.inputs.model import open_model
 from llama_bisect.inputs.model_names import choose_file
@@ -142,6 +144,52 @@ def test_ollamas_names(host, tiny_llama, tmp_path, monkeypatch):
         assert far.metadata() == read_metadata(tiny_llama)
         with pytest.raises(InputError, match="Ollama has no such model"):
             open_model(host, f"ollama:{server.url}/me/far:3b")
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("other", ["mmproj", "imatrix", "mtp", "dflash", "eagle3", "dspark"])
+def test_a_draft_or_another_companion_is_never_the_model(other):
+    names = [f"{other}-tiny-Q8_0.gguf", "tiny-Q8_0.gguf"]
+    assert choose_file("a/b", names, "Q8_0") == choose_file("a/b", names, None) == names[1]
+
+
+@pytest.mark.quick
+def test_only_a_files_own_name_can_make_it_no_model_and_upstreams_match_comes_first():
+    for name in ("m-Q4_K_M-Imatrix.gguf", "imatrix/m-Q4_K_M.gguf"):
+        assert choose_file("a/b", [name], None) == name
+    assert choose_file("a/b", ["m-A_Q4_0.gguf", "m-Q4_0.gguf"], "Q4_0") == "m-Q4_0.gguf"
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("is_inline", [False, True])
+def test_the_store_of_ollamas_service_in_its_newer_layout(
+    host, tiny_llama, tmp_path, monkeypatch, is_inline
+):
+    monkeypatch.delenv("OLLAMA_MODELS", raising=False)
+    monkeypatch.setattr(model_names, "_OLLAMA_SERVICE", tmp_path)
+    child = {"runner": "llamacpp", "digest": f"sha256:{'c' * 64}"}
+    children = [{"runner": "mlx"}, child | (json.loads(MANIFEST) if is_inline else {})]
+    contents = {
+        "manifests-v2/ollama.com/library/tiny/1b": json.dumps({"manifests": children}).encode(),
+        f"blobs/sha256-{'c' * 64}": b"" if is_inline else MANIFEST,
+        f"blobs/{BLOB.replace(':', '-')}": tiny_llama.read_bytes(),
+    }
+    for name, data in contents.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(data)
+    assert open_model(host, "tiny:1b").path == tmp_path / name
+
+
+@pytest.mark.quick
+def test_llama_cpps_older_cache_is_where_it_is_on_this_system(
+    host, tiny_llama, tmp_path, monkeypatch
+):
+    monkeypatch.delenv("LLAMA_CACHE", raising=False)
+    monkeypatch.setenv("LOCALAPPDATA" if os.name == "nt" else "XDG_CACHE_HOME", str(tmp_path))
+    copy = tmp_path / "llama.cpp/some_repo_tiny-Q8_0.gguf"
+    copy.parent.mkdir()
+    copy.write_bytes(tiny_llama.read_bytes())
+    assert open_model(host, "some/repo:Q8_0").path == copy
 
 
 def huge(path, vocabulary):

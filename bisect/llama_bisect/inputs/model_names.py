@@ -1,11 +1,12 @@
 """Find or fetch a model as reports name it: `user/repo:QUANT`, a URL, or Ollama's name."""
 
+import contextlib
 import json
 import logging
 import os
 import re
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -30,8 +31,14 @@ _OLLAMA_NAME = re.compile(
     r"(?P<asked>ollama:)?(?:(?:(?P<scheme>https?://)?(?P<host>[\w.-]+(?::\d+)?)/)?"
     r"(?P<user>[\w.-]+)/)?(?P<model>\w[\w.-]+)(?::(?P<tag>[\w.-]+))?"
 )
+# What is known of Ollama is from its `manifest/paths.go`, `types/model/name.go` and `docs/faq`.
+_OLLAMA_HOSTS = ("registry.ollama.ai", "ollama.com")
+_OLLAMA_SERVICE = Path("/usr/share/ollama/.ollama/models")
+_OLLAMA_ACCEPTS = {"Accept": "application/vnd.docker.distribution.manifest.v2+json"}
+_OLLAMA_DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
 _OLLAMA_WEIGHTS = "application/vnd.ollama.image.model"
-_NO_MODEL = re.compile(r"mmproj|imatrix|-(?!00001)\d{5}-of-\d{5}\.gguf", re.IGNORECASE)
+# These follow upstream's `common/download.cpp`, so that a name means the same file as there.
+_NO_MODEL = re.compile(r"mmproj|imatrix|(mtp|dflash|eagle3|dspark)-|-(?!00001)\d{5}-of-\d{5}\.gguf")
 _USUAL_TAGS = ("Q4_K_M", "Q8_0")
 _FIRST_PART, _GROWTH = 1 << 20, 1.25
 _MOST_METADATA = 256 << 20
@@ -40,9 +47,12 @@ _HubFile = tuple[str, str]  # a repository, and a file in it
 
 def _models(names: Iterable[str], tag: str = "") -> list[str]:
     """The models among these files. The tag `Q4_K` is no part of `Q4_K_M`, nor `F16` of `BF16`."""
-    tagged = re.compile(rf"(?<![a-z0-9]){re.escape(tag)}[./-]" if tag else "", re.IGNORECASE)
-    models = (name for name in names if name.endswith(".gguf") and not _NO_MODEL.search(name))
-    return sorted(filter(tagged.search, models))
+    files = (name for name in sorted(names) if name.endswith(".gguf"))
+    models = [name for name in files if not _NO_MODEL.search(name.rpartition("/")[2])]
+    for pattern in (r"(^|[-./]){}[.-]", r"(?<![a-z0-9]){}[./-]") if tag else ():  # upstream's first
+        if found := list(filter(re.compile(pattern.format(re.escape(tag)), re.I).search, models)):
+            return found
+    return [] if tag else models
 
 
 def choose_file(repo: str, names: list[str], tag: str | None) -> str:
@@ -56,7 +66,10 @@ def choose_file(repo: str, names: list[str], tag: str | None) -> str:
 
 def _hub_copy(repo: str, tag: str) -> Path | None:
     """Find a copy that has all its shards, in the hub's cache or in llama.cpp's."""
-    llama = Path(os.environ.get("LLAMA_CACHE") or platformdirs.user_cache_dir("llama.cpp"))
+    usual = platformdirs.user_cache_dir("llama.cpp")
+    if os.name == "nt":  # from upstream's `fs_get_cache_directory`
+        usual = os.path.expandvars(r"%LOCALAPPDATA%\llama.cpp")
+    llama = Path(os.environ.get("LLAMA_CACHE") or usual)
     paths: dict[str, Path] = {}
     for root in (Path(constants.HF_HUB_CACHE), llama):
         folder = root / f"models--{repo.replace('/', '--')}"
@@ -128,32 +141,52 @@ def _from_the_hub(host: Host, repo: str, tag: str | None, with_weights: bool) ->
     return copy or _fetch(host, hf_hub_url(repo, name), with_weights, (repo, name))
 
 
-def _ollama_blob(manifest: bytes, name: str) -> str:
-    try:
-        layers = json.loads(manifest)["layers"]
-        [blob] = [layer["digest"] for layer in layers if layer["mediaType"] == _OLLAMA_WEIGHTS]
-        if re.fullmatch(r"sha256:[0-9a-f]{64}", blob):
+def _ollama_blob(manifest: bytes, name: str, read_blob: Callable[[str], bytes | None]) -> str:
+    """A list of manifests has one for each of Ollama's engines, in place or as a blob."""
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+        fields = json.loads(manifest)
+        if children := fields.get("manifests"):
+            usable = [it for it in children if it.get("runner") == "llamacpp"]
+            fields = (usable or [it for it in children if it.get("format") == "gguf"])[0]
+            if "layers" not in fields and _OLLAMA_DIGEST.fullmatch(fields["digest"]):
+                fields = json.loads(read_blob(fields["digest"]) or b"")
+        [blob] = [it["digest"] for it in fields["layers"] if it["mediaType"] == _OLLAMA_WEIGHTS]
+        if _OLLAMA_DIGEST.fullmatch(blob):
             return str(blob)
-    except (ValueError, LookupError, TypeError):
-        pass
     raise InputError(f"Ollama's manifest of {name} does not name one GGUF file")
+
+
+def _in_ollamas_store(root: Path, hosts: Sequence[str], path: str, name: str) -> Path | None:
+    def blob(digest: str) -> Path:
+        return root.absolute() / "blobs" / digest.replace(":", "-")
+
+    places = [root / "manifests-v2" / host.replace(":", "%3A") / path for host in hosts]
+    places += [root / "manifests" / host / path for host in hosts]
+    if not (file := next(filter(os.path.isfile, places), None)):
+        return None
+    copy = blob(_ollama_blob(file.read_bytes(), name, lambda it: blob(it).read_bytes()))
+    logger.info("Using %s", copy)
+    return copy
 
 
 def _from_ollama(host: Host, name: re.Match[str], with_weights: bool) -> Path | None:
     """Look among Ollama's models here, and if the name is clearly its, in its registry."""
-    registry, tag = name["host"] or "registry.ollama.ai", name["tag"] or "latest"
-    path = f"{name['user'] or 'library'}/{name['model']}"
-    root = Path(os.environ.get("OLLAMA_MODELS") or Path.home() / ".ollama/models")
-    if (file := root / "manifests" / registry / path / tag).is_file():
-        copy = root / "blobs" / _ollama_blob(file.read_bytes(), name[0]).replace(":", "-")
-        logger.info("Using %s", copy)
-        return copy.absolute()
+    hosts, tag = [name["host"]] if name["host"] else _OLLAMA_HOSTS, name["tag"] or "latest"
+    path, chosen = f"{name['user'] or 'library'}/{name['model']}", os.environ.get("OLLAMA_MODELS")
+    for root in [Path(chosen)] if chosen else [Path.home() / ".ollama/models", _OLLAMA_SERVICE]:
+        if copy := _in_ollamas_store(root, hosts, f"{path}/{tag}", name[0]):
+            return copy
     if _HUB_NAME.fullmatch(name[0]) or not (name["asked"] or name["tag"]):
         return None
-    address = f"{name['scheme'] or 'https://'}{registry}/v2/{path}"
-    if (manifest := Downloader(host).read(f"{address}/manifests/{tag}")) is None:
+    address = f"{name['scheme'] or 'https://'}{hosts[0]}/v2/{path}"
+
+    def read_manifest(reference: str) -> bytes | None:
+        return Downloader(host).read(f"{address}/manifests/{reference}", _OLLAMA_ACCEPTS)
+
+    if (manifest := read_manifest(tag)) is None:
         raise InputError(f"{name[0]} is no file, and Ollama has no such model")
-    return _fetch(host, f"{address}/blobs/{_ollama_blob(manifest, name[0])}", with_weights)
+    blob = _ollama_blob(manifest, name[0], read_manifest)
+    return _fetch(host, f"{address}/blobs/{blob}", with_weights)
 
 
 def find_model(host: Host, name: str, with_weights: bool) -> Path | None:
