@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -20,11 +22,16 @@ ROOT = Path(__file__).parent.parent
 
 
 @pytest.fixture(scope="module")
-def install(tmp_path_factory):
+def tools(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("uv")
+    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+    subprocess.run([folder / "bin/python", "-m", "pip", "install", "-q", "uv", "pipx"], check=True)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def install(tools, tmp_path_factory):
     """Gives the `bin` folder of a new environment."""
-    tools = tmp_path_factory.mktemp("uv")
-    subprocess.run([sys.executable, "-m", "venv", tools], check=True)
-    subprocess.run([tools / "bin/python", "-m", "pip", "install", "-q", "uv"], check=True)
 
     def install(requirement, resolution):
         target = tmp_path_factory.mktemp(resolution)
@@ -91,6 +98,26 @@ def test_the_main_job_outside_the_checkout(install, origin, resolution, tmp_path
     command += ["--good", "0.2.0", "--bad", "0.2.18", "--report", "report.html"]
     shown = subprocess.check_output(command, cwd=tmp_path, text=True)
     assert "first bad revision is 0.2.12" in shown
+
+
+@pytest.mark.parametrize("start", ["uvx --from", "pipx run --spec"])
+def test_the_readmes_one_line_needs_no_checkout_and_no_compiler(tools, start, tmp_path):
+    [line] = re.findall(r"(?m)^uvx --from (.*)", (ROOT / "README.md").read_text())
+    (programs := tmp_path / "bin").mkdir()
+    for path in Path(shutil.which("git")).parent.iterdir():
+        if not re.search(r"(^|-)(g?cc|[cg]\+\+|c[89]9|clang.*|c?make|ninja|as|ld)(-|$)", path.name):
+            (programs / path.name).symlink_to(path)
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    env |= {
+        "PATH": f"{tools / 'bin'}:{programs}",
+        "UV_CACHE_DIR": tools / "cache",
+        "PIPX_HOME": tmp_path,
+    }
+    env["UV_PYTHON"] = sys.executable
+    env |= {"UV_DEFAULT_INDEX": env["PIP_INDEX_URL"]} if "PIP_INDEX_URL" in env else {}
+    line = f"{start} {line.replace('URL', ROOT.as_uri())}"
+    shown = subprocess.check_output(line, shell=True, cwd=tmp_path, env=env, text=True)
+    assert "first bad revision is b8224" in shown
 
 
 def test_a_bisect_of_releases(lowest, tmp_path):
