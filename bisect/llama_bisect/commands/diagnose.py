@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from llama_bisect.aspects import Weight
 from llama_bisect.commands.command_line import add_command
@@ -12,8 +13,6 @@ from llama_bisect.commands.run import search
 from llama_bisect.commands.subjects import split_range
 from llama_bisect.commands.work import Work
 from llama_bisect.diagnosis.costs import Costs
-from llama_bisect.diagnosis.overview import Overview
-from llama_bisect.diagnosis.plan import Plan, Planner, Watch
 from llama_bisect.diagnosis.task import Task, complete, own_task, reported_task
 from llama_bisect.diagnosis.vetting import Ask, Vetting
 from llama_bisect.engine.bisection import Question
@@ -32,6 +31,10 @@ from llama_build import InputError
 from llama_build.products import release_named
 from llama_build.repos import enclosing_clone
 from llama_build.sources.spellings import stated_version
+
+if TYPE_CHECKING:  # they load every oracle, for which other commands must not wait
+    from llama_bisect.diagnosis.overview import Overview
+    from llama_bisect.diagnosis.plan import Plan, Watch
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +64,7 @@ def _default_repo(lab: Lab, ends: Sequence[str], prebuilt: bool) -> str | None:
     return "releases" if are_builds and not needs_sources and not enclosing_clone() else None
 
 
-def _without_a_search(overview: Overview, status: Status, message: str = "") -> Bisection:
+def _without_a_search(overview: "Overview", status: Status, message: str = "") -> Bisection:
     sampler, ends = overview.sampler, {"good": overview.good, "bad": overview.bad}
     shown = [] if overview.blocked is None else [overview.blocked]
     columns = [
@@ -76,7 +79,9 @@ def _without_a_search(overview: Overview, status: Status, message: str = "") -> 
     return Bisection(status=status, message=message, cases=cases, endpoints=columns)
 
 
-def _search(work: _StagedWork, overview: Overview, question: Question, prebuilt: bool) -> Bisection:
+def _search(
+    work: _StagedWork, overview: "Overview", question: Question, prebuilt: bool
+) -> Bisection:
     """Only the stages that differ are watched from here on, so lean builds can often guide."""
     cases = overview.to_search()
     work.watches = {case.watch: work.watches[case.watch] for case in cases}
@@ -96,7 +101,7 @@ def _place(change: Change) -> str:
     return f"at {last}" if change.revision else f"in {short(change.previous.id)}..{last}"
 
 
-def _in_words(result: Bisection, plan: Plan) -> None:
+def _in_words(result: Bisection, plan: "Plan") -> None:
     if result.status in (Status.NO_CHANGE, Status.ROUNDING):
         result.message = f"No stage that was watched got worse. {result.message}".strip()
         result.notes = [note for note in result.notes if not note.startswith("watched: ")]
@@ -122,6 +127,9 @@ def _diagnose(
     work: _StagedWork, task: Task, question: Question, prebuilt: bool
 ) -> tuple[Bisection, str]:
     """The result, and how the bad revision was spared the line as that is written."""
+    from llama_bisect.diagnosis.overview import Overview
+    from llama_bisect.diagnosis.plan import Planner
+
     work.watches = {}
     ends = list(map(Job, question.ends))
     logger.info("Comparing %s and %s in each stage", *map(short, question.ends))
