@@ -233,12 +233,12 @@ class Context(Loaded):
         self._positions[0] = 0
 
     def _process(self, entries: Sequence[Entry], job: str) -> None:
-        positions = []
-        for _, sequence, _ in entries:
-            positions.append(self._positions[sequence])
+        placed = []
+        for token, sequence, is_wanted in entries:
+            placed.append((token, sequence, is_wanted, self._positions[sequence]))
             self._positions[sequence] += 1
         self._is_used = True
-        status = compute(self._library, self._handles, entries, positions, job)
+        status = compute(self._library, self._bind, placed, job)
         if self._hook:
             self._hook.check()
         if status:

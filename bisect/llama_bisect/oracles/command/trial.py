@@ -22,6 +22,7 @@ from llama_bisect.oracles.command.folder import RunFolder
 from llama_bisect.oracles.command.hangs import HangWatch, longest_run
 from llama_build import Build, Host, HostError, LeftOut, upstream
 from llama_build.backends import has_placed_the_weights
+from llama_build.cache import digest
 from llama_build.native.lean.link import LEFT_OUT_FILE, require_nothing_left_out
 from llama_build.native.options import SHORTCUTS
 from llama_build.process import Finished
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
 _SECONDS_FOR_HELP = 60
 _CONFIGURATION = re.compile(r"using config file: ([^\r\n]*)")
 _HELP: dict[tuple[Path, ...], eras.Flags] = {}  # a build never changes
-_VERBOSE_LOGS: dict[tuple[object, ...], str] = {}
+_VERBOSE_LOGS: dict[str, str] = {}
 
 
 @dataclass(frozen=True)
@@ -108,12 +109,8 @@ class Trial:
         """The start of another run, which is made once for each build, and is not observed."""
         from llama_bisect.oracles.command.server import serving
 
-        key = (
-            self.build.prefix,
-            self.build.backend,
-            self.command.lines,
-            *self.build.variables.items(),
-        )
+        variables = {**os.environ, **self.build.environment()}
+        key = digest(str(self.build.prefix), self.command.lines, variables)
         if key not in _VERBOSE_LOGS:
             with self.surroundings() as (env, folder, _scratch):
                 line, _ = self.adjusted(self.command.serve or self.command.line, folder)
