@@ -29,6 +29,14 @@ SPELLINGS = {
     "llama.cpp-0.9.0.tar.gz": ("v0.9.0", ""),
     "llama.cpp-b9438.zip": ("b9438", ""),
     "llama.cpp@0.9.0": ("v0.9.0", ""),
+    "b8224 Windows Vulkan": ("b8224", "", "vulkan"),
+    "b8224(Working)": ("b8224", ""),
+    "llama.cpp-cuda (b8224)": ("b8224", "", "cuda"),
+    "v.0.4.1 (b10978) on an Intel CPU": ("b10978", ""),
+    "llama.cpp=8224": ("b8224", ""),
+    "llama.cpp   8224   cpu_mkl_h0393721_0   conda-forge": ("b8224", ""),
+    "llama.cpp-0.0.8224-cuda122_311h534df46_0.conda": ("b8224", "", "cuda", 12),
+    "https://github.com/ggml-org/llama.cpp/releases/tag/b8224": ("b8224", ""),
     "1!0.9.0": ("v0.9.0", ""),
     "llama.cpp   1!0.9.0   cpu_mkl_h0393721_0   conda-forge": ("v0.9.0", ""),
     "version: 0.9.0 (build 0, commit unknown)": ("v0.9.0", ""),
@@ -48,6 +56,12 @@ SPELLINGS = {
 @pytest.mark.parametrize(("text", "meant"), SPELLINGS.items())
 def test_a_stated_version(text, meant):
     assert stated_version(text) == Stated(*meant)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("text", ["b8224~99999", "origin/b8224-fix", "b8224 or b8225", "b8224"])
+def test_what_is_no_stated_version(text):
+    assert stated_version(text) is None
 
 
 @pytest.mark.quick

@@ -71,6 +71,7 @@ def read(tmp_path, monkeypatch):
         ({"first": "Introduced in b8606, looks like b8224 was faster"}, "b8224", "b8646"),
         ({"first": "b8224 did not have this problem"}, "b8224", "b8646"),
         ({"first": "b8606"}, "b8605", "b8646"),
+        ({"version": "ollama version is 0.12.3", "problem": "Ollama 0.9.1"}, "", "ollama@0.12.3"),
         ({"version": "server-cuda-v0.10.0", "problem": "v0.9.0 is fine"}, "v0.9.0", "v0.10.0"),
         ({"problem": "Ollama v0.9.0 is fine. It works with driver v1.2.3"}, "", "b8646"),
         ({"version": "I common_params_print_info: build 9284 (afcda09d1) with GNU"}, "", "b9284"),

@@ -211,6 +211,9 @@ def test_a_release_and_a_commit_are_their_builds(host, mirror):
     ]:
         with pytest.raises(InputError, match=cause):
             source.resolve(name)
+    mirror.has_api = False
+    with pytest.raises(HostError, match="does not list its ancestors"):
+        source.resolve(commit("docs"))
 
 
 @pytest.mark.parametrize("seed", range(5))

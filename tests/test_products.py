@@ -1,6 +1,8 @@
 """Versions of the products that hold a llama.cpp, and upstream's names under `--repo pypi`."""
 
+import re
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -81,6 +83,22 @@ def test_only_a_known_product_and_a_plain_version_are_taken(name):
 
 
 @pytest.mark.quick
+@pytest.mark.parametrize(
+    ("text", "meant"),
+    [
+        ("ollama version is 0.13.3", "Ollama 0.13.3"),
+        ("Ollama v0.12.3-rc1", "Ollama 0.12.3-rc1"),
+        ("ollama/ollama:0.12.3-rocm", "Ollama 0.12.3"),
+        ("localai/localai:v3.9.0-aio-gpu-nvidia-cuda-13", "LocalAI 3.9.0"),
+        ("Node: 22.1.0\nnode-llama-cpp: 3.17.1\nPrebuilt binaries: b8179", "node-llama-cpp 3.17.1"),
+        ("llama_cpp_python    0.3.6", "llama-cpp-python 0.3.6"),
+    ],
+)
+def test_a_products_version_as_its_users_write_it(text, meant):
+    assert str(release_named(text)) == meant
+
+
+@pytest.mark.quick
 @pytest.mark.git
 def test_a_product_is_a_revision_of_a_clone(host, mirror, standin, caplog):
     old, new = standin.notes(1), standin.notes(1)
@@ -91,10 +109,21 @@ def test_a_product_is_a_revision_of_a_clone(host, mirror, standin, caplog):
     source = open_source(host, standin.path)
     ends = naming.resolve_ends(host, source, "ollama@0.30.0", "ollama@0.9.0")
     assert ends.revisions == (new, old)
-    assert ends.if_alike.endswith("own: https://github.com/ollama/ollama/compare/v0.9.0...v0.30.0")
+    assert ends.own_change.endswith(
+        "own: https://github.com/ollama/ollama/compare/v0.9.0...v0.30.0"
+    )
     assert "Ollama 0.30.0 holds llama.cpp b9000" in caplog.text
-    with pytest.raises(InputError, match=r"same llama.cpp, so .* Ollama's own: .*v0.30.1"):
-        naming.resolve_ends(host, source, "ollama@0.30.0", "ollama@0.30.1")
+    same = "--repo", standin, "--good", "ollama@0.30.0", "--bad", "ollama@0.30.1", "--json"
+    for command in (("run", *standin.input), ("diagnose", "llama-server -m a.gguf")):
+        done = cli(*command, *same, "--report", "bug.md", "--report", "bug.html")
+        assert (done.status, done.json["status"], done.json["stats"]["builds"]) == (
+            1,
+            "no-change",
+            0,
+        )
+        assert re.search(
+            r"same llama.cpp, so .* Ollama's own: .*v0.30.1", Path("bug.md").read_text()
+        )
 
 
 @needs_npm
@@ -104,8 +133,10 @@ def test_a_real_regression_from_two_versions_of_node_llama_cpp():
     assert (done.json["changes"][0]["previous"], done.named) == ("b7880", ["b8224"])
     assert "node-llama-cpp 3.17.1 holds llama.cpp b8179" in done.json["notes"]
     assert "lacks b8179, so the nearest after it stands in: b8224" in done.err
+    assert done.json["changes"][0]["in_the_range"].endswith("/compare/b8121...b8179")
+    assert "outside the range that you named" in done.json["message"]
     alike = cli(*ends, *STOP_TOKEN, "a").json
-    assert alike["status"] == "no-change"
+    assert (alike["status"], "b8224 for b8179" in alike["message"]) == ("untestable", True)
     assert alike["message"].endswith("/withcatai/node-llama-cpp/compare/v3.16.2...v3.17.1")
 
 
@@ -136,6 +167,12 @@ def test_real_versions_of_llama_cpp_python_hold_what_its_changelog_says(version,
 def test_a_real_regression_from_two_versions_of_llama_cpp_python():
     ends = ("--good", "llama-cpp-python==0.2.11", "--bad", "llama_cpp_python==0.2.12")
     assert cli("run", "--repo", "pypi", *ends, *FOX, "--lean", "--json").named == ["0.2.12"]
+    ends = ("--good", "llama-cpp-python==0.2.0", "--bad", "llama-cpp-python==0.2.11")
+    alike = cli("run", "--repo", "pypi", *ends, *FOX, "--lean", "--json").json
+    assert alike["status"] == "no-change"
+    assert alike["message"].endswith(
+        "own: https://github.com/abetlen/llama-cpp-python/compare/v0.2.0...v0.2.11"
+    )
 
 
 def test_pypi_takes_upstreams_builds_commits_and_releases(monkeypatch):

@@ -191,6 +191,8 @@ class Change(Example):
     """The endpoints differ because of it. Another change is undone, or lies beside the fault."""
     stage: str | None = None
     """Under `diagnose`, one of `STAGES`."""
+    in_the_range: str = ""
+    """If one of its sides stands in for an end, a link to its commits within the user's range."""
     expected: Observation | None = None
     side: str = "library"
     vocabulary_changes: list[str] = field(default_factory=list)
@@ -282,6 +284,8 @@ class Bisection(Result):
     """For `timeline`, all cases at the start and after each change."""
     stages: list[Stage] = field(default_factory=list)
     """For `diagnose`."""
+    named_ends: list[str] = field(default_factory=list)
+    """What the names of the ends became, where that is not plain."""
     model: str = ""
     converted: bool = False
     backend: str = "cpu"

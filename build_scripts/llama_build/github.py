@@ -16,14 +16,13 @@ from llama_build.cache import digest
 from llama_build.errors import HostError, InputError
 from llama_build.host import Host
 from llama_build.net import Asset, Downloader, Limited, Missing
-from llama_build.upstream import UPSTREAM
+from llama_build.upstream import MIRROR, UPSTREAM
 from llama_build.urls import without_secrets
 
 logger = logging.getLogger(__name__)
 
 GITHUB = "https://github.com"
 API = "https://api.github.com/repos/ggml-org/llama.cpp"
-_MIRROR = "LLAMA_BISECT_RELEASES_MIRROR"
 # An annotated tag is followed by its commit, as NAME^{}.
 _TAG = re.compile(
     r"([0-9a-f]{40})[ \t]refs/tags/(b[1-9][0-9]*|v\d+\.\d+\.\d+)(?:\^\{\})?$", re.MULTILINE
@@ -43,9 +42,9 @@ class Project:
 
     @staticmethod
     def address() -> str:
-        address = os.environ.get(_MIRROR, "").rstrip("/") or UPSTREAM
+        address = os.environ.get(MIRROR, "").rstrip("/") or UPSTREAM
         if not address.startswith(("http://", "https://")):
-            raise InputError(f"{_MIRROR} must be an http:// or https:// address")
+            raise InputError(f"{MIRROR} must be an http:// or https:// address")
         return address
 
     def how_to_list(self, tag: str) -> str:
@@ -86,7 +85,7 @@ class Project:
             return numbers[tagged]
         ancestors = self._ask_the_api(f"commits?sha={commit}&per_page=100", "sha")
         if ancestors is None:
-            raise HostError("it has no tag of a build, and the API does not answer")
+            raise HostError("it has no tag of a build, and the API does not list its ancestors")
         for distance, ancestor in enumerate(it["sha"] for it in ancestors):
             if ancestor in numbers:
                 if f"b{numbers[ancestor] + distance}" in self.tags():
@@ -159,7 +158,8 @@ class Project:
             return None
         if answer.status_code == 401 and token:
             raise HostError("GitHub refuses the token in GITHUB_TOKEN or GH_TOKEN")
-        if answer.status_code == 422 or (answer.status_code == 404 and (is_github or not within)):
+        is_the_apis = is_github or "json" in answer.headers.get("Content-Type", "")
+        if answer.status_code in (404, 422) and is_the_apis:  # a mirror may only lack the page
             return []
         if not answer.is_success:
             return None

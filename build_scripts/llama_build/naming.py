@@ -17,8 +17,10 @@ class Ends:
     revisions: tuple[str, str]
     notes: list[str] = field(default_factory=list)
     """What each name became, where that is not plain."""
-    if_alike: str = ""
-    """What follows if the two behave the same."""
+    own_change: str = ""
+    """If both are versions of one product, where to look if their llama.cpp is not to blame."""
+    stand_ins: dict[str, str] = field(default_factory=dict)
+    """For each end that stands in for another, the build that was asked for."""
 
 
 def _in_upstreams_words(host: Host, source: Source, name: str) -> tuple[str, list[str]]:
@@ -48,11 +50,13 @@ def _outwards(source: Source, end: str | Gap, other: str | Gap) -> tuple[str, li
     side, neighbour = (
         ("before", end.older) if _is_older(source, end, other) else ("after", end.newer)
     )
+    kind = "" if end.backend == "cpu" else f"a {end.backend} build of "
+    lack = f"{source.name} lacks {kind}{end.build}"
     if not neighbour:
-        advice = f"; inside the range, the nearest is {end}" if str(end) else ""
-        raise InputError(f"{source.name} lacks {end.build}, and has nothing near {side} it{advice}")
-    note = f"{source.name} lacks {end.build}, so the nearest {side} it stands in: {neighbour}"
-    logger.warning("%s", note)
+        inner = str(end) if str(end) != other else ""
+        advice = f"; inside the range, the nearest is {inner}" if inner else ""
+        raise InputError(f"{lack}, and has nothing near {side} it{advice}")
+    logger.warning("%s", note := f"{lack}, so the nearest {side} it stands in: {neighbour}")
     return neighbour, [note]
 
 
@@ -70,7 +74,7 @@ def resolve_ends(host: Host, source: Source, one: str, other: str) -> Ends:
     names, notes = zip(*(_in_upstreams_words(host, source, it) for it in (one, other)), strict=True)
     own_change = _products_own_change(one, other)
     if own_change and names[0] == names[1]:
-        raise InputError(f"{one} and {other} hold the same llama.cpp, so {own_change}")
+        return Ends((names[0], names[0]), [*notes[0], *notes[1]], own_change)
     located = {name: source.locate(name) for name in dict.fromkeys(names)}
     first, second = located[names[0]], located[names[1]]
     if first == second and isinstance(first, Gap):
@@ -79,4 +83,7 @@ def resolve_ends(host: Host, source: Source, one: str, other: str) -> Ends:
         _outwards(source, first, second),
         _outwards(source, second, first),
     )
-    return Ends((start, end), [*notes[0], *notes[1], *moved, *also_moved], own_change)
+    stand_ins = {
+        it: gap.build for it, gap in ((start, first), (end, second)) if isinstance(gap, Gap)
+    }
+    return Ends((start, end), [*notes[0], *notes[1], *moved, *also_moved], own_change, stand_ins)

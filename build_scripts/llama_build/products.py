@@ -1,6 +1,7 @@
 """Find the llama.cpp inside a version of another product, in that product's own sources."""
 
 import json
+import os
 import re
 import shutil
 import tarfile
@@ -12,9 +13,16 @@ from pathlib import Path
 from llama_build.cache import digest
 from llama_build.errors import HostError, InputError, first_error
 from llama_build.host import Host
+from llama_build.upstream import MIRROR
 from llama_build.urls import without_secrets
 
-_NAMED = re.compile(r"(?P<name>[A-Za-z_-]+)(?:@|==)v?(?P<version>\d[\w.-]*)", re.ASCII)
+# As in `ollama@0.12.3`, `ollama version is 0.12.3` and `localai/localai:v3.9.0-aio-cpu`.
+_NAMED = re.compile(
+    r"(?<![\w.-])(?P<name>ollama|local-?ai|node-llama-cpp|llama[-_]cpp[-_]python)"
+    r"(?:@|==|:? +(?:version(?: is|:)? +)?|:)v?"
+    r"(?P<version>\d+\.\d+(?:\.\d+)?(?:-(?:rc|beta)\.?\d+)?)",
+    re.ASCII | re.IGNORECASE,
+)
 _PIN = r"b\d+|v\d+\.\d+\.\d+|[0-9a-f]{7,40}"
 _PIN_OF_NODE = "llama/binariesGithubRelease.json"
 
@@ -29,8 +37,12 @@ class Product:
 
 @dataclass(frozen=True)
 class Release:
-    product: Product
+    name: str
     version: str
+
+    @property
+    def product(self) -> Product:
+        return _PRODUCTS[self.name]
 
     def __str__(self) -> str:
         return f"{self.product.title} {self.version}"
@@ -41,7 +53,7 @@ class Release:
 
     def pin(self, host: Host) -> str:
         """The tag or commit of llama.cpp that it holds."""
-        key = digest(self.product.project, self.version)
+        key = digest(self.product.project, self.version, os.environ.get(MIRROR))
         return str(
             host.cache.ensure("pins", key, lambda _: self.product.find_pin(host, self)).facts
         )
@@ -113,8 +125,13 @@ _PRODUCTS = {
 }
 
 
+def releases_in(text: str) -> list[Release]:
+    found = _NAMED.findall(text)
+    names = (name.lower().replace("_", "-").replace("local-ai", "localai") for name, _ in found)
+    return list(dict.fromkeys(map(Release, names, (version for _, version in found))))
+
+
 def release_named(text: str) -> Release | None:
-    """Read `ollama@0.12.3` or `llama-cpp-python==0.3.8`."""
-    named = _NAMED.fullmatch(text.strip())
-    name = named["name"].lower().replace("_", "-").replace("local-ai", "localai") if named else ""
-    return Release(_PRODUCTS[name], named["version"]) if named and name in _PRODUCTS else None
+    """None unless the text names one version of one product."""
+    releases = releases_in(text)
+    return releases[0] if len(releases) == 1 else None

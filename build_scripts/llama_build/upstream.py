@@ -10,6 +10,8 @@ from collections.abc import Collection
 from llama_build.tree import Tree
 
 UPSTREAM = "https://github.com/ggml-org/llama.cpp"
+MIRROR = "LLAMA_BISECT_RELEASES_MIRROR"
+"""The variable that names a server to ask in its place."""
 
 TOKENIZER_UNITS = re.compile(r"src/(llama-vocab|unicode)[\w-]*\.")
 """The tokenizer's own files, from when it has had any that compile apart from the rest."""

@@ -158,7 +158,7 @@ class Mirror:
         elif self.has_api and path == "/commits":
             line = [commit for commit in self.parents if commit.startswith(query["sha"][0])]
             if not line:
-                return request.send_error(404)
+                return request.reply(b"{}", "application/json", status=404)
             while line[-1] in self.parents:
                 line.append(self.parents[line[-1]])
             page = min(100, int(query.get("per_page", [30])[0]))

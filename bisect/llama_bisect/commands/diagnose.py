@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from llama_bisect.aspects import Weight
 from llama_bisect.commands.command_line import add_command
+from llama_bisect.commands.named_ends import for_the_same_pin
 from llama_bisect.commands.run import search
 from llama_bisect.commands.subjects import split_range
 from llama_bisect.commands.work import Work
@@ -191,7 +192,10 @@ def diagnose(
         good, bad, named = split_range(lab, meant.good, meant.bad, runs_a_model=True)
     with lab.changed(repo=lab.repo or _default_repo(lab, (good, bad), prebuilt), **named):
         work = _StagedWork(lab.resources)
-        ends = work.resolve_ends(good, bad)
+        found = work.resolve_ends(good, bad)
+        if settled := for_the_same_pin(found):
+            return work.finish(settled, ())
+        ends = found.revisions
         if ends[0] == ends[1]:
             raise InputError(f"--good and --bad are the same revision, {short(ends[0])}")
         if report:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from llama_bisect.commands.command_line import add_command
+from llama_bisect.commands.named_ends import for_the_same_pin
 from llama_bisect.commands.subjects import split_range
 from llama_bisect.commands.work import Work
 from llama_bisect.engine.bisection import MOST_RUNS, Question
@@ -62,7 +63,10 @@ def run(
         has_expectation = bool(lab.reference) or any(case.ids is not None for case in given)
         if metric and (len(given) > 1 or has_expectation):
             raise InputError("--metric takes one input, and no --expect or --reference")
-        ends = work.resolve_ends(named_good, bad)
+        found = work.resolve_ends(named_good, bad)
+        if settled := for_the_same_pin(found):
+            return work.finish(settled, ())
+        ends = found.revisions
         if is_random(lab.model):
             is_a_fix = resources.source.merge_base(*ends) != ends[0]
             jobs = [Job(end) for end in dict.fromkeys(ends[::-1] if is_a_fix else ends)]
@@ -184,7 +188,7 @@ def timeline(
     first, last, named = split_range(lab, first, last)
     with lab.changed(**named):
         work, source = Work(lab.resources), lab.resources.source
-        first, last = work.resolve_ends(first, last)
+        first, last = work.resolve_ends(first, last).revisions
         old = source.merge_base(first, last)
         if old not in (first, last) or first == last:
             raise InputError("a timeline needs two revisions of which one descends from the other")

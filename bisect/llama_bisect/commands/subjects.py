@@ -18,6 +18,7 @@ from llama_bisect.lab import Lab
 from llama_bisect.observations import Job
 from llama_bisect.oracles.base import watched
 from llama_build import Build, InputError, Patch, backends, naming
+from llama_build.products import release_named
 from llama_build.repos import names_published_builds
 from llama_build.sources.spellings import stated_version
 
@@ -61,6 +62,8 @@ def split_range(
             "the two ends have different versions of CUDA, which may be the cause: choose one"
             " for all builds with --cuda-version"
         )
+    if first == second != lab.snapshot().backend and any(backend for backend, _ in said):
+        logger.warning("By that name the backend is %s; --backend chooses another", first)
     if first != second:
         raise InputError(
             "a search needs one backend at both ends; to hold one against another, use compare"
@@ -70,7 +73,9 @@ def split_range(
 
 
 def _split_flags(name: str) -> tuple[str, str]:
-    if stated_version(name) and "\n" in name.strip():  # a pasted log may hold flags
+    if (
+        stated_version(name) or release_named(name)
+    ) and "\n" in name.strip():  # a pasted log may hold flags
         return name, ""
     flag = re.search(r"\s+(?=--?[a-z][\w-]*(?:[\s=]|$))", name)
     return (name[: flag.start()], name[flag.end() :]) if flag else (name, "")
@@ -133,6 +138,7 @@ class Subject:
             raise InputError(f"add --cuda-version {cuda_version}, which holds for all columns")
         resolved = naming.resolve(lab.resources.host, lab.resources.source, revision)
         patch = Patch.read(path) if path else None
+        name = resolved if "\n" in name.strip() else name  # a pasted log is no title
         return cls(name, resolved, patch, backend or said or lab.snapshot().backend, params)
 
     def commit(self, lab: Lab) -> str:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
+from llama_bisect.commands.named_ends import qualify
 from llama_bisect.engine.observer import Observer
 from llama_bisect.inputs.cases import Case, Kind
 from llama_bisect.inputs.chat import needs_a_server
@@ -18,7 +19,7 @@ from llama_bisect.inputs.settings import keys_in_library, refuse_ignored
 from llama_bisect.observations import Job, Probe
 from llama_bisect.oracles.base import Oracle, watched
 from llama_bisect.resources import Cases, Resources
-from llama_bisect.results import Bisection, Result, Status
+from llama_bisect.results import Bisection, Result
 from llama_build import Build, InputError, Untestable, naming
 
 logger = logging.getLogger(__name__)
@@ -37,10 +38,10 @@ class Work:
         self._notes: list[str] = []
         self._ends: naming.Ends | None = None
 
-    def resolve_ends(self, one: str, other: str) -> tuple[str, str]:
+    def resolve_ends(self, one: str, other: str) -> naming.Ends:
         """The result will say what the names became."""
         self._ends = naming.resolve_ends(self.resources.host, self.resources.source, one, other)
-        return self._ends.revisions
+        return self._ends
 
     def _oracles(self, resources: Resources, ends: Sequence[Job] = ()) -> dict[str, Oracle]:
         kinds = watched(resources.settings).items()
@@ -152,11 +153,6 @@ class Work:
         result.stats["seconds"] = round(time.monotonic() - self._start, 2)
         if isinstance(result, Bisection):
             result.stats["seconds_to_likely"] = round(result.shown_at - self._start, 2)
-            self._tell_of_the_ends(result)
+            if self._ends:
+                qualify(result, self._ends)
         return result
-
-    def _tell_of_the_ends(self, result: Bisection) -> None:
-        if ends := self._ends:
-            result.notes += ends.notes
-            if ends.if_alike and result.status in (Status.NO_CHANGE, Status.ROUNDING):
-                result.message += f" If this is the input that got worse, {ends.if_alike}"

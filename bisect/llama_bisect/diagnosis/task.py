@@ -13,6 +13,7 @@ from llama_bisect.inputs.requests import Request, parse_requests
 from llama_bisect.inputs.shell_line import steps_of
 from llama_build import InputError
 from llama_build.backends import default_backend
+from llama_build.products import release_named
 
 logger = logging.getLogger(__name__)
 
@@ -68,6 +69,8 @@ def complete(told: BugReport, own: BugReport, is_a_report: bool) -> BugReport:
         _tell(replace(meant, model=own.model or named or meant.model))
     if lacking := " and ".join(name for name, value in given.items() if not value):
         others = "" if meant.good else ", ".join(told.others)
+        if not meant.good and (release := release_named(meant.bad)):
+            lacking = lacking.replace("--good", f"--good {release.name}@VERSION")
         raise InputError(f"give {lacking}" + f"; the report also names {others}" * bool(others))
     return meant
 

@@ -13,8 +13,8 @@ from llama_bisect.inputs.files import StrPath, read_text, split_at_objects
 from llama_bisect.inputs.pasted_line import with_own_programs
 from llama_bisect.inputs.program_line import MODEL_FLAGS
 from llama_bisect.inputs.shell_line import Call, calls_in, joined
-from llama_build import InputError, backends, upstream
-from llama_build.sources.spellings import stated_version
+from llama_build import InputError, backends, products, upstream
+from llama_build.sources.spellings import printed_version
 
 _LIMIT = 1 << 20  # GitHub allows 65,536 characters
 _LONGEST_LINE, _LONGEST_START, _LONGEST_COMMAND = 2000, 400, 20_000
@@ -43,6 +43,9 @@ _OTHER_PROGRAM = re.compile(
     r"(?i)ollama|local-?ai|python|node|studio|kobold|ui\b|swap|driver|mesa|sdk|vllm|transformers"
     r"|(?<!-)(cuda|rocm|vulkan)|gguf|ggml\b(?!-org)"
 )
+_BARE = re.compile(
+    r"(?<!build )(?<!version )\b\d+(?= (is|was)\b)"
+)  # in a log, a slot's or a task's
 _BETWEEN = re.compile(r"\b[Bb]etween [`*]*(b\d{3,5})[`*]* and [`*]*(b\d{3,5})")
 _CLAUSE = re.compile(r"[;,\n]|(?<!\.[kK])\.(?:\s|$)|\b(?:but|while|whereas|and)\b|->|→")
 _BAD = re.compile(
@@ -94,7 +97,7 @@ def _sections(text: str) -> dict[str, str]:
 
 def _with_plain_versions(line: str) -> str:
     """What a program has printed becomes its build, or else its commit."""
-    if (found := _STATEMENT.search(line)) and (stated := stated_version(found[0])):
+    if (found := _STATEMENT.search(line)) and (stated := printed_version(found[0])):
         rest = re.sub(r"^[^)]*\)|^b\d+-\w+", "", found[0])
         return f"{line[: found.start()]}{stated.tag or stated.commit}{rest}{line[found.end() :]}"
     return line
@@ -137,7 +140,7 @@ def _ends(sections: dict[str, str]) -> tuple[str, str]:
     own = [version for version, _ in named if version not in goods]
     blamed = [version for version, _ in first_bad if version not in goods]
     others = [version for version, verdict in told if verdict == "bad" and version not in goods]
-    logged = [version for version, _ in _mentions(sections.get("relevant", ""))]
+    logged = [version for version, _ in _mentions(_BARE.sub("", sections.get("relevant", "")))]
     bad = _newest(own + blamed) or _newest(others) or _newest([*filter(_is_a_build, logged)][:1])
     if _is_a_build(bad):
         limit = upstream.number_of(bad)
@@ -219,5 +222,7 @@ def read_report(path: StrPath) -> BugReport:
     (good, bad), requests = _ends(sections), _requests(sections)
     told = "\n".join(sections.get(key, "") for key in ("name", "first", "problem"))
     others = sorted({it for it, _ in _mentions(told) if _is_a_build(it)} - {good, bad})
+    if not bad and (releases := sorted(products.releases_in(told), key=lambda it: it.order)):
+        *others, bad = (f"{it.name}@{it.version}" for it in releases)
     model, line = _model(sections.get("model", "")), _line(sections, bool(requests))
     return BugReport(good, bad, backend, model, line, requests, tuple(others[:_MOST_NAMED]))

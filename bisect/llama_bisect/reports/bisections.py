@@ -66,6 +66,7 @@ def _location(change: Change, converted: bool) -> Iterator[Block]:
         ("differs in", listed(change.aspects, _MOST_ASPECTS)),
         ("observed on", change.level and f"{change.level} builds"),
         ("commits between", change.commits_between),
+        ("of those, in the range named", change.in_the_range),
         ("changed", _SIDES[change.side] if converted else None),
         *(("GGUF", line) for line in change.vocabulary_changes),
         ("against the reference", change.trend),
@@ -338,6 +339,7 @@ def bug_form(result: Bisection, change: Change) -> Iterator[Block]:
     place = short(change.revision.id) if change.revision else "the change"
     backend = BACKENDS.get(result.backend)
     yield from (Heading("Name and Version"), _versions(result))
+    yield from (Paragraph(f"{note}.") for note in result.named_ends)
     yield from (Heading("Operating systems"), Paragraph(_SYSTEMS[files.SYSTEM]))
     yield from (Heading("GGML backends"), Paragraph(backend.title if backend else "CPU"))
     yield from (Heading("Hardware"), Paragraph(_hardware(result)))

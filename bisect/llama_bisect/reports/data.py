@@ -149,7 +149,7 @@ def _change(change: results.Change) -> Data:
         "revision": change.revision and change.revision.id,
         "previous": change.previous.id,
         "candidates": [candidate.id for candidate in change.candidates],
-        **_copied(change, "commits_between side reconvert aspects weight stage"),
+        **_copied(change, "commits_between in_the_range side reconvert aspects weight stage"),
         **_copied(change, "vocabulary_changes trend confidence share"),
         "commit": change.revision and asdict(change.revision),
         "build": change.level,

@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 Listing = dict[str, Any]
 """Facts about each build, by its tag."""
+_PRODUCTS = "NAME@VERSION for ollama, localai, node-llama-cpp or llama-cpp-python"
 _MOST_TRIED = 5  # neighbours of a build without an archive, each of which costs a request
 
 
@@ -125,7 +126,8 @@ class Published(Source):
         if not (name := upstreams_name(revision)):
             raise InputError(
                 f"with --repo {self.name} a revision is a build such as b8224, a release such as"
-                f" v0.9.0, or a commit, not {revision!r}; branches and dates need a git source"
+                f" v0.9.0, a commit, or {_PRODUCTS}, not {revision[:200]!r}; branches and dates"
+                " need a git source"
             )
         if not BUILD.fullmatch(name):
             name = self._project.build_of(name)
@@ -155,7 +157,7 @@ class Published(Source):
         older, newer = (
             next(filter(self._has, islice(side, _MOST_TRIED)), None) for side in (before, after)
         )
-        return Gap(name, older, newer)
+        return Gap(name, older, newer, self._backend)
 
     def _nearest(self, revision: str, backend: str) -> str:
         names = self._numbered(backend)

@@ -38,6 +38,7 @@ class Gap:
     build: str
     older: str | None
     newer: str | None
+    backend: str = "cpu"
 
     def __str__(self) -> str:
         return " or ".join(filter(None, [self.older, self.newer]))

@@ -25,8 +25,12 @@ _SPELLINGS = [
         rf"^(?:\S*[/\\])?llama-{_TAG}-bin(?P<variant>-\S+)\Z",
         rf"^(?:\S*[/\\])?llama\.cpp-{_TAG.replace('|v', '|v?')}(?:\.tar\.gz|\.zip)?\Z",
         rf"^(?:llama\.cpp(?:@v?|[ =]+1!)|1!){_RELEASE}(?:\s.*)?\Z",
+        rf"^llama\.cpp(?:[ =]+|-(?:0\.0\.)?){_NUMBER}(?:[ =-]+(?P<variant>\w\S*).*)?\Z",
+        rf"^\S+/llama\.cpp/releases/tag/{_TAG}\Z",
     )
 ]
+# As in `b8224 (Windows, Vulkan)`. With no space or bracket, it would be a mistyped name of git's.
+_AMONG_WORDS = re.compile(r"(?<![^\s(])b(\d{4,5})(?![^\s(),])")
 _BACKENDS = {"cuda": "cuda", "cublas": "cuda", "vulkan": "vulkan", "rocm": "hip", "hip": "hip"}
 _BACKENDS |= {"sycl": "sycl", "intel": "sycl"}
 # A build from a shallow clone counts only the commits that it has. Upstream's numbers were past
@@ -49,19 +53,33 @@ class Stated:
     cuda_version: int | None = None
 
 
-def stated_version(text: str) -> Stated | None:
-    """`text` may be a whole log, or what `--version` prints."""
+def _backend_of(variant: str) -> tuple[str, int | None]:
+    words = re.sub(r"[\s(),]+", "-", f"-{variant.lower()}")
+    backend = next((its for word, its in _BACKENDS.items() if f"-{word}" in words), "")
+    cuda = re.search(r"-cu(?:da)?-?(\d\d)", words)
+    return backend, int(cuda[1]) if cuda else None
+
+
+def printed_version(text: str) -> Stated | None:
+    """Read a form that a program makes. `text` may be a whole log, or what `--version` prints."""
     for spelling in _SPELLINGS:
         if match := spelling.search(text.strip(" \t\r\n`")):
             found = match.groupdict("")
             tag = f"v{found['release']}" if found.get("release") else ""
             if int(found.get("number") or 0) >= _LEAST_REAL_NUMBER:
                 tag = f"b{int(found['number'])}"
-            variant = found.get("variant", "")
-            backend = next((its for word, its in _BACKENDS.items() if f"-{word}" in variant), "")
-            cuda = re.search(r"-cu(?:da)?-?(\d\d)\b", variant)
-            return Stated(tag, found.get("commit", ""), backend, int(cuda[1]) if cuda else None)
+            return Stated(tag, found.get("commit", ""), *_backend_of(found.get("variant", "")))
     return None
+
+
+def stated_version(text: str) -> Stated | None:
+    """Read such a form, or a person's few words around one build."""
+    if printed := printed_version(text):
+        return printed
+    numbers = set(_AMONG_WORDS.findall(text))
+    if len(numbers) != 1 or not re.search(r"[\s(]", text.strip()):
+        return None
+    return Stated(f"b{int(*numbers)}", "", *_backend_of(text.lower().replace("intel", "")))
 
 
 def upstreams_name(text: str) -> str:
