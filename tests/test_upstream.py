@@ -6,6 +6,7 @@ import pytest
 import yaml
 
 from llama_bisect import Lab
+from llama_bisect.aspects import OWN_LOG
 from llama_bisect.inputs.flags import FLAGS
 from llama_bisect.inputs.model_names import choose_file
 from llama_build import backends, open_source
@@ -120,3 +121,10 @@ def test_the_report_has_the_fields_and_the_words_of_its_bug_form(read, standin, 
     assert {it.title for it in backends.BACKENDS.values()} <= set(
         fields["GGML backends"]["options"]
     )
+
+
+def test_the_report_of_a_wrong_output_has_the_librarys_own_log(tiny_llama):
+    with Lab(repo="conda-forge", model=tiny_llama, watch="output", workloads="short") as lab:
+        log = labs.probe(lab, "b9222", "a").results[0].get(OWN_LOG)
+    assert "llama_model_loader: loaded meta data" in log
+    assert len(log) < 6100

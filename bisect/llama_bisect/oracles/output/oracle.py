@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from llama_bisect.aspects import IDS, PIECES, Key
+from llama_bisect.aspects import IDS, OWN_LOG, PIECES, Key
 from llama_bisect.inputs.cases import Case
 from llama_bisect.inputs.metric import Metric
 from llama_bisect.inputs.model import ModelFile
@@ -126,7 +126,8 @@ class OutputOracle(Oracle):
             tell_the_cost(run, job.cases[1:])
         run = replace(run, name=job.name)
         if paths := run.answer.not_finite:
-            return Observation(Outcome.NAN, {RUN: run}, detail=" and ".join(paths)), run.is_recalled
+            values: dict[Key[Any], Any] = {RUN: run, OWN_LOG: run.log}
+            return Observation(Outcome.NAN, values, detail=" and ".join(paths)), run.is_recalled
         try:
             return self._judged(case, baseline or run, run, job.is_repeat), run.is_recalled
         except UnknownRounding as error:
@@ -158,7 +159,7 @@ class OutputOracle(Oracle):
                 inference = replace(
                     inference, why_no_operations=compared.detail or compared.summary
                 )
-        values: dict[Key[Any], Any] = {LOGITS: inference, RUN: run}
+        values: dict[Key[Any], Any] = {LOGITS: inference, RUN: run, OWN_LOG: run.log}
         if run.task.workload == SHORT:  # pieces are shown here, and --watch tokens compares them
             values |= {IDS: answer.ids, Key(PIECES.name): answer.pieces}
         if inference.operations:

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from llama_bisect.aspects import OWN_LOG
 from llama_bisect.inputs.metric import Metric
 from llama_bisect.inputs.model import ModelFile
 from llama_bisect.observations import Observation
@@ -42,6 +43,7 @@ class Run:
     numbers: Numbers
     is_recalled: bool = False
     name: str = ""
+    log: str = ""
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Reply:
     """It holds the files that the child left, and its name is their digest."""
     failure: Observation | None = None
     is_recalled: bool = False
+    log: str = ""
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,7 @@ class Runs:
             return probing.measured(metric, answer.seconds, answer.peak_bytes)
         assert reply.folder
         numbers = Numbers(reply.folder, answer.paths, are_logits=bool(task.to_generate))
-        return Run(build, model, task, answer, numbers, reply.is_recalled)
+        return Run(build, model, task, answer, numbers, reply.is_recalled, log=reply.log)
 
     def record(self, run: Run) -> Attachment | Observation:
         """Record a run's operations. An observation says why that cannot be done."""
@@ -133,11 +136,11 @@ class Runs:
             raise WrongInput(record[2])
         if record[0] != "answer":
             return Reply(failure=probing.failure(record), is_recalled=is_recalled)
-        _, _, value, digest = record
+        _, _, value, digest, log = record
         entry = host.cache.get(kind, digest) if digest else None
         if digest and not entry:  # it was evicted
             return self.ask(build, model, child, request, kind, is_repeat=True)
-        return Reply(value, entry.path if entry else None, is_recalled=is_recalled)
+        return Reply(value, entry.path if entry else None, is_recalled=is_recalled, log=log)
 
 
 def _seconds_for(task: Task, model: ModelFile) -> float:
@@ -171,7 +174,7 @@ def _run_here(
         elif trouble := OUT_OF_MEMORY.search(done.log[-4096:]):
             raise HostError(f"the model does not fit in this machine's memory ({trouble[0][:200]})")
     probing.blame_machine([record], (model.size if model else 0) + _WORKING_MEMORY)
-    return record
+    return (*record, probing.own_log(done.log)[OWN_LOG]) if record[0] == "answer" else record
 
 
 def _require_memory(build: Build, model: ModelFile) -> None:
