@@ -1,18 +1,17 @@
 """`--watch output` on real trees, real builds and real models."""
 
 import platform
-import shutil
 import subprocess
 
 import pytest
 
-from llama_bisect import Lab, build, compare, run, to_json
+from llama_bisect import Lab, build, run, to_json
 from llama_bisect.engine import bisection
 from llama_bisect.oracles.output.logits import LOGITS
 from support import faults
 from support.command import SHORT_ON_CONDA, cli
 from support.models import MINILM, SMOLLM2
-from support.repos import Repo, patch_of
+from support.repos import Repo
 
 pytestmark = pytest.mark.slow
 
@@ -136,17 +135,3 @@ def test_vulkan_only_rounds_otherwise(kind, smollm2, llvmpipe):
             "compare", *pair, *settings, "--text", PROMPT, "--json", "--param", "n_predict=8"
         )
         assert done.json["columns"][1]["results"][0]["inference"]["agreement"] == "rounding"
-
-
-@pytest.mark.skipif(not shutil.which("glslc"), reason="it needs libvulkan-dev and glslc")
-def test_a_fault_in_a_vulkan_shader(smollm2, llvmpipe, tmp_path):
-    """The CPU cannot be the baseline: docs/mismatches.md says how this tree differs from it."""
-    path = "ggml/src/ggml-vulkan/vulkan-shaders/silu.comp"
-    settings = {"model": smollm2("f16"), "params": {"n_predict": 8}}
-    with Lab(repo="pypi", watch="output", workloads="short", **settings) as lab:
-        patch = patch_of("0.3.7", (path, "exp(-xi)", "exp(-1.1f * xi)"), tmp_path)
-        columns = compare(lab, ["0.3.7@vulkan", f"0.3.7+{patch}@vulkan"], PROMPT).columns
-    seen = [column.probe.results[0].get(LOGITS) for column in columns]
-    print([(inference.divergences, inference.allowance) for inference in seen])
-    assert [inference.agreement for inference in seen] == ["identical", "different"]
-    assert {finding.tensor.operation for finding in seen[1].operations.findings} == {"SILU"}

@@ -185,6 +185,32 @@ NOISY = {fault.__name__: fault for fault in (slowdown, leak, crash)}
 """For the old era only."""
 
 
+ON_A_DEVICE = "0.3.16"
+"""The era of the next two functions, which edit a backend's own kernels. HIP compiles CUDA's."""
+_SHADERS = "ggml/src/ggml-vulkan/vulkan-shaders"
+_METAL = "ggml/src/ggml-metal/ggml-metal.metal"
+
+
+def rounding_on(backend):
+    """The norm takes the root of three times as much, and makes up for it."""
+    path, old = {
+        "cuda": ("ggml/src/ggml-cuda/norm.cu", "rsqrtf(mean + eps);"),
+        "metal": (_METAL, "1.0f/sqrt(mean + args.eps);"),
+        "vulkan": (f"{_SHADERS}/rms_norm.comp", "inversesqrt(mean + FLOAT_TYPE(p.param1));"),
+    }["cuda" if backend == "hip" else backend]
+    return path, old, old.replace("(mean", "(3.0f*(mean").replace(";", ")*1.7320508f;")
+
+
+def kernel_on(backend):
+    """SwiGLU's sigmoid is 5% too steep."""
+    path, old = {
+        "cuda": ("ggml/src/ggml-cuda/unary.cu", "return x / (1.0f + expf(-x));"),
+        "metal": (_METAL, "silu = x0 / (1.0f + exp(-x0));"),
+        "vulkan": (f"{_SHADERS}/swiglu.comp", "return a / (1.0f + exp(-a)) * b;"),
+    }["cuda" if backend == "hip" else backend]
+    return path, old, old.replace("(-", "(-1.05f*")
+
+
 def planted(path, era, faults=FAULTS):
     """The tags `good` and `rounds`, and for each fault a branch and the tag NAME-fault."""
     repo = Repo(path, era)
