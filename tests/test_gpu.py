@@ -89,13 +89,13 @@ class TestBackendCheck:
         options += ["--model", tiny_llama, "--param", "n_predict=2"]
         return lambda *more, **env: command("compare", "good", *options, *more, **env)
 
-    @pytest.fixture
-    def execute(self, command, gpu, tiny_llama):
+    @pytest.fixture(params=["--verbose", ""], ids=["logging", "silent"])
+    def execute(self, command, gpu, tiny_llama, request):
         """The line does not spell out `-ngl 0`, which would be a request for the CPU."""
 
         def execute(start="", layers=99, **env):
-            line = f"{start} llama-simple -m '{tiny_llama}' -n 2 -ngl $LAYERS once"
-            options = ["--backend", gpu.backend, "--exec", line]
+            line = f"{start} llama-bench -m '{tiny_llama}' -p 0 -n 2 -r 1 -t 1 -ngl $LAYERS"
+            options = ["--backend", gpu.backend, "--exec", f"{line} {request.param}"]
             return command("compare", "good", *options, LAYERS=layers, **env)
 
         return execute
