@@ -47,15 +47,16 @@ def gpu(found, cache, monkeypatch):
 
 @pytest.fixture(scope="session")
 def clone(found, tmp_path_factory):
-    """The tags `good`, `rounds` and `fault`, with other commits around them."""
+    """The tags `good`, `rounds` and `fault`. The commits around them need no further build."""
     repo = gpus.tree(tmp_path_factory.mktemp("gpu") / "llama.cpp")
-    repo.notes(3)
-    repo.commit("Scale the norm's root", faults.rounding_on(found.backend))
-    repo.git("tag", "rounds")
-    repo.notes(3)
-    repo.commit("Make it faster", faults.kernel_on(found.backend))
-    repo.git("tag", "fault")
-    repo.notes(4)
+    (repo.path / "docs").mkdir()
+    for tag, subject, edit in (
+        ("rounds", "Scale the norm's root", faults.rounding_on(found.backend)),
+        ("fault", "Make it faster", faults.kernel_on(found.backend)),
+    ):
+        repo.commit("Plan it", ("docs/notes.md", None, "A plan.\n"))
+        repo.git("tag", tag, repo.commit(subject, edit))
+        repo.commit("Describe it", ("docs/notes.md", None, "A note.\n"))
     return repo
 
 
@@ -125,11 +126,11 @@ class TestBackendCheck:
 
 
 class TestAgainstTheCpu:
-    @pytest.mark.parametrize("kind", ["F16", "Q4_K"])
-    @pytest.mark.parametrize("architecture", ["llama", "qwen3moe"])
-    def test_every_workload_only_rounds_otherwise(self, command, gpu, architecture, kind):
-        model = f"random:{architecture}:{kind}"
-        data = command("compare", "good", f"good@{gpu.backend}", "--model", model).json
+    @pytest.mark.parametrize("model", ["llama:F16", "llama:Q8_0", "qwen3moe:F16", "qwen3moe:Q4_K"])
+    def test_every_workload_only_rounds_otherwise(self, command, gpu, model):
+        if gpu.is_emulated and model not in ("llama:Q8_0", "qwen3moe:F16"):
+            pytest.skip("llvmpipe takes minutes to compile and run each model's matrix products")
+        data = command("compare", "good", f"good@{gpu.backend}", "--model", f"random:{model}").json
         assert [case["workload"] for case in data["cases"]] == list(WORKLOADS)
         for case, seen in zip(data["cases"], data["columns"][1]["results"], strict=True):
             assert seen["outcome"] == "ok", (case, seen)
@@ -142,7 +143,7 @@ class TestAgainstTheCpu:
 class TestPlantedFault:
     def test_it_is_found_behind_rounding_and_named_at_its_operation(self, command, gpu, clone):
         ends = ["--good", "good", "--bad", "master", "--backend", gpu.backend]
-        done = command("run", *ends, "--model", "random:llama:Q8_0", "--workload", "short")
+        done = command("run", *ends, "--model", "random:llama:F16", "--workload", "short")
         assert (done.status, done.named) == (0, [clone.git("rev-parse", "fault")])
         before, after = (done.json["changes"][0][side]["inference"] for side in ("before", "after"))
         assert (before["agreement"], after["agreement"]) == ("rounding", "different")
