@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from llama_build import Cache
+from llama_build import Cache, HostError
 from support.command import cli
 from support.standins import FAULT
 
@@ -104,3 +104,30 @@ def test_a_file_managers_droppings_do_no_harm(standin, empty_cache):
     assert (done.status, done.named) == (0, [fault])
     assert cli("cache", "clear", "--json").json["bytes"] == 0
     assert [path.name for path in cache.glob("declarations/*")] == [".DS_Store"]
+
+
+@pytest.mark.quick
+def test_a_short_folder_is_made_in_the_first_place_that_can_hold_one(tmp_path):
+    long, missing, short = places = [tmp_path / name for name in ("long", "no", "ok")]
+    long.mkdir()
+    short.mkdir()
+    longest = len(str(short.resolve() / "llama-bisect-12345678"))
+    with closing(Cache(tmp_path / "cache")) as cache:
+        assert cache.short_scratch(1000, places).is_relative_to(cache.root)
+        assert cache.short_scratch(longest, places).parent == short.resolve()
+        with pytest.raises(HostError, match=f"at most {longest} characters.*set TEMP"):
+            cache.short_scratch(longest, [long, missing])
+    assert [*long.iterdir(), *short.iterdir(), *tmp_path.glob("cache/runs/*")] == []
+
+
+@pytest.mark.quick
+def test_a_sweep_removes_only_our_own_folders_outside_the_cache(tmp_path):
+    ours, mine, run = (
+        tmp_path / it for it in ("llama-bisect-a_345678", "mine", "runs/llama-bisect-x")
+    )
+    for folder in (ours, mine, run):
+        folder.mkdir(parents=True)
+    (run / "outside").write_bytes(os.fsencode(f"{ours}\n{mine}\n"))
+    with closing(Cache(tmp_path)) as cache:
+        cache.prune(0)
+    assert [folder.exists() for folder in (ours, mine, run)] == [False, True, False]

@@ -59,6 +59,21 @@ print(json.dumps({
     "stream": "".join(map(stream.add, tok.encode(text, add_special=False))),
 }))
 """
+CHECKING_OUT = """
+import os, sys
+from llama_build import Host
+from llama_build.tree import Tree
+
+with Host() as host, host.checkout(Tree({}), "full") as workspace:
+    print(workspace.root, flush=True)
+    if sys.argv[1] == "die":
+        os._exit(1)
+"""
+# Where MSBuild logs one of CMake's trial builds for Vulkan's shader generator.
+DEEPEST = (
+    r"\build\ggml\src\ggml-vulkan\vulkan-shaders-gen-prefix\src\vulkan-shaders-gen-build\CMakeFiles"
+    r"\CMakeScratch\TryCompile-123456\cmTC_12345.dir\Debug\cmTC_12345.tlog\link-cvtres.write.1.tlog"
+)
 
 
 def start(*arguments, **env):
@@ -204,6 +219,18 @@ def test_the_tokenizer_in_python(bisect, spm):
 def test_compiling_without_a_compiler_names_the_way_that_needs_none(standin):
     given = ("--model", f"Z:{standin.model}", "--text", "a")
     assert cli("tokenize", "master", "--repo", f"Z:{standin}", *given).refused(3, "--repo releases")
+
+
+def test_a_build_has_a_short_folder_whatever_the_cache_and_leaves_none(tmp_path):
+    def exists(path):
+        return python("-c", "import os, sys; print(os.path.exists(sys.argv[1]))", path).out.strip()
+
+    cache = {"LLAMA_BISECT_CACHE": f"Z:{tmp_path / ('long' * 20)}"}
+    ended, killed = (python("-c", CHECKING_OUT, how, **cache).out.strip() for how in ("end", "die"))
+    assert 0 < len(ended) < 260 - len(DEEPEST)
+    assert (exists(ended), exists(killed)) == ("False", "True")
+    assert cli("cache", "clear", **cache).status == 0
+    assert exists(killed) == "False"
 
 
 def test_the_quick_tests(tmp_path):

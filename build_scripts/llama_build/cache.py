@@ -3,6 +3,7 @@
 An entry is `entries/KIND/KEY/`. It is made in the run's scratch folder and renamed into place.
 Each run holds a lock on `runs/ID/` and lists there the entries that it has touched: no run
 evicts those while the lock is held, and the folder of a run that died is swept away.
+So are the scratch folders that it lists there as lying outside the cache.
 
 The cache may be put in a folder that holds a user's own files, so only what can be recognised as
 ours is ever counted or removed.
@@ -18,7 +19,7 @@ import tempfile
 import threading
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,12 +27,14 @@ from typing import Any
 import filelock
 import platformdirs
 
-from llama_build.errors import InputError
+from llama_build.errors import HostError, InputError
 
 DEFAULT_LIMIT = 10 * 10**9
 _MANIFEST = ".entry.json"
 _MOST_USED = ".llama-bisect.size"  # an upper bound, so that few runs need to measure the cache
 _RUN = "llama-bisect-"
+_OUTSIDE = "outside"  # a run's list of its scratch folders that are not in the cache
+_NAME_OF_A_RUN = re.compile(rf"{_RUN}\w{{8}}")  # as `mkdtemp` makes it
 _DECLARATIONS = re.compile(rb"[0-9a-f]{64}\n\[")  # how a file of the bindings' own cache starts
 _shared_checksums: dict[tuple[int, ...], int] = {}
 """Of files that several entries hold as hard links, such as conda's 700 MB of MKL."""
@@ -79,6 +82,18 @@ def _size(folder: Path) -> int:
     return total
 
 
+def _remove_run(run: Path) -> None:
+    """If a folder outside is still in use, the run's own stays, so that a later sweep finds it."""
+    listed = []
+    with contextlib.suppress(FileNotFoundError):
+        listed = [Path(os.fsdecode(line)) for line in (run / _OUTSIDE).read_bytes().splitlines()]
+    outside = [path for path in listed if _NAME_OF_A_RUN.fullmatch(path.name)]
+    for folder in outside:
+        shutil.rmtree(folder, ignore_errors=True)
+    if not any(map(os.path.isdir, outside)):
+        shutil.rmtree(run, ignore_errors=True)
+
+
 class Cache:
     """Thread-safe, and safe to share between processes. `close` applies the size limit."""
 
@@ -102,6 +117,26 @@ class Cache:
     def scratch(self) -> Path:
         """A new folder that lasts until `close` at most."""
         return Path(tempfile.mkdtemp(dir=self._run))
+
+    def short_scratch(self, longest: int, places: Sequence[Path]) -> Path:
+        """A scratch folder whose path has at most `longest` characters, if need be in `places`."""
+        if len(str(folder := self.scratch())) <= longest:
+            return folder
+        folder.rmdir()
+        for place in places:
+            with contextlib.suppress(OSError):
+                # Tools see through links, and through Windows' short names such as RUNNER~1.
+                folder = Path(tempfile.mkdtemp(prefix=_RUN, dir=place.resolve()))
+                if len(str(folder)) <= longest:
+                    with self._lock, (self._run / _OUTSIDE).open("ab") as file:
+                        file.write(os.fsencode(folder) + b"\n")
+                    return folder
+                folder.rmdir()
+        raise HostError(
+            f"a build needs a folder whose path has at most {longest} characters, and none can be"
+            f" made in the cache or in {', '.join(map(str, places))}: set TEMP to a short path"
+            " that you can write to"
+        )
 
     def shared_scratch(self, name: str) -> Path:
         """A folder that lasts until `close`, and is the same for all who ask by this name."""
@@ -239,7 +274,7 @@ class Cache:
                 self._keep_to_the_limit()
         finally:
             self._alive.release()
-            shutil.rmtree(self._run, ignore_errors=True)
+            _remove_run(self._run)
 
     def _keep_to_the_limit(self) -> None:
         """A run that was killed has added nothing to the bound, so then all is measured."""
@@ -288,7 +323,7 @@ class Cache:
                 except filelock.Timeout:
                     held.update((run / "held").read_text().split())
                 else:  # only now, since Windows cannot remove a file that is open
-                    shutil.rmtree(run, ignore_errors=True)
+                    _remove_run(run)
         return held
 
     @staticmethod

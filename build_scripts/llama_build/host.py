@@ -14,6 +14,7 @@ from llama_build.cache import Cache
 from llama_build.errors import BuildError
 from llama_build.fork_servers import ForkServers
 from llama_build.process import Arguments, Finished, Runner
+from llama_build.system import compiling
 from llama_build.tree import Tree
 from llama_build.workspace import Workspace
 
@@ -100,7 +101,7 @@ class Host:
         try:
             workspace = idle.pop()
         except IndexError:
-            workspace = Workspace(self.cache.scratch())
+            workspace = Workspace(self._folder_to_build_in())
         self.runner.check()
         workspace.sync(tree)
         try:
@@ -109,6 +110,11 @@ class Host:
             idle.append(workspace)
             raise
         idle.append(workspace)  # but not after Ctrl-C, when other threads may still work in it
+
+    def _folder_to_build_in(self) -> Path:
+        if longest := compiling.LONGEST_WORKSPACE:
+            return self.cache.short_scratch(longest, compiling.short_places(self.cache.root))
+        return self.cache.scratch()
 
     def close(self) -> None:
         self.runner.stop()

@@ -3,10 +3,18 @@
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 CMAKE_FINDS_COMPILERS = sys.platform == "win32"
 """Visual Studio's compilers are on no PATH, and only its own generator finds them."""
+
+LONGEST_WORKSPACE = 64 if sys.platform == "win32" else None
+"""MSBuild and cl fail on a path of 260 characters, even where Windows is set to allow one.
+
+Vulkan's shader generator is an ExternalProject (upstream's ggml/src/ggml-vulkan/CMakeLists.txt),
+and CMake's trial builds for it nest about 190 characters below the workspace.
+"""
 
 if sys.platform == "win32":
     HOW_TO_GET_A_COMPILER = "install Visual Studio's Build Tools for C++"
@@ -22,6 +30,12 @@ else:
         "CMAKE_INSTALL_RPATH": f"{_ORIGIN};{_ORIGIN}/../lib",
         "CMAKE_INSTALL_RPATH_USE_LINK_PATH": "ON",
     }
+
+
+def short_places(cache: Path) -> list[Path]:
+    """Where a workspace may go if the cache's path is too long, the best first."""
+    drives = cache.anchor, Path.home().anchor  # by default, any user may make a folder there
+    return [Path(place) for place in dict.fromkeys((tempfile.gettempdir(), *drives))]
 
 
 def visual_studio() -> str:
