@@ -117,6 +117,7 @@ class CMake:
         on_output: Callable[[bytes], None] | None = None,
     ) -> str:
         env = {
+            **self.toolchain.variables,
             "LC_ALL": "C",
             "NINJA_STATUS": "[%f/%t] ",
             # No enclosing repository may lend the build its commit id.

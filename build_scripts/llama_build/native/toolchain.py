@@ -21,7 +21,7 @@ _HOW = f"{compiling.HOW_TO_GET_A_COMPILER}. {WITHOUT_TOOLS}"
 _FOUND_ON_PATH = ("as", "ld", "glslc")  # by the compiler or by CMake
 
 
-def _compiler(defined: str | None, variable: str, default: str) -> list[str]:
+def _compiler(defined: str | None, variable: str, default: str, how: str) -> list[str]:
     """A compiler's path, and the arguments that it was given. CMake separates those with `;`."""
     setting = defined or os.environ.get(variable) or default
     if shutil.which(setting):
@@ -31,7 +31,6 @@ def _compiler(defined: str | None, variable: str, default: str) -> list[str]:
     words = [word for word in words if Path(word).name not in ("ccache", "sccache")]
     if words and (path := shutil.which(words[0])):
         return [os.path.abspath(path), *words[1:]]
-    how = f"it needs {BACKENDS['sycl'].to_build}" if setting in ("icx", "icpx") else _HOW
     raise HostError(f"no compiler named {setting}: {how}")
 
 
@@ -49,7 +48,11 @@ class Toolchain:
         self.cxx: list[str] = []
         settings = build_variables(), _other_tools()
         folders = system_headers.searched_by_cmake(defines, backend)
-        is_chosen = backend == "sycl" or "CMAKE_CXX_COMPILER" in defines or "CXX" in os.environ
+        special = compiling.compilers_for(backend)
+        usual = special or compiling.Compilers("cc", "c++")
+        self.variables = usual.variables
+        """For CMake's environment."""
+        is_chosen = special or "CMAKE_CXX_COMPILER" in defines or "CXX" in os.environ
         if (
             compiling.CMAKE_FINDS_COMPILERS
             and not is_chosen
@@ -60,9 +63,9 @@ class Toolchain:
             headers = system_headers.fingerprint(folders, host.cache.root)
             self.key = digest(self.version, settings, platform.processor(), headers, kits)
             return
-        cc, cxx = ("icx", "icpx") if backend == "sycl" else ("cc", "c++")
-        self.cc = _compiler(defines.get("CMAKE_C_COMPILER"), "CC", cc)
-        self.cxx = _compiler(defines.get("CMAKE_CXX_COMPILER"), "CXX", cxx)
+        how = f"it needs {BACKENDS[backend].to_build}" if special else _HOW
+        self.cc = _compiler(defines.get("CMAKE_C_COMPILER"), "CC", usual.cc, how)
+        self.cxx = _compiler(defines.get("CMAKE_CXX_COMPILER"), "CXX", usual.cxx, how)
         versions = [self._ask(*tool, "--version") for tool in (self.cc, self.cxx)]
         self.version = versions[1].partition("\n")[0].strip()
         self.is_gcc = "Free Software Foundation" in versions[1]
@@ -91,7 +94,9 @@ class Toolchain:
         machine = platform.machine()
         flag = "-march=native" if machine in ("x86_64", "AMD64") else "-mcpu=native"
         macros = self._ask(*self.cxx, flag, "-dM", "-E", "-xc++", os.devnull)
-        return [machine, *sorted(macros.splitlines())]
+        # Compilers that take cl's options, as icx does on Windows, list no macros.
+        model = [] if "#define" in macros else [platform.processor()]
+        return [machine, *model, *sorted(macros.splitlines())]
 
     @property
     def can_lean(self) -> bool:

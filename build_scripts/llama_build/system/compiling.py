@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 CMAKE_FINDS_COMPILERS = sys.platform == "win32"
@@ -30,6 +32,38 @@ else:
         "CMAKE_INSTALL_RPATH": f"{_ORIGIN};{_ORIGIN}/../lib",
         "CMAKE_INSTALL_RPATH_USE_LINK_PATH": "ON",
     }
+
+
+@dataclass(frozen=True)
+class Compilers:
+    cc: str
+    cxx: str
+    variables: Mapping[str, str] = field(default_factory=dict)
+    """For CMake's environment. Each includes the user's own value."""
+
+
+def compilers_for(backend: str) -> Compilers | None:
+    """Those with which upstream builds a backend here, if the system's own cannot."""
+    if backend == "sycl":  # upstream's docs/backend/SYCL.md, and windows-sycl in release.yml
+        return Compilers("cl", "icx") if sys.platform == "win32" else Compilers("icx", "icpx")
+    return _rocms_clang() if backend == "hip" and sys.platform == "win32" else None
+
+
+def _rocms_clang() -> Compilers:
+    """On Windows, upstream's ggml/src/ggml-hip/CMakeLists.txt gives HIP to the C++ compiler.
+
+    The flag, the prefix and `lib/llvm/bin` are those of windows-rocm in upstream's
+    .github/workflows/release.yml. Its docs/build.md has the older SDK's `bin`.
+    """
+    flags = f"-Wno-error=incompatible-pointer-types {os.environ.get('CFLAGS', '')}"
+    variables = {"CFLAGS": flags.strip()}
+    if root := os.environ.get("HIP_PATH"):
+        prefixes = os.environ.get("CMAKE_PREFIX_PATH"), root
+        variables["CMAKE_PREFIX_PATH"] = os.pathsep.join(filter(None, prefixes))
+        for folder in (Path(root, "lib/llvm/bin"), Path(root, "bin")):
+            if (folder / "clang++.exe").is_file():
+                return Compilers(str(folder / "clang.exe"), str(folder / "clang++.exe"), variables)
+    return Compilers("clang", "clang++", variables)
 
 
 def short_places(cache: Path) -> list[Path]:
