@@ -10,6 +10,7 @@ import itertools
 import os
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +56,40 @@ def plug_ins_in(folder: Path) -> list[Path]:
 def _open(path: Path) -> ctypes.CDLL:
     # Python ignores PATH for DLLs, but the runtimes of CUDA, ROCm and conda are there.
     return ctypes.CDLL(str(path), winmode=_WITH_ALTERED_SEARCH_PATH)
+
+
+if sys.platform == "win32":
+    _kernel = ctypes.WinDLL("kernel32")
+    _kernel.GetModuleHandleW.restype = ctypes.c_void_p
+    _LONGEST_PATH = 1 << 15
+
+    @contextlib.contextmanager
+    def _as_a_program_in(folder: Path) -> Iterator[None]:
+        """Let the DLLs in a build's folder win, as they do for the programs beside them.
+
+        For a plug-in's needs, Windows searches the program's folder, which is Python's, then
+        System32, and only then PATH. AMD's driver puts an amdhip64 and an amd_comgr into System32,
+        so ROCm's archives bring their own (windows-rocm in upstream's release.yml). A runtime can
+        ask for one by name at any later time, so those with a namesake there are loaded now.
+        """
+        system, before = (ctypes.create_unicode_buffer(_LONGEST_PATH) for _ in range(2))
+        _kernel.GetSystemDirectoryW(system, _LONGEST_PATH)
+        _kernel.GetDllDirectoryW(_LONGEST_PATH, before)
+        _kernel.SetDllDirectoryW(str(folder))
+        try:
+            for own in sorted(folder.glob("*.dll")):
+                if Path(system.value, own.name).exists() and not _kernel.GetModuleHandleW(own.name):
+                    with contextlib.suppress(OSError):  # it matters only to a backend that needs it
+                        _open(own)
+            yield
+        finally:
+            _kernel.SetDllDirectoryW(before.value or None)  # our children would inherit it
+
+else:
+
+    @contextlib.contextmanager
+    def _as_a_program_in(folder: Path) -> Iterator[None]:
+        yield  # here a library itself says where its needs lie
 
 
 def _is_open(name: str) -> bool:
@@ -132,7 +167,8 @@ def load(path: Path) -> ctypes.CDLL:
             _loaded[key] = _load_apart(list(linked.values()))
         else:
             _taken.update(stamps)
-            *_, _loaded[key] = map(_open, linked.values())
+            with _as_a_program_in(path.parent):
+                *_, _loaded[key] = map(_open, linked.values())
     return _loaded[key]
 
 
@@ -162,4 +198,5 @@ def load_plug_ins(library: Path) -> None:
                     _copy(plug_in, folder, alias)
             load_all(os.fsencode(folder))
     else:
-        load_all(os.fsencode(library.parent))
+        with _as_a_program_in(library.parent):
+            load_all(os.fsencode(library.parent))
