@@ -5,14 +5,17 @@ LLAMA_TEST_WINDOWS_PYTHON names a python.exe that has our dependencies; see docs
 
 import os
 import pickle
+import shutil
 import subprocess
 import time
+import uuid
 from pathlib import Path
 
 import psutil
 import pytest
 
 from llama_build.cache import digest
+from support import mingw
 from support.command import FOX_IDS, FOX_WRONG_IDS, Done
 from support.mirrors import LAYOUTS, contents
 from support.repos import SPACE_FAULT, Repo, before_tokenizing
@@ -74,6 +77,71 @@ DEEPEST = (
     r"\build\ggml\src\ggml-vulkan\vulkan-shaders-gen-prefix\src\vulkan-shaders-gen-build\CMakeFiles"
     r"\CMakeScratch\TryCompile-123456\cmTC_12345.dir\Debug\cmTC_12345.tlog\link-cvtres.write.1.tlog"
 )
+TELLING = r"""
+#include <stdio.h>
+#include <stdlib.h>
+int main(int count, char ** words) {
+    for (int i = 1; i < count; i++) puts(words[i]);
+    printf("CMAKE_PREFIX_PATH=%s\n", getenv("CMAKE_PREFIX_PATH"));
+}
+"""
+CONFIGURING = """
+import json, os, pathlib, sys
+from llama_build import Host, HostError
+from llama_build.native.cmake import CMake
+from llama_build.native.toolchain import Toolchain
+from llama_build.workspace import Workspace
+
+def told(host, backend, **variables):
+    os.environ.update(variables)
+    try:
+        toolchain = Toolchain(host, {}, backend)
+    except HostError as error:
+        return str(error)
+    toolchain.cmake = root / "cmake.exe"
+    return CMake(host, toolchain, {}).configure(Workspace(root), {}).splitlines()
+
+root = pathlib.Path(sys.argv[1])
+os.environ["PROGRAMFILES(X86)"] = str(root)
+with Host() as host:
+    print(json.dumps({
+        "cpu": told(host, "cpu"),
+        "no ROCm": told(host, "hip"),
+        "no oneAPI": told(host, "sycl"),
+        "old": told(host, "hip", HIP_PATH=str(root / "old ROCm")),
+        "new": told(host, "hip", HIP_PATH=str(root / "new")),
+        "sycl": told(host, "sycl", PATH=str(root / "oneAPI")),
+    }))
+"""
+# Like ggml, it loads a plug-in by its path, with no flags.
+REGISTRY = r"""
+#include <stdio.h>
+#include <windows.h>
+static HMODULE hip;
+int ggml_backend_reg_count(void) { return hip != 0; }
+void ggml_backend_load_all_from_path(const char * folder) {
+    char path[1000];
+    sprintf(path, "%s\\ggml-hip.dll", folder);
+    hip = LoadLibraryA(path);
+}
+int ask(const char * name) { return hip ? GetProcAddress(hip, name)() : -1; }
+"""
+PLUG_IN = """
+#include <windows.h>
+int linked(void) { return runtime(); }
+int needed(void) { return blas(); }
+int late(void) { return GetProcAddress(LoadLibraryA("%s"), "runtime")(); }
+"""
+LOADING = """
+import ctypes, pathlib, sys
+from llama_bindings import linking
+
+library = pathlib.Path(sys.argv[1])
+linking.load_plug_ins(library)
+print([*map(linking.ggml_function(library, "ask"), (b"linked", b"needed", b"late"))])
+ctypes.windll.kernel32.GetDllDirectoryW(1000, left := ctypes.create_unicode_buffer(1000))
+print(left.value)
+"""
 
 
 def start(*arguments, **env):
@@ -231,6 +299,50 @@ def test_a_build_has_a_short_folder_whatever_the_cache_and_leaves_none(tmp_path)
     assert (exists(ended), exists(killed)) == ("False", "True")
     assert cli("cache", "clear", **cache).status == 0
     assert exists(killed) == "False"
+
+
+def test_hip_and_sycl_get_upstreams_compilers_although_there_is_a_visual_studio(tmp_path):
+    """Every tool here is a program that prints its arguments."""
+    cmake = mingw.compile_c(tmp_path / "cmake.exe", TELLING)
+    meant = {
+        "old": ("old ROCm/bin/clang.exe", "old ROCm/bin/clang++.exe"),
+        "new": ("new/lib/llvm/bin/clang.exe", "new/lib/llvm/bin/clang++.exe"),
+        "sycl": ("oneAPI/cl.exe", "oneAPI/icx.exe"),
+    }
+    for name in sum(meant.values(), ("Microsoft Visual Studio/Installer/vswhere.exe",)):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(cmake, tmp_path / name)
+    told = python("-c", CONFIGURING, f"Z:{tmp_path}", LLAMA_BISECT_CACHE=f"Z:{tmp_path}/cache").json
+    assert "-Ssource" in told["cpu"] and "-GNinja" not in told["cpu"]
+    assert "ROCm" in told["no ROCm"] and "oneAPI" in told["no oneAPI"]
+    for name, (cc, cxx) in meant.items():
+        assert {word.replace(".EXE", ".exe") for word in told[name]} >= {
+            "-GNinja",
+            f"-DCMAKE_C_COMPILER=Z:{tmp_path / cc}",
+            f"-DCMAKE_CXX_COMPILER=Z:{tmp_path / cxx}",
+        }
+    assert told["new"][-1] == f"CMAKE_PREFIX_PATH=Z:{tmp_path}/new".replace("/", "\\")
+
+
+def test_a_plug_in_gets_the_dlls_beside_it_and_not_those_of_system32(tmp_path):
+    system = Path(os.environ.get("WINEPREFIX", Path.home() / ".wine"), "drive_c/windows/system32")
+    linked, late = (f"{name}_{uuid.uuid4().hex}.dll" for name in ("amdhip64", "amd_comgr"))
+    for name in (linked, late):
+        mingw.compile_c(tmp_path / name, "int runtime(void) { return 7; }")
+    blas = mingw.compile_c(tmp_path / "hipblas.dll", "int blas(void) { return 8; }")
+    mingw.compile_c(tmp_path / "ggml-hip.dll", PLUG_IN % late, tmp_path / linked, blas)
+    mingw.compile_c(tmp_path / "ggml.dll", REGISTRY)
+    for name in ("llama.dll", "ggml-cpu.dll"):
+        shutil.copy(blas, tmp_path / name)
+    try:
+        for name in (linked, late):
+            mingw.compile_c(system / name, "int runtime(void) { return 32; }")
+        for variables in ({"WINEPATH": f"Z:{tmp_path}"}, {}):  # as in a child, and as in a script
+            done = python("-c", LOADING, f"Z:{tmp_path}/llama.dll", **variables)
+            assert done.out.strip() == "[7, 8, 7]"
+    finally:
+        for name in (linked, late):
+            (system / name).unlink(missing_ok=True)
 
 
 def test_the_quick_tests(tmp_path):
