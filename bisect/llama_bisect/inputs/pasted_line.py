@@ -7,11 +7,12 @@ import shlex
 import shutil
 from collections.abc import Iterator
 from functools import partial
-from itertools import dropwhile
+from itertools import dropwhile, pairwise
 from pathlib import Path
 
 from llama_bisect.inputs.shell_line import (
     ASSIGNMENT,
+    Call,
     Edit,
     Step,
     call_of,
@@ -109,6 +110,15 @@ def for_this_shell(line: str) -> str:
 def only_sets_variables(step: Step) -> bool:
     words = step.from_the_program
     return not words or words[0].raw in ("export", "set") or words[0].raw.startswith("$env:")
+
+
+def settings_before(line: str, call: Call) -> str:
+    """The commands that set variables for a call, each with the separator that ends it."""
+    return "".join(
+        line[step.words[0].start : following.words[0].start]
+        for step, following in pairwise(step for step in steps_of(line) if step.words)
+        if only_sets_variables(step) and step.words[0].start < call.program[0].start
+    )
 
 
 def split_off_a_server(line: str) -> tuple[str | None, str]:

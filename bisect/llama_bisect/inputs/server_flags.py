@@ -2,10 +2,9 @@
 
 import re
 from dataclasses import dataclass
-from itertools import pairwise
 
-from llama_bisect.inputs.pasted_line import for_this_shell, only_sets_variables
-from llama_bisect.inputs.shell_line import calls_in, steps_of
+from llama_bisect.inputs.pasted_line import for_this_shell, settings_before
+from llama_bisect.inputs.shell_line import calls_in
 from llama_build import InputError
 
 _FOR_THE_PROMPT = re.compile(r"-rea|--.*(jinja|chat|reason|think|prefill|override-kv).*")
@@ -33,12 +32,6 @@ class ServerFlags:
             raise InputError("with --watch template, --serve takes llama-server's line or flags")
         options = [it for it in call.options if it.flag.raw not in (*_MODEL, _TEMPLATE)]
         kept = [it for it in options if _FOR_THE_PROMPT.fullmatch(it.flag.raw)]
-        steps = [step for step in steps_of(line) if step.words]
-        variables = "".join(  # each with what ends it, which differs from shell to shell
-            line[step.words[0].start : following.words[0].start]
-            for step, following in pairwise(steps)
-            if only_sets_variables(step) and step.words[0].start < call.program[0].start
-        )
         in_front = line[call.step.words[0].start : call.step.from_the_program[0].start]
         return cls(
             call.value(*_MODEL),
@@ -46,5 +39,5 @@ class ServerFlags:
             " ".join(option.raw for option in kept),
             bool(call.find("--chat-template")),
             tuple(option.flag.raw for option in options if option not in kept),
-            variables + in_front,
+            settings_before(line, call) + in_front,
         )
