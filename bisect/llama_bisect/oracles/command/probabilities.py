@@ -14,7 +14,7 @@ import httpx2
 
 from llama_bisect.aspects import Key
 from llama_bisect.inputs.cases import Case, process_escapes
-from llama_bisect.inputs.pasted_line import for_this_shell
+from llama_bisect.inputs.pasted_line import for_this_shell, settings_before
 from llama_bisect.inputs.requests import CHAT, COMPLETION
 from llama_bisect.inputs.shell_line import Call, calls_in
 from llama_bisect.oracles.command.eras import Flags
@@ -167,7 +167,7 @@ def server_for(takes: Flags, line: str, call: Call, chats: bool) -> str:
     """The line of a server with the program's variables and settings."""
     options = [it for it in call.options if it.flag.raw in takes.keys() - _NOT_FOR_THE_SERVER]
     uses_jinja = call.find("--jinja") or (chats and call.name == "llama-cli")
-    front = line[call.step.words[0].start : call.program[0].start]
+    front = settings_before(line, call) + line[call.step.words[0].start : call.program[0].start]
     words = ["--parallel 1", *["--no-jinja"] * (not uses_jinja), *(it.raw for it in options)]
     return f"{front}llama-server {' '.join(words)}"
 
