@@ -12,12 +12,14 @@ from pathlib import Path
 
 from llama_bisect.inputs.shell_line import (
     ASSIGNMENT,
+    VARIABLE,
     Call,
     Edit,
     Step,
     call_of,
     edited,
     joined,
+    name_of,
     steps_of,
 )
 from llama_build import InputError, upstream
@@ -25,6 +27,8 @@ from llama_build.system.shells import users_shell
 
 _LONGEST_SCRIPT = 1 << 20
 _SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
+_OUR_VARIABLE = re.compile(r"LLAMA_BISECT_(URL|PORT|PREFIX|REVISION)")
+_PART_OF_A_WORD = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|[^'"]+""", re.DOTALL)
 _PATH = rf"""[^\s"';|&()=]*[/\\](?P<name>{"|".join(sorted(upstream.PROGRAMS))})(?:\.exe)?"""
 _NESTED = re.compile(rf"""(?:(?<=^["'])|(?<=\$\()){_PATH}(?=\s+-)""")
 _WINDOWS_PATH = re.compile(r"""["']?@?[\w.-]+(\\[\w.-]+)+\\?["']?""")
@@ -94,6 +98,27 @@ def _variables(step: Step) -> Iterator[Edit]:
             yield at, at, f'"${{{name}:+${name}:}}"'
 
 
+def _our_variables(step: Step) -> Iterator[Edit]:
+    """Each shell gets its own spelling of them, except within single quotes or after an escape."""
+    shell = users_shell()
+    for word in [*step.words, *(file for _, file in step.redirections if file)]:
+        parts = (it for it in _PART_OF_A_WORD.finditer(word.raw) if not it[0].startswith("'"))
+        for part, found in (
+            (p, it) for p in parts for it in VARIABLE.finditer(word.raw, *p.span())
+        ):
+            name = name_of(found[0])
+            is_escaped = found[0][0] == "$" and word.raw.endswith(("\\", "`"), 0, found.start())
+            if found[shell.language] or is_escaped or not _OUR_VARIABLE.fullmatch(name):
+                continue
+            meant = shell.variable.format(name)
+            if shell.language == "powershell":
+                if word == step.words[0] and not step.is_called:  # or it would be an expression
+                    yield word.start, word.start, "& "
+            elif name.endswith("PREFIX") and not part[0].startswith('"'):  # it may hold a space
+                meant = f'"{meant}"'
+            yield word.start + found.start(), word.start + found.end(), meant
+
+
 def with_own_programs(line: str) -> str:
     """One line for each command, in which llama.cpp's programs have no path."""
     line = joined(line)
@@ -102,7 +127,7 @@ def with_own_programs(line: str) -> str:
 
 def for_this_shell(line: str) -> str:
     line = with_own_programs(line)
-    for change in (partial(_as_for_sh, line), _windows_paths, _variables):
+    for change in (partial(_as_for_sh, line), _windows_paths, _variables, _our_variables):
         line = edited(line, [edit for step in steps_of(line) for edit in change(step)])
     return line
 

@@ -12,7 +12,7 @@ from urllib.parse import parse_qsl, urlencode
 
 from llama_bisect.inputs.cases import CASE_LIMIT, Case, process_escapes, text_fields
 from llama_bisect.inputs.files import StrPath, parse_json, read_text
-from llama_bisect.inputs.shell_line import Step, joined, steps_of
+from llama_bisect.inputs.shell_line import VARIABLE, Step, joined, steps_of
 from llama_build import InputError
 
 CHAT, COMPLETION, EMBEDDINGS, RERANK = (
@@ -26,7 +26,9 @@ _MOST_REQUESTS = 1000
 _CREDENTIAL = re.compile(r"(?i)(api[-_]?)?key|(\w+[-_])?(token|secret|password)|authorization")
 _NO_CREDENTIAL = re.compile(r"(?i)(bos|eos|per|stop)[-_]token|\w+_per_token")
 _DATA = ("-d", "--data", "--data-raw", "--data-binary", "--data-ascii", "--json")
-_URL = re.compile(r"(?:https?://[^/\s]+|[\w.\[\]:-]+:\d+|localhost|\$\{?\w+\}?)(?P<page>/\S*)")
+_URL = re.compile(
+    rf"(?:https?://[^/\s]+|[\w.\[\]:-]+:\d+|localhost|{VARIABLE.pattern})(?P<page>/\S*)"
+)
 _PAGE = re.compile(r"/(?!/)[!-~]*")  # after two slashes a client would read a host
 _HERE_DOCUMENT = re.compile(r"""<<-? *["']?(\w+)["']?[^\n]*\n(.*?)\n\t*\1\r?$""", re.S | re.M)
 _ESCAPED_STRING = re.compile(r"(?<=\s)\$'((?:\\.|[^'\\])*)'", re.DOTALL)

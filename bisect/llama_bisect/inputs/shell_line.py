@@ -26,6 +26,10 @@ _TOKEN = re.compile(
 )
 _FLAG = re.compile(r"--?[A-Za-z][\w-]*(=.*)?", re.DOTALL)
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+VARIABLE = re.compile(
+    r"(?P<bat>%\w+%)|(?P<powershell>(?i:\$env:\w+|\$\{env:\w+\}))|(?P<sh>\$\w+|\$\{\w+\})"
+)
+"""The group that matches is named after the language of the shell that writes it so."""
 _KEYWORDS = ("do", "then", "else", "if", "while", "until", "!", "{", "time", "exec", "env", "nohup")
 _LAUNCHERS = (
     *("timeout", "taskset", "numactl", "nice", "stdbuf", "setsid", "time", "xargs", "call"),
@@ -80,6 +84,8 @@ class Step:
     redirections: list[tuple[Word, Word | None]] = field(default_factory=list)
     """Each operator, with its file unless it joins two streams."""
     is_piped: bool = False
+    is_called: bool = False
+    """Whether `&` stands before it, which in PowerShell runs what a string names."""
 
     @property
     def from_the_program(self) -> list[Word]:
@@ -135,6 +141,11 @@ class Call:
         return self.program[-1].end, self.program[-1].end, f" {words}"
 
 
+def name_of(variable: str) -> str:
+    """`X` for `$X`, `%X%`, `${env:X}` and the like."""
+    return variable.rpartition(":")[2].strip("${}%")
+
+
 def joined(line: str) -> str:
     """Undo the continuations of any of the shells, and what pasting does to them."""
     return _CONTINUATION.sub(lambda found: found["kept"] or "", line).removeprefix("$ ")
@@ -146,7 +157,7 @@ def steps_of(line: str) -> list[Step]:
         word, step = Word(token[0], token.start()), steps[-1]
         if token["operator"]:
             step.is_piped = token[0] == "|"
-            steps.append(Step())
+            steps.append(Step(is_called=token[0] == "&"))
         elif token["redirection"] and ">&" in token[0]:
             step.redirections.append((word, None))
         elif token["redirection"]:

@@ -103,6 +103,8 @@ class Shell:
     """Whether `command` gets a word to a program unchanged."""
     not_found: Sequence[int]
     """The statuses that say that a program could not be started."""
+    variable: str
+    """The format that makes a variable's value of its name."""
     setting: Callable[[str, str], str] | None = None
     """What sets a variable in front of a command, where `NAME=VALUE` does not."""
 
@@ -111,7 +113,7 @@ def _sh(program: str) -> Shell:
     def running(line: str) -> list[str]:
         return [program, "-c", line]
 
-    return Shell("sh", running, sh_command, lambda word: "\0" not in word, (126, 127))
+    return Shell("sh", running, sh_command, lambda word: "\0" not in word, (126, 127), "${{{}}}")
 
 
 def _cmd(program: str) -> Shell:
@@ -124,7 +126,7 @@ def _cmd(program: str) -> Shell:
     def setting(name: str, value: str) -> str:
         return f'set "{name}={value}" &&'
 
-    return Shell("bat", running, cmd_command, can_pass, (9009,), setting)
+    return Shell("bat", running, cmd_command, can_pass, (9009,), "%{}%", setting)
 
 
 def _powershell(program: str) -> Shell:
@@ -140,7 +142,7 @@ def _powershell(program: str) -> Shell:
         quoted = value.replace("'", "''")
         return f"$env:{name} = '{quoted}';"
 
-    return Shell("powershell", running, powershell_command, can_pass, (), setting)
+    return Shell("powershell", running, powershell_command, can_pass, (), "${{env:{}}}", setting)
 
 
 @cache
