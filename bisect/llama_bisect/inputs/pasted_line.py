@@ -66,7 +66,7 @@ def _own_programs(step: Step) -> Iterator[Edit]:
 
 def _windows_paths(step: Step) -> Iterator[Edit]:
     """Only a word that then names a file or a place in the current folder is taken for one."""
-    for word in () if os.name == "nt" else step.words:
+    for word in step.words if users_shell().language == "sh" else ():
         if _WINDOWS_PATH.fullmatch(word.raw):
             meant = word.raw.replace("\\", "/")
             if os.path.exists(path := meant.strip("@\"'")) or path.startswith("./"):
@@ -133,8 +133,8 @@ def for_this_shell(line: str) -> str:
 
 
 def only_sets_variables(step: Step) -> bool:
-    words = step.from_the_program
-    return not words or words[0].raw in ("export", "set") or words[0].raw.startswith("$env:")
+    words = [word.raw.lower() for word in step.from_the_program]
+    return not words or words[0] in ("export", "set") or words[0].startswith("$env:")
 
 
 def settings_before(line: str, call: Call) -> str:

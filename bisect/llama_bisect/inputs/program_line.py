@@ -11,7 +11,15 @@ from llama_bisect.inputs.cases import Case, process_escapes, read_prompt
 from llama_bisect.inputs.flags import by_the_headers_names, parse_params
 from llama_bisect.inputs.pasted_line import only_sets_variables, with_own_programs
 from llama_bisect.inputs.settings import Value, parse_pairs, parse_value
-from llama_bisect.inputs.shell_line import ASSIGNMENT, Call, Option, calls_in, edited, steps_of
+from llama_bisect.inputs.shell_line import (
+    ASSIGNMENT,
+    VARIABLE,
+    Call,
+    Option,
+    calls_in,
+    edited,
+    steps_of,
+)
 from llama_build import InputError
 
 MODEL_FLAGS = ("-m", "--model", "-hf", "-hfr", "--hf-repo", "-mu", "--model-url")
@@ -21,7 +29,7 @@ SAMPLING = re.compile(
     r"|(presence|frequency)-penalty|logit-bias|grammar(-file)?|json-schema(-file)?|backend-sampling)"
 )
 _OF_THE_ADDRESS = re.compile(r"--(api-key(-file)?|api-prefix|ssl-\w+-file)")
-_NOT_FOR_THE_LIBRARY = re.compile(r"LLAMA_ARG_.*|.*PATH|LD_.*|DYLD_.*")
+_NOT_FOR_THE_LIBRARY = re.compile(r"LLAMA_ARG_.*|.*(?i:PATH)|LD_.*|DYLD_.*")
 _SETTING = re.compile(r"(?:(?i:set|export) +\"?|\$[Ee]nv:)?(\w+) *= *[\"']?(.*?)[\"']?")
 
 
@@ -92,7 +100,8 @@ class ProgramLine:
             if ASSIGNMENT.match(word.raw) and word.end < self.call.program[0].start
         ]
         pairs = [found.groups() for found in map(_SETTING.fullmatch, settings) if found]
-        return {k: v for k, v in pairs if not _NOT_FOR_THE_LIBRARY.fullmatch(k) and "$" not in v}
+        known = ((name, it) for name, it in pairs if "$" not in it and not VARIABLE.search(it))
+        return {name: it for name, it in known if not _NOT_FOR_THE_LIBRARY.fullmatch(name)}
 
     @property
     def params(self) -> dict[str, Value]:

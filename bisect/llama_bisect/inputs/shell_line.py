@@ -11,6 +11,7 @@ from llama_build import upstream
 
 _HERE_DOCUMENT = r"""<<-?\ *(?P<quote>["']?)(?P<mark>\w+)(?P=quote).*?\n\t*(?P=mark)\r?$"""
 _QUOTED = r"""'[^']*'|"(?:\\.|[^"\\])*\""""
+_ENDS_A_FOLDER = r"\\(?=\ +(?:--?[A-Za-z]|[&|>]))"  # Windows completes a folder's name with one
 _FLAGS = re.DOTALL | re.MULTILINE | re.VERBOSE
 _CONTINUATION = re.compile(
     rf"""(?P<kept>{_HERE_DOCUMENT}|(?<!\S)\#[^\n]*|{_QUOTED}|\\[\\"'])
@@ -21,9 +22,11 @@ _TOKEN = re.compile(
     rf"""(?P<ignored>\\\n|{_HERE_DOCUMENT}|\#[^\n]*)
     |(?P<redirection>\d?>&[\d-]|[\d&]?>>?|<)
     |(?P<operator>&&|\|\||[;|&()\n])
-    |(?:{_QUOTED}|\\(?!\n).|\$\([^()]*\)|\$\{{[^}}]*\}}|`[^`\n]*`|(?!\\\n)[^\s;|&()<>])+""",
+    |(?:{_QUOTED}|{_ENDS_A_FOLDER}|\\(?!\n).|\$\([^()]*\)|\$\{{[^}}]*\}}|`[^`\n]*`|(?!\\\n)[^\s;|&()<>])+""",
     _FLAGS,
 )
+_VALUE_OF_SET = re.compile(r"\w+=[^&|<>\n]*[^&|<>\s]")  # cmd's has spaces, `;` and brackets
+_NETWORK_PATH = re.compile(r'"\\\\[\w.-]+\\[^\\"][^"]*"')
 _FLAG = re.compile(r"--?[A-Za-z][\w-]*(=.*)?", re.DOTALL)
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 VARIABLE = re.compile(
@@ -51,6 +54,8 @@ class Word:
         """Without its quotes. A backslash stays where it may belong to a Windows path."""
 
         def unquote(found: re.Match[str]) -> str:
+            if _NETWORK_PATH.fullmatch(found[0]):
+                return found[0][1:-1]
             if found[0].startswith('"'):
                 return re.sub(r'\\(["$`\\])', r"\1", found[0][1:-1])
             return found[0][1:-1] if found[0].startswith("'") else found[0][1:]
@@ -152,10 +157,14 @@ def joined(line: str) -> str:
 
 
 def steps_of(line: str) -> list[Step]:
-    steps, pending = [Step()], None
-    for token in _TOKEN.finditer(line):
-        word, step = Word(token[0], token.start()), steps[-1]
-        if token["operator"]:
+    steps, pending, at = [Step()], None, 0
+    while token := _TOKEN.search(line, at):
+        word, step, at = Word(token[0], token.start()), steps[-1], token.end()
+        follows_set = len(step.words) == 1 and step.words[0].raw.lower() == "set"
+        if follows_set and (value := _VALUE_OF_SET.match(line, word.start)):
+            step.words.append(Word(value[0], word.start))
+            at = value.end()
+        elif token["operator"]:
             step.is_piped = token[0] == "|"
             steps.append(Step(is_called=token[0] == "&"))
         elif token["redirection"] and ">&" in token[0]:
