@@ -83,6 +83,16 @@ def cmd_command(words: Iterable[str]) -> str:
     return " ".join(map(quote, words))
 
 
+def on_one_line_for_cmd(lines: str) -> str:
+    """`cmd /c` drops all that follows a line break, even within quotes."""
+
+    def without_a_break(found: re.Match[str]) -> str:
+        return "& " if found["between"] else found[0].replace("\n", " ")
+
+    lines = re.sub(r"(?im)^[ \t]*(rem\b|::|#).*\n", "", lines).strip()
+    return re.sub(r'"[^"]*"|[&|(]\s*\n|(?P<between>[ \t]*\n\s*)', without_a_break, lines)
+
+
 def powershell_command(words: Iterable[str]) -> str:
     def quote(word: str) -> str:
         if _PLAIN.fullmatch(word):
@@ -118,7 +128,7 @@ def _sh(program: str) -> Shell:
 
 def _cmd(program: str) -> Shell:
     def running(line: str) -> str:  # no list of arguments can express how it reads this
-        return f'"{program}" /d /s /c "{line}"'
+        return f'"{program}" /d /s /c "{on_one_line_for_cmd(line)}"'
 
     def can_pass(word: str) -> bool:  # a percent sign is read otherwise in a batch file
         return word.isprintable() and "%" not in word
