@@ -6,7 +6,6 @@ import re
 import shlex
 import shutil
 from collections.abc import Iterator
-from functools import partial
 from itertools import dropwhile, pairwise
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from llama_bisect.inputs.shell_line import (
     Call,
     Edit,
     Step,
+    Word,
     call_of,
     edited,
     joined,
@@ -35,6 +35,8 @@ _WINDOWS_PATH = re.compile(r"""["']?@?[\w.-]+(\\[\w.-]+)+\\?["']?""")
 _SETTING = re.compile(
     r'(?:(?i:set) +(?P<quote>")?|(?P<is_powershell>\$[Ee]nv:))(?P<name>\w+) *= *(?P<value>.*)'
 )
+_EXPORT = re.compile(r"export +(?P<name>\w+)=(?P<value>\S*|\"[^\"]*\"|'[^']*')")
+_SEPARATOR = re.compile(r"[ \t]*(&&|[;&\n])?")
 _STARTS_A_STRING = re.compile(
     r"""^[^#\n]*?["']((?:[^\s"']*[/\\])?llama-[a-z-]+(?:\.exe)?)(?=["']| -)""", re.MULTILINE
 )
@@ -64,7 +66,7 @@ def _own_programs(step: Step) -> Iterator[Edit]:
             yield word.start, word.end, _NESTED.sub(r"\g<name>", word.raw)
 
 
-def _windows_paths(step: Step) -> Iterator[Edit]:
+def _windows_paths(_line: str, step: Step) -> Iterator[Edit]:
     """Only a word that then names a file or a place in the current folder is taken for one."""
     for word in step.words if users_shell().language == "sh" else ():
         if _WINDOWS_PATH.fullmatch(word.raw):
@@ -84,7 +86,47 @@ def _as_for_sh(line: str, step: Step) -> Iterator[Edit]:
             yield start, end, f"export {setting['name']}={value}"
 
 
-def _variables(step: Step) -> Iterator[Edit]:
+def _as_for_windows(line: str, step: Step) -> Iterator[Edit]:
+    """A variable that is set as in another shell than cmd or PowerShell, whichever runs."""
+    shell = users_shell()
+    if not step.words or not shell.setting:
+        return
+    start, end = step.words[0].start, step.words[-1].end
+    if setting := _EXPORT.fullmatch(line, start, end):
+        value = Word(setting["value"], 0).text
+    elif not (setting := _SETTING.fullmatch(line, start, end)):
+        return
+    elif bool(setting["is_powershell"]) == (shell.language == "powershell"):
+        return
+    elif setting["is_powershell"]:
+        value = Word(setting["value"], 0).text
+    else:
+        value = setting["value"].removesuffix('"' if setting["quote"] else "")
+    separator = _SEPARATOR.match(line, end)
+    assert separator
+    yield start, separator.end(), shell.setting(setting["name"], value)
+
+
+def _path_on_windows(line: str, step: Step) -> Iterator[Edit]:
+    """The build's folders must stay in front of the user's."""
+    setting = step.words and _SETTING.fullmatch(line, step.words[0].start, step.words[-1].end)
+    if setting and setting["name"].upper() == "PATH":
+        if setting["is_powershell"]:
+            yield setting.end("name"), setting.start("value"), " += ';' + "
+        else:  # twice, it could pass cmd's limit of 8,191 characters
+            yield *setting.span("value"), "%PATH%;" + re.sub("(?i)%PATH%", "", setting["value"])
+
+
+def _single_quotes(_line: str, step: Step) -> Iterator[Edit]:
+    """cmd would pass them on, and split the word at its spaces."""
+    shell = users_shell()
+    if shell.language == "bat" and (call_of(step) or step.name == "curl"):
+        for word in step.words:
+            if len(word.raw) > 1 and word.raw[0] == word.raw[-1] == "'":
+                yield word.start, word.end, shell.command([word.text])
+
+
+def _variables(_line: str, step: Step) -> Iterator[Edit]:
     shell, words = users_shell(), step.from_the_program
     is_exported = step.name == "export" and not shell.setting
     for word in step.words if is_exported else step.words[: len(step.words) - len(words)]:
@@ -98,7 +140,7 @@ def _variables(step: Step) -> Iterator[Edit]:
             yield at, at, f'"${{{name}:+${name}:}}"'
 
 
-def _our_variables(step: Step) -> Iterator[Edit]:
+def _our_variables(_line: str, step: Step) -> Iterator[Edit]:
     """Each shell gets its own spelling of them, except within single quotes or after an escape."""
     shell = users_shell()
     for word in [*step.words, *(file for _, file in step.redirections if file)]:
@@ -119,6 +161,12 @@ def _our_variables(step: Step) -> Iterator[Edit]:
             yield word.start + found.start(), word.start + found.end(), meant
 
 
+_CHANGES = (
+    *(_as_for_sh, _as_for_windows, _windows_paths, _variables),
+    *(_path_on_windows, _our_variables, _single_quotes),
+)
+
+
 def with_own_programs(line: str) -> str:
     """One line for each command, in which llama.cpp's programs have no path."""
     line = joined(line)
@@ -127,8 +175,8 @@ def with_own_programs(line: str) -> str:
 
 def for_this_shell(line: str) -> str:
     line = with_own_programs(line)
-    for change in (partial(_as_for_sh, line), _windows_paths, _variables, _our_variables):
-        line = edited(line, [edit for step in steps_of(line) for edit in change(step)])
+    for change in _CHANGES:
+        line = edited(line, [edit for step in steps_of(line) for edit in change(line, step)])
     return line
 
 
