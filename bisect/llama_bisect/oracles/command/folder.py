@@ -17,6 +17,7 @@ from typing import NamedTuple
 from llama_bindings.linking import plug_ins_in
 from llama_bisect.inputs.pasted_line import is_for_sh, scripts_in
 from llama_bisect.inputs.shell_line import (
+    VARIABLE,
     Edit,
     Step,
     Word,
@@ -49,6 +50,7 @@ _UNASKED_OUTPUT = {
     "llama-tts": r"output\.wav",
     **dict.fromkeys(("llama-cli", "llama-completion", "llama-server"), r"(main|llama)[.\d]*\.log"),
 }
+_HERE = {"PWD": "."} if HAS_LINKS else {"PWD": ".", "CD": "."}
 _SHARD = re.compile(r"-\d{5}-of-\d{5}\.gguf$")
 _NO_FILE = re.compile(r"^$|[$`\0\n]|[^/\\]{250}|^/dev/|^/proc/|^(?i:nul)$")
 
@@ -189,7 +191,7 @@ class RunFolder:
 
     def _follow(self, steps: Sequence[Step], here: Path) -> list[_Named]:
         """Make room for what these steps write. Returns all that their words may name."""
-        variables = {name: [value] for name, value in {**os.environ, "PWD": "."}.items()}
+        variables = {name: [value] for name, value in {**os.environ, **_HERE}.items()}
         named: list[_Named] = []
         for step in steps:
             converted = converted_by(step)
@@ -201,7 +203,7 @@ class RunFolder:
                         continue
                     path = Path(os.path.normpath(here / text))
                     named.append(_Named(word, path, os.path.isabs(text)))
-                    is_entered = word in written and step.name == "cd"
+                    is_entered = word in written and step.name.lower() == "cd"
                     then = path if is_entered else then
                     if word in written and (HAS_LINKS or not is_entered):
                         self._make_writable(path, step.name if word in step.words else "")
@@ -221,6 +223,10 @@ class RunFolder:
         """The view's root goes in front of the word, whose variables and wildcards then stay."""
         at_sign, command = "@" * word.text.startswith("@"), users_shell().command
         if not HAS_LINKS:
+            fixed, pattern = _split_at_a_pattern(path)
+            if pattern and VARIABLE.search(word.text):  # only the shell knows its value
+                parts = re.split(r"[/\\]", word.text)[len(fixed.parts) - len(path.parts) :]
+                return word.start, word.end, f'"{at_sign}{self._inside(fixed).joinpath(*parts)}"'
             end = os.sep * word.text.endswith(("/", "\\"))
             return word.start, word.end, command([at_sign + str(self._inside(path)) + end])
         rest = re.sub(r"^~(?=/|$)", '"$HOME"', word.raw.replace(at_sign, "", 1))

@@ -5,21 +5,25 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 
-from llama_bisect.inputs.shell_line import ASSIGNMENT, Step, Word, call_of
+from llama_bisect.inputs.shell_line import ASSIGNMENT, VARIABLE, Step, Word, call_of, name_of
 
 _WRITTEN = re.compile(
     r"-o|-lcd|--(output(-file)?|prompt-cache|slot-save-path|log-file|logdir|lookup-cache-dynamic"
     r"|save-all-logits|kl-divergence-base|\w+-output-dir)"
 )
 _CURL_WRITES = re.compile(r"-[A-Za-z]*[oDc]|--(output(-dir)?|dump-header|trace(-ascii)?)")
-_CHANGE_ALL = ("cd", "rm", "mv", "mkdir", "touch", "tee", "del", "truncate")
+_CHANGE_ALL = (
+    *("cd", "rm", "mv", "mkdir", "touch", "tee", "truncate"),
+    *("del", "erase", "move", "md", "rd", "remove-item", "move-item"),
+)
 _SHOW_WHAT_THEY_WRITE = (
     *(*_CHANGE_ALL, "cp", "curl", "jq", "grep", "head", "tail", "cat", "wc", "ls", "diff"),
     *("echo", "printf", "sleep", "true", "exit", "export", "done", ""),
 )
 _PROMPTS = ("-p", "--prompt", "-sys", "--system-prompt")
 _CONVERT = ("llama-quantize", "llama-gguf-split")
-_VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)[^}]*\}|\$\([^()]*\)|`[^`]*`")
+_VARIABLE = re.compile(rf"{VARIABLE.pattern}|\$\{{(?P<operand>\w+)[^}}]*\}}|\$\([^()]*\)|`[^`]*`")
+_SWITCH_OF_CMD = re.compile(r"/[A-Za-z]")
 _MOST_VALUES = 100  # of one word, in loops
 
 
@@ -34,9 +38,10 @@ def possible_paths(step: Step) -> list[Word]:
 def written_by(step: Step) -> Iterator[Word]:
     yield from (file for operator, file in step.redirections if file and ">" in operator.raw)
     words, call = step.from_the_program[1:], call_of(step)
-    if step.name in _CHANGE_ALL:
-        yield from (word for word in words if not word.raw.startswith("-"))
-    elif step.name in ("cp", "copy", "ln"):
+    if step.name.lower() in _CHANGE_ALL:
+        files = (word for word in words if not word.raw.startswith("-"))
+        yield from (it for it in files if os.name != "nt" or not _SWITCH_OF_CMD.fullmatch(it.raw))
+    elif step.name.lower() in ("cp", "ln", "copy", "copy-item"):
         yield from words[-1:]
     elif step.name == "curl":
         yield from (value for flag, value in pairwise(words) if _CURL_WRITES.fullmatch(flag.raw))
@@ -58,7 +63,8 @@ def values_of(text: str, variables: Mapping[str, Sequence[str]]) -> list[str]:
     """What a word may stand for. What is not known before the run becomes a wildcard."""
     if not (found := _VARIABLE.search(text)):
         return [os.path.expanduser(text)]
-    values = variables.get(found[1] or found[2] or "", ["*"])
+    name = found["operand"] or (name_of(found[0]) if found.lastgroup else "")
+    values = variables.get(name) or variables.get("" if found["sh"] else name.upper(), ["*"])
     rests = values_of("." + text[found.end() :], variables)
     every = [text[: found.start()] + value + rest[1:] for value in values for rest in rests]
     return [value for value in every if not value.startswith("*")][:_MOST_VALUES]
