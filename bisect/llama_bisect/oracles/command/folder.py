@@ -62,6 +62,14 @@ def _split_at_a_pattern(path: Path) -> tuple[Path, str]:
     return fixed, re.sub(r"\*+", "*", rest)
 
 
+def _lend(file: str, place: Path) -> None:
+    """It is only read. It may be a large model, so a copy for each run is the last resort."""
+    try:
+        (os.symlink if HAS_LINKS else os.link)(file, place)
+    except OSError:  # a hard link cannot leave its drive
+        shutil.copyfile(file, place)
+
+
 class _Named(NamedTuple):
     word: Word
     path: Path
@@ -80,9 +88,7 @@ class RunFolder:
         if only is not None:
             self.here.mkdir(parents=True)
             for name in filter(lambda name: not os.path.isabs(name), only):
-                (os.symlink if HAS_LINKS else shutil.copyfile)(
-                    os.path.abspath(name), self.here / name
-                )
+                _lend(os.path.abspath(name), self.here / name)
         elif HAS_LINKS:
             self._open(Path.cwd())
         else:
