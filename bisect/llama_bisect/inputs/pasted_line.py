@@ -36,7 +36,7 @@ _SETTING = re.compile(
     r'(?:(?i:set) +(?P<quote>")?|(?P<is_powershell>\$[Ee]nv:))(?P<name>\w+) *= *(?P<value>.*)'
 )
 _EXPORT = re.compile(r"export +(?P<name>\w+)=(?P<value>\S*|\"[^\"]*\"|'[^']*')")
-_SEPARATOR = re.compile(r"[ \t]*(&&|[;&\n])?")
+_SEPARATOR = re.compile(r"[ \t]*(&&|[;&\n])")
 _STARTS_A_STRING = re.compile(
     r"""^[^#\n]*?["']((?:[^\s"']*[/\\])?llama-[a-z-]+(?:\.exe)?)(?=["']| -)""", re.MULTILINE
 )
@@ -75,36 +75,27 @@ def _windows_paths(_line: str, step: Step) -> Iterator[Edit]:
                 yield word.start, word.end, meant
 
 
-def _as_for_sh(line: str, step: Step) -> Iterator[Edit]:
-    """A variable that is set as in cmd or PowerShell."""
-    if step.words and users_shell().language == "sh":
-        start, end = step.words[0].start, step.words[-1].end
-        if setting := _SETTING.fullmatch(line, start, end):
-            value = setting["value"]
-            if not setting["is_powershell"]:
-                value = shlex.quote(value.removesuffix('"') if setting["quote"] else value)
-            yield start, end, f"export {setting['name']}={value}"
-
-
-def _as_for_windows(line: str, step: Step) -> Iterator[Edit]:
-    """A variable that is set as in another shell than cmd or PowerShell, whichever runs."""
-    shell = users_shell()
-    if not step.words or not shell.setting:
+def _foreign_setting(line: str, step: Step) -> Iterator[Edit]:
+    """A command that sets a variable, and is written for another shell than the one that runs."""
+    if not step.words:
         return
-    start, end = step.words[0].start, step.words[-1].end
+    shell, start, end = users_shell(), step.words[0].start, step.words[-1].end
     if setting := _EXPORT.fullmatch(line, start, end):
-        value = Word(setting["value"], 0).text
+        language, value = "sh", Word(setting["value"], 0).text
     elif not (setting := _SETTING.fullmatch(line, start, end)):
         return
-    elif bool(setting["is_powershell"]) == (shell.language == "powershell"):
-        return
     elif setting["is_powershell"]:
-        value = Word(setting["value"], 0).text
+        language, value = "powershell", Word(setting["value"], 0).text
     else:
-        value = setting["value"].removesuffix('"' if setting["quote"] else "")
-    separator = _SEPARATOR.match(line, end)
-    assert separator
-    yield start, separator.end(), shell.setting(setting["name"], value)
+        language, value = "bat", setting["value"].removesuffix(setting["quote"] or "")
+    if language == shell.language:
+        return
+    if shell.setting:  # which brings its own separator
+        separator = _SEPARATOR.match(line, end)
+        yield start, separator.end() if separator else end, shell.setting(setting["name"], value)
+    else:
+        value = setting["value"] if language == "powershell" else shlex.quote(value)
+        yield start, end, f"export {setting['name']}={value}"
 
 
 def _path_on_windows(line: str, step: Step) -> Iterator[Edit]:
@@ -162,7 +153,7 @@ def _our_variables(_line: str, step: Step) -> Iterator[Edit]:
 
 
 _CHANGES = (
-    *(_as_for_sh, _as_for_windows, _windows_paths, _variables),
+    *(_foreign_setting, _windows_paths, _variables),
     *(_path_on_windows, _our_variables, _single_quotes),
 )
 

@@ -64,7 +64,7 @@ def values_of(text: str, variables: Mapping[str, Sequence[str]]) -> list[str]:
     if not (found := _VARIABLE.search(text)):
         return [os.path.expanduser(text)]
     name = found["operand"] or (name_of(found[0]) if found.lastgroup else "")
-    values = variables.get(name) or variables.get("" if found["sh"] else name.upper(), ["*"])
+    values = variables.get(name) or variables.get(name.upper() if os.name == "nt" else name, ["*"])
     rests = values_of("." + text[found.end() :], variables)
     every = [text[: found.start()] + value + rest[1:] for value in values for rest in rests]
     return [value for value in every if not value.startswith("*")][:_MOST_VALUES]
