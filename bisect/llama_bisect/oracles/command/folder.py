@@ -138,7 +138,7 @@ class RunFolder:
     def _make_writable(self, path: Path, program: str) -> None:
         fixed, pattern = _split_at_a_pattern(path)
         self._open(fixed.parent)
-        self._moved.add(fixed)
+        self._moved.add(fixed if HAS_LINKS else path)
         if pattern:
             self._open(fixed)
             for match in fixed.glob(pattern):
@@ -221,9 +221,20 @@ class RunFolder:
 
     def _has(self, path: Path) -> bool:
         """Whether it is written, lies in what is, or lists a folder that holds some."""
+        if not HAS_LINKS:
+            return path in self._moved or self._is_in_a_written_folder(path)
         folder, _ = _split_at_a_pattern(path)
         holds_some = folder != folder.parent and any(it.parent == folder for it in self._moved)
-        return (holds_some and HAS_LINKS) or not self._moved.isdisjoint([path, *path.parents])
+        return holds_some or not self._moved.isdisjoint([path, *path.parents])
+
+    def _is_in_a_written_folder(self, path: Path) -> bool:
+        """Without links, the view lacks what was not copied, such as a model.
+
+        Any word at all would name a new file in the current folder, so none is taken for one.
+        """
+        folders = self._moved.intersection(path.parents)
+        may_be_new = not os.path.exists(path) and folders - {self.here, *self.here.parents}
+        return bool(folders and (may_be_new or os.path.exists(self._inside(path))))
 
     def _edit(self, word: Word, path: Path) -> Edit:
         """The view's root goes in front of the word, whose variables and wildcards then stay."""
