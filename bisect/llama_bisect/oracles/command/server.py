@@ -77,7 +77,7 @@ class Server:
     @property
     def log(self) -> str:
         self._log.join(_SECONDS_BETWEEN_TRIES if self.child.poll() is None else _SECONDS_TO_ANSWER)
-        return self._log.end.decode(errors="backslashreplace")
+        return self._log.end.decode(errors="backslashreplace").replace("\r\n", "\n")
 
     def request(self, method: str, page: str, timeout: float, **body: Any) -> httpx2.Response:
         """Raise `httpx2.TimeoutException` unless the whole reply has come in time."""
