@@ -14,11 +14,12 @@ from pathlib import Path
 import psutil
 import pytest
 
+from llama_bisect.results import STAGES
 from llama_build.cache import digest
 from support import mingw
 from support.command import FOX_IDS, FOX_WRONG_IDS, Done
 from support.mirrors import LAYOUTS, contents
-from support.repos import SPACE_FAULT, Repo, before_tokenizing
+from support.repos import SPACE_FAULT, Repo, before_tokenizing, fingerprint
 
 PYTHON = os.environ.get("LLAMA_TEST_WINDOWS_PYTHON")
 ROOT = Path(__file__).parent.parent
@@ -27,6 +28,15 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not PYTHON, reason="no Window
 # Debian's Wine has no preloader to reserve Windows' addresses. Where the heap's place is random,
 # about one process in 4,000 finds them taken and fails to start, with error 1359.
 WINE = ["setarch", "--addr-no-randomize", "wine"]
+
+SERVER_LINE = r"""set X=1 && .\build\bin\llama-server.exe -m models\tiny.gguf ^
+  --chat-template chatml -fa on -np 2 -c 512 -t 1 ^
+  --log-file logs\run.log --slot-save-path .\logs\ -n 8
+"""
+CLI_LINE = r"""SET MODE=1
+".\build\bin\llama-cli.exe" -m .\models\tiny.gguf -p "it's a fox & a dog" -n 24 -t 1 ^
+  -no-cnv --prompt-cache logs\prompt.bin --log-file %CD%\logs\run.log
+"""
 
 MISCHIEF = r"""
     if (raw_text == "crash") *(volatile int *) 0 = 0;
@@ -144,11 +154,11 @@ print(left.value)
 """
 
 
-def start(*arguments, **env):
+def start(*arguments, cwd=ROOT, **env):
     packages = (f"Z:{ROOT / name}" for name in ("bindings", "build_scripts", "bisect"))
     return subprocess.Popen(
         [*WINE, PYTHON, *map(str, arguments)],
-        cwd=ROOT,
+        cwd=cwd,
         env={
             **os.environ,
             "WINEDEBUG": "-all",
@@ -275,6 +285,65 @@ def test_a_command_runs_in_cmd_and_leaves_nothing(bisect, spm):
         wait_until(True)
         process.kill()
         wait_until(False)
+
+
+@pytest.fixture(scope="module")
+def servers(cache, tmp_path_factory):
+    return mingw.servers(cache, tmp_path_factory.mktemp("servers"))
+
+
+@pytest.fixture
+def diagnose(servers, mirror, tiny_llama, tmp_path, monkeypatch):
+    """It runs in a user's folder, where the line's own programs are broken, and must not change it.
+
+    Builds up to b5001 are right, and the later ones are `bad`.
+    """
+    work = tmp_path / "my wörk"
+    for name in ("build/bin/llama-server.exe", "build/bin/llama-cli.exe", "logs/run.log"):
+        (work / name).parent.mkdir(parents=True, exist_ok=True)
+        (work / name).write_text("mine")
+    (work / "models").mkdir()
+    shutil.copy(tiny_llama, work / "models/tiny.gguf")
+    monkeypatch.setenv("LLAMA_BISECT_CACHE", f"Z:{tmp_path}/the caché")
+
+    def run(bad, *arguments):
+        for number, name in enumerate(("right", "right", bad, bad), 5000):
+            mirror.publish(number, servers[name], LAYOUTS["2026"][1])
+        before = fingerprint(work)
+        ends = "--repo", "releases", "--good", "b5000", "--bad", "b5003"
+        done = cli("diagnose", *ends, *arguments, "--workload", "short", "--json", cwd=work)
+        assert fingerprint(work) == before
+        assert not list((tmp_path / "the caché/runs").iterdir())
+        return done.json
+
+    run.folder = work
+    return run
+
+
+def standings(found):
+    return {stage["name"]: stage["standing"] for stage in found["stages"]}
+
+
+def culprit(found):
+    change = found["changes"][found["culprit"]]
+    return found["status"], change["previous"], change["revision"], change["stage"]
+
+
+@pytest.mark.parametrize("stage", mingw.FAULTS)
+def test_diagnose_finds_a_fault_from_a_line_for_cmd(diagnose, stage):
+    assert culprit(diagnose(stage, SERVER_LINE)) == ("found", "b5001", "b5002", stage)
+
+
+def test_diagnose_finds_no_culprit_between_equal_builds(diagnose):
+    found = diagnose("right", SERVER_LINE)
+    assert standings(found) == dict.fromkeys(STAGES, "same")
+    assert (found["status"], found["changes"]) == ("no-change", [])
+
+
+def test_diagnose_finds_a_fault_from_a_line_of_llama_cli(diagnose):
+    found = diagnose("sampling", CLI_LINE)
+    assert culprit(found) == ("found", "b5001", "b5002", "sampling")
+    assert (standings(found)["computation"], standings(found)["reply"]) == ("same", "differs")
 
 
 def test_the_tokenizer_in_python(bisect, spm):

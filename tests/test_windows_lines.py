@@ -18,6 +18,7 @@ from llama_bisect.inputs.program_line import ProgramLine
 from llama_bisect.inputs.requests import parse_requests
 from llama_bisect.oracles.command.folder import RunFolder
 from llama_bisect.oracles.command.probabilities import server_for
+from llama_bisect.oracles.command.server import serving
 from llama_build.system import shells
 from llama_build.system.files import search_paths
 
@@ -147,6 +148,14 @@ def test_cmd_changes_none_of_the_users_files(line, printed, tmp_path, monkeypatc
     output = subprocess.check_output(shells.users_shell().running(line), env=variables, text=True)
     assert output.split() == printed.split()
     assert {path.name: path.read_text() for path in work.iterdir()} == files
+
+
+def test_a_servers_log_has_the_same_line_ends_everywhere(host, tmp_path):
+    (script := tmp_path / "log.py").write_text(r"import os; os.write(1, b'n_ctx = 8\r\n')")
+    line = shells.users_shell().command([sys.executable, "-S", str(script)])
+    with serving(host, line, {}) as server:
+        server.child.wait()
+        assert server.log == "n_ctx = 8\n"
 
 
 @pytest.fixture

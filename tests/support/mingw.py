@@ -10,7 +10,12 @@ from support.mirrors import contents
 from support.repos import Repo
 
 CC, CXX = (f"x86_64-w64-mingw32-{tool}-posix" for tool in ("gcc", "g++"))
-FAULTS = {name: stages.FAULTS[name] for name in ("sampling", "computation", "start")}
+_DECODE = "    const int ret = llama_decode_impl(*ctx, batch);\n"
+FAULTS = {  # All lie in DLLs, since MinGW takes minutes to link a program.
+    "sampling": stages.FAULTS["sampling"],
+    "start": ("src/llama.cpp", _DECODE, f"    *(volatile int *) 0 = 0;\n{_DECODE}"),
+    "computation": stages.FAULTS["computation"],
+}
 _RUNTIME = ("libstdc++-6.dll", "libgcc_s_seh-1.dll", "libwinpthread-1.dll")
 _SETTINGS = {
     "CMAKE_SYSTEM_NAME": "Windows",
@@ -56,18 +61,18 @@ def _compile(folder):
         Path(subprocess.check_output([CXX, f"-print-file-name={name}"], text=True).strip())
         for name in _RUNTIME
     )
-    subprocess.run(["cmake", "-E", "make_directory", out / "bin"], check=True)
+    (out / "bin").mkdir(exist_ok=True)
     for path in runtime:
         subprocess.run(
             ["x86_64-w64-mingw32-strip", path, "-o", out / "bin" / path.name], check=True
         )
 
-    def build():
-        targets = "--target", "llama-server", "llama-cli", "ggml-cpu"
+    def build(*programs):
+        targets = "--target", "llama", "ggml-cpu", *programs
         subprocess.run(["cmake", "--build", out, "-j2", *targets], check=True)
         return contents(out)[0], {path.name: path.read_bytes() for path in headers}
 
-    builds = {"right": build()}
+    builds = {"right": build("llama-server", "llama-cli")}
     for name, (path, old, new) in FAULTS.items():
         repo.edit(path, old, new)
         builds[name] = build()
