@@ -158,6 +158,15 @@ def test_a_servers_log_has_the_same_line_ends_everywhere(host, tmp_path):
         assert server.log == "n_ctx = 8\n"
 
 
+@on_windows
+def test_a_path_of_ours_is_in_ascii_whatever_the_users_name(tmp_path, monkeypatch):
+    (home := tmp_path / "José Müller").mkdir()
+    (home / "scratch").mkdir()
+    monkeypatch.chdir(home)
+    line = RunFolder(home / "scratch", home / "cache").enter("llama-cli --prompt-cache a.bin")
+    assert line.isascii() and "scratch" in line.lower()
+
+
 @pytest.fixture
 def without_links(tmp_path, monkeypatch):
     monkeypatch.setattr("llama_bisect.oracles.command.folder.HAS_LINKS", False)

@@ -34,6 +34,7 @@ from llama_bisect.oracles.tokens.oracle import TokenOracle, VocabularyOracle
 from llama_bisect.quoting import counted
 from llama_bisect.resources import Resources
 from llama_build import InputError
+from llama_build.system.files import as_an_argument
 from llama_build.system.shells import users_shell
 
 BY_A_SERVER = ("settings", "prompt", "sampling")
@@ -112,10 +113,11 @@ class Planner:
         return model
 
     def _naming(self, model: ModelFile) -> str:
+        path = str(as_an_argument(model.path))
         if self._files is None:
-            return users_shell().command(["-m", str(model.path)])
-        self._files |= {str(model.path)}
-        return shlex.join(["-m", str(model.path)])
+            return users_shell().command(["-m", path])
+        self._files |= {path}
+        return shlex.join(["-m", path])
 
     def _with_the_model(self, line: ProgramLine, model: ModelFile) -> ProgramLine:
         """One with no weights gets tiny ones, which never end a text by themselves."""

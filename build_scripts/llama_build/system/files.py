@@ -42,6 +42,19 @@ def is_executable(path: Path) -> bool:
     return sys.platform != "win32" and os.access(path, os.X_OK)
 
 
+def as_an_argument(path: Path) -> Path:
+    """A path that llama.cpp's programs can open, if its last part is in ASCII.
+
+    On Windows they get their arguments in the system's code page, and ggml_fopen takes them for
+    UTF-8. The cache's path holds the user's name, so its folders go by their short names.
+    """
+    if sys.platform == "win32" and not str(path.parent).isascii():
+        from llama_build.system.windows import short_path
+
+        return Path(short_path(str(path.parent)), path.name)
+    return path
+
+
 def search_paths(programs: Sequence[Path], libraries: Sequence[Path]) -> dict[str, str]:
     """The variables that put these folders before the user's own."""
     variables: dict[str, str] = {}

@@ -13,6 +13,7 @@ _ACCOUNTING, _EXTENDED_LIMITS = 1, 9  # classes of information about a job
 _SET_QUOTA_AND_TERMINATE = 0x0101
 _NO_ERROR_BOXES = 0x8003
 _SECONDS_TO_END = 5
+_LONGEST_PATH = 1 << 15
 
 _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
 _kernel.CreateJobObjectW.restype = _kernel.OpenProcess.restype = wintypes.HANDLE
@@ -50,6 +51,12 @@ def _checked(result: int | None) -> int:
 def suppress_dialogs() -> None:
     """Children inherit this. A crash or a missing DLL would otherwise wait for a click."""
     _kernel.SetErrorMode(_kernel.GetErrorMode() | _NO_ERROR_BOXES)
+
+
+def short_path(path: str) -> str:
+    """With names such as `JOS~1`, or as it is where the drive keeps none."""
+    found = ctypes.create_unicode_buffer(_LONGEST_PATH)
+    return found.value if _kernel.GetShortPathNameW(path, found, _LONGEST_PATH) else path
 
 
 class JobObject:

@@ -34,7 +34,7 @@ from llama_bisect.oracles.command.writes import (
     written_by,
 )
 from llama_build.strays import refuse_stray_plug_ins
-from llama_build.system.files import HAS_LINKS
+from llama_build.system.files import HAS_LINKS, as_an_argument
 from llama_build.system.shells import users_shell
 
 # Scripts write what no word of the line shows, so this much is copied unasked, the nearest first.
@@ -79,7 +79,7 @@ class _Named(NamedTuple):
 class RunFolder:
     def __init__(self, scratch: Path, cache: Path, only: Collection[str] | None = None) -> None:
         """With `only`, the run's folder is empty but for these files of the current one."""
-        self._root, self._cache = scratch / "files", cache
+        self._root, self._cache = as_an_argument(scratch / "files"), cache
         self._opened: dict[Path, list[Path]] = {}
         self._moved: set[Path] = set()
         self._is_sealed = only is not None
@@ -95,6 +95,8 @@ class RunFolder:
             refuse_stray_plug_ins()
 
     def _inside(self, path: Path) -> Path:
+        if not HAS_LINKS and path.is_relative_to(Path.cwd()):  # it may be long, or not in ASCII
+            return self._root / "here" / path.relative_to(Path.cwd())
         return self._root.joinpath(path.drive.replace(":", "").strip("\\"), *path.parts[1:])
 
     def _open(self, folder: Path) -> list[Path]:

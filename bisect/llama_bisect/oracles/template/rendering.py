@@ -21,6 +21,7 @@ from llama_bisect.oracles.command.trial import flags_of
 from llama_bisect.oracles.probing import Record
 from llama_bisect.oracles.prompts import prompt_aspects
 from llama_build import Build, Host
+from llama_build.system.files import as_an_argument
 from llama_build.system.shells import users_shell
 
 _SETTINGS = ("--ctx-size", "256", "--parallel", "1", "--threads", "1", "-ngl", "0")
@@ -82,8 +83,9 @@ def render_all(
     """A server that dies or hangs is replaced for the remaining cases."""
     host.counts["probes"] += 1
     quote = shlex.join if confinement else users_shell().command
-    settings = quote(["--model", str(model.path), *_SETTINGS])
-    confinement = confinement and Confinement(confinement.files | {str(model.path)})
+    path = str(as_an_argument(model.path))
+    settings = quote(["--model", path, *_SETTINGS])
+    confinement = confinement and Confinement(confinement.files | {path})
 
     def ask(call: Call) -> eras.Flags:
         return flags_of(host, build, build.program(call.name))
