@@ -343,7 +343,7 @@ def test_diagnose_finds_no_culprit_between_equal_builds(diagnose):
 def test_diagnose_finds_a_fault_from_a_line_of_llama_cli(diagnose):
     found = diagnose("sampling", CLI_LINE)
     assert culprit(found) == ("found", "b5001", "b5002", "sampling")
-    assert (standings(found)["computation"], standings(found)["reply"]) == ("same", "differs")
+    assert (standings(found)["computation"], standings(found)["sampling"]) == ("same", "differs")
 
 
 def test_the_tokenizer_in_python(bisect, spm):

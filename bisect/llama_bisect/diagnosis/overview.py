@@ -201,9 +201,20 @@ class Overview:
                 words += ", which is too little or too unsteady to count"
             self._note(case, effect.quantity, standing, words)
 
+    @property
+    def _of_the_stand_in(self) -> list[str]:
+        """The stages that count only through the line's own reply.
+
+        Other samplers can part a text at what looks like a tie, so after one they count themselves.
+        """
+        if not self.plan.has_a_stand_in:
+            return []
+        has_a_tie = any(it.name == "reply" and it.standing == "rounding" for it in self._findings)
+        return [name for name in ("start", *BY_A_SERVER) if name != "sampling" or not has_a_tie]
+
     def _as_the_lines(self, finding: Stage) -> Stage:
         """What only a stand-in server does wrong is not the line's fault."""
-        is_a_stand_ins = self.plan.has_a_stand_in and finding.name in ("start", *BY_A_SERVER)
+        is_a_stand_ins = finding.name in self._of_the_stand_in
         has_an_effect = any(
             it.name == "reply" and it.standing == "differs" for it in self._findings
         )
@@ -261,7 +272,7 @@ class Overview:
     def to_search(self) -> Sequence[Case]:
         """Beside a stage that differs in substance, a lighter one is not worth its builds."""
         cases = self.sampler.cases
-        stand_ins = BY_A_SERVER if self.plan.has_a_stand_in else ()
+        stand_ins = self._of_the_stand_in
         weights = {at: it for at, it in self._weights.items() if cases[at].watch not in stand_ins}
         own = [weight for at, weight in weights.items() if cases[at].watch != "reply"]
         lightest = (
