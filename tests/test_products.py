@@ -121,6 +121,7 @@ def test_a_product_is_a_revision_of_a_clone(host, mirror, standin, caplog):
             "no-change",
             0,
         )
+        assert done.json["stats"]["seconds_to_likely"] >= 0
         assert re.search(
             r"same llama.cpp, so .* Ollama's own: .*v0.30.1", Path("bug.md").read_text()
         )

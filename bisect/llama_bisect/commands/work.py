@@ -152,7 +152,8 @@ class Work:
         result.stats = {name: done[name] for name in _COUNTED}
         result.stats["seconds"] = round(time.monotonic() - self._start, 2)
         if isinstance(result, Bisection):
-            result.stats["seconds_to_likely"] = round(result.shown_at - self._start, 2)
+            shown_at = result.shown_at or time.monotonic()  # without a search, it is shown now
+            result.stats["seconds_to_likely"] = round(shown_at - self._start, 2)
             if self._ends:
                 qualify(result, self._ends)
         return result
