@@ -24,8 +24,6 @@ from llama_build.system import files
 
 logger = logging.getLogger(__name__)
 
-_EXTENSIONS = (".zip",) if files.SYSTEM == "windows" else (".tar.gz", ".zip")
-
 
 def _share(source: str, target: str) -> None:
     try:
@@ -61,7 +59,8 @@ class UpstreamBuilds(Published):
     def _patterns(self, revision: str, backend: str) -> list[str]:
         """Return the patterns that the archive's name may match, best first."""
         stems = [f"llama-{revision}-bin-{variant}" for variant in self._variants(backend)]
-        return [stem + extension for stem in stems for extension in _EXTENSIONS]
+        extensions = (".zip",) if files.SYSTEM == "windows" else (".tar.gz", ".zip")
+        return [stem + extension for stem in stems for extension in extensions]
 
     def _matching(self, names: Iterable[str], revision: str, backend: str) -> list[str]:
         patterns = self._patterns(revision, backend)
