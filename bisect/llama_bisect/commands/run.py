@@ -160,10 +160,8 @@ def _binaries(work: Work, ends: tuple[str, str], base: str) -> Iterator[Binaries
         raise InputError("--prebuilt needs a git source: a clone or a URL")
     if settings.patches or settings.convert:
         raise InputError("--prebuilt cannot have --patch or --convert: binaries have no sources")
-    published, tip = (
-        UpstreamBuilds(host, settings.backend, settings.cuda_version),
-        ends[base == ends[0]],
-    )
+    published = UpstreamBuilds(host, settings.backend, settings.cuda_version)
+    tip = ends[base == ends[0]]
     line = main_line(source.history(base, tip).parents, base, tip) if base in ends else []
     builds = published.builds_by_commit()
     commits = {builds[commit]: commit for commit in line if commit in builds}

@@ -73,9 +73,8 @@ def split_range(
 
 
 def _split_flags(name: str) -> tuple[str, str]:
-    if (
-        stated_version(name) or release_named(name)
-    ) and "\n" in name.strip():  # a pasted log may hold flags
+    is_a_pasted_log = "\n" in name.strip() and (stated_version(name) or release_named(name))
+    if is_a_pasted_log:  # the flags in it are not meant for us
         return name, ""
     flag = re.search(r"\s+(?=--?[a-z][\w-]*(?:[\s=]|$))", name)
     return (name[: flag.start()], name[flag.end() :]) if flag else (name, "")

@@ -43,9 +43,8 @@ _OTHER_PROGRAM = re.compile(
     r"(?i)ollama|local-?ai|python|node|studio|kobold|ui\b|swap|driver|mesa|sdk|vllm|transformers"
     r"|(?<!-)(cuda|rocm|vulkan)|gguf|ggml\b(?!-org)"
 )
-_BARE = re.compile(
-    r"(?<!build )(?<!version )\b\d+(?= (is|was)\b)"
-)  # in a log, a slot's or a task's
+# In a log, such a number is a slot's or a task's.
+_BARE = re.compile(r"(?<!build )(?<!version )\b\d+(?= (is|was)\b)")
 _BETWEEN = re.compile(r"\b[Bb]etween [`*]*(b\d{3,5})[`*]* and [`*]*(b\d{3,5})")
 _CLAUSE = re.compile(r"[;,\n]|(?<!\.[kK])\.(?:\s|$)|\b(?:but|while|whereas|and)\b|->|→")
 _BAD = re.compile(

@@ -92,12 +92,12 @@ class UpstreamBuilds(Published):
     def _key(self, revision: str, backend: str) -> str:
         return digest("bare", self._address, self._listing[revision], self._variants(backend))[:20]
 
-    def _guesses(self, revision: str, backend: str) -> dict[str, Asset]:
+    def _guesses(self, revision: str, backend: str) -> list[Asset]:
         """Archives that the release may have. Their names seldom change from one to the next."""
         names = [name for name in self._patterns(revision, backend) if "*" not in name]
         if ending := self._last_endings.get(backend):
             names.insert(0, f"llama-{revision}{ending}")
-        return {name: self._project.asset(revision, name) for name in names}
+        return [self._project.asset(revision, name) for name in dict.fromkeys(names)]
 
     def _store_first(self, archives: Iterable[Asset], unwanted: Event) -> Asset | None:
         for archive in archives:
@@ -110,7 +110,7 @@ class UpstreamBuilds(Published):
         """Download the best archive. Return it, with that of the CUDA runtime for it."""
         listed = self._project.assets(revision)
         if listed is None:
-            archives = list(self._guesses(revision, backend).values())
+            archives = self._guesses(revision, backend)
         else:
             archives = [listed[name] for name in self._matching(listed, revision, backend)]
         archive, patterns = self._store_first(archives, Event()), self._patterns(revision, backend)
@@ -129,7 +129,7 @@ class UpstreamBuilds(Published):
 
     def prefetch(self, revision: str, backend: str, unwanted: Event) -> None:
         """Half of these downloads are never used, so none may cost a request that counts."""
-        self._store_first(self._guesses(revision, backend).values(), unwanted)
+        self._store_first(self._guesses(revision, backend), unwanted)
 
     def fetch(self, revision: str, backend: str, with_headers: bool = True) -> Build:
         key = self._key(revision, backend)
