@@ -100,6 +100,15 @@ def test_a_products_version_as_its_users_write_it(text, meant):
 
 @pytest.mark.quick
 @pytest.mark.git
+def test_a_log_of_llama_cpp_that_mentions_a_product_means_its_own_build(host, standin):
+    commit = standin.notes(1)
+    standin.git("tag", "b9000", commit)
+    log = f"build: 9000 ({commit[:8]}) with cc\nmain: loading 'from ollama 0.12.3/model.gguf'\n"
+    assert naming.resolve(host, open_source(host, standin.path), log) == commit
+
+
+@pytest.mark.quick
+@pytest.mark.git
 def test_a_product_is_a_revision_of_a_clone(host, mirror, standin, caplog):
     old, new = standin.notes(1), standin.notes(1)
     standin.git("tag", "b9000", new)

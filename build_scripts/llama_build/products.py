@@ -13,6 +13,7 @@ from pathlib import Path
 from llama_build.cache import digest
 from llama_build.errors import HostError, InputError, first_error
 from llama_build.host import Host
+from llama_build.sources.spellings import printed_version
 from llama_build.upstream import MIRROR
 from llama_build.urls import without_secrets
 
@@ -132,6 +133,9 @@ def releases_in(text: str) -> list[Release]:
 
 
 def release_named(text: str) -> Release | None:
-    """None unless the text names one version of one product."""
+    """None unless the text names one version of one product.
+
+    A log in which llama.cpp states its own version means that one, whatever else it mentions.
+    """
     releases = releases_in(text)
-    return releases[0] if len(releases) == 1 else None
+    return releases[0] if len(releases) == 1 and not printed_version(text) else None
