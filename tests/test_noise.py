@@ -3,6 +3,7 @@
 import random
 import statistics
 from collections import Counter
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given, strategies
@@ -13,7 +14,7 @@ from llama_bisect.inputs.metric import Metric
 from llama_bisect.oracles.probing import measured
 from llama_bisect.search import paired
 from llama_bisect.search.posterior import Posterior, Prices, Tally
-from support.noise import PASSED, Machine, crashing, measure, search
+from support.noise import PASSED, Machine, crashing, measure, quiet, search
 from support.worlds import FAILURES, graph, line, told
 
 OUTPUT = Lines("output")
@@ -31,6 +32,10 @@ def crashes(world, seed=0, good="0", bad=None, **question):
 
 def timed(world, seed=0, good="0", bad=None, noise=0.02, **question):
     return measure(world, Machine(random.Random(seed), noise), good, bad or last(world), **question)
+
+
+def quietly(world, seed=0, good="0", bad=None, **question):
+    return measure(world, quiet(random.Random(seed)), good, bad or last(world), **question)
 
 
 def printing(world, numbers, metric="(x)", **question):
@@ -73,6 +78,7 @@ WAYS = {
     "crashes": (crashes, {"A": "0", "B": "20", "W": "100"}),
     "crashes over a background": (crashes, {"A": "5", "B": "30", "W": "100"}),
     "time": (timed, {"A": "1", "B": "1.2", "W": "2"}),
+    "a quiet number": (quietly, {"A": "1", "B": "1.5", "W": "3"}),
 }
 
 
@@ -291,7 +297,55 @@ def test_the_row_that_got_worse_is_followed_and_every_row_is_reported():
     assert page.count('class="runs"') == sum(len(step.samples) for step in result.path)
 
 
-def test_a_number_is_never_taken_from_a_first_run_and_always_beside_the_fixed_build():
+@pytest.mark.parametrize("culprit", range(1, 14))
+def test_a_quiet_change_by_half_over_14_builds_takes_at_most_30_runs(culprit):
+    world = line(f"1*{culprit} 1.5*{14 - culprit}")
+    run = Mock(side_effect=quiet(random.Random(culprit)))
+    result = measure(world, run, "0", "13")
+    assert told(result) == f"found {culprit}"
+    assert run.call_count <= 30
+    assert result.culprit.confidence > 0.999
+    low, high = result.culprit.effects[0].interval
+    assert 1.45 < low < high < 1.55
+
+
+def test_a_quiet_change_in_two_steps_has_both_with_their_shares():
+    world = line("1*4 1.15*5 1.5*5")
+    result = quietly(world)
+    assert [(it.revision.id, round(it.share, 1)) for it in result.changes] == [
+        ("4", 0.3),
+        ("9", 0.7),
+    ]
+    assert (told(result), len(world.jobs) <= 52) == ("found 9", True)
+
+
+def test_a_quiet_loss_that_creeps_in_has_no_culprit():
+    assert quietly(line(" ".join(str(1.01**n) for n in range(41)))).status == "range"
+
+
+def test_a_machine_that_changes_its_pace_after_a_quiet_start_blames_no_other_commit():
+    for calm in range(8, 30):
+        world = line("1*9 1.5*5")
+
+        def run(word, world=world, calm=calm):
+            return measured(Metric("time"), float(word) * (1.5 if len(world.jobs) > calm else 1), 0)
+
+        assert told(measure(world, run, "0", "13")) == "found 9"
+
+
+def test_a_quiet_row_does_not_hide_a_noisy_one_that_has_another_cause():
+    rng = random.Random(0)
+
+    def numbers(word):
+        noisy = (80 if "b" in word else 100) * rng.choice([0.95, 1, 1.05])
+        return {"pp": 50 if "a" in word else 100, "tg": noisy}
+
+    result = printing(line("x*4 a*5 ab*5"), numbers, "bench")
+    assert (result.status, [it.revision.id for it in result.changes]) == ("several", ["4", "9"])
+
+
+@pytest.mark.parametrize("repeat", [None, 13], ids=["quiet", "counted"])
+def test_a_number_is_never_taken_from_a_first_run(repeat):
     world, seen = line("1*9 2*9"), Counter()
 
     def run(word):
@@ -299,11 +353,11 @@ def test_a_number_is_never_taken_from_a_first_run_and_always_beside_the_fixed_bu
         value = 1000 if seen[world.jobs[-1].subject] == 1 else float(word)
         return measured(Metric("time"), value, 0)
 
-    result = measure(world, run, "0", "17")
+    result = measure(world, run, "0", "17", repeat=repeat)
     assert told(result) == "found 9"
     assert {round(value, 9) for step in result.path for value in step.samples} == {1, 2}
     assert world.real_builds == world.compiled
-    assert seen["0"] > seen["17"]
+    assert (seen["0"] > seen["17"]) == bool(repeat)  # a counted run is paired with the old end's
 
 
 def test_an_end_that_crashes_cannot_be_measured_and_the_bad_ones_crash_is_the_symptom():

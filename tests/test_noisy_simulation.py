@@ -6,7 +6,10 @@ from collections import Counter
 
 import pytest
 
-from support.noise import Scenario, simulate
+from llama_bisect.inputs.metric import Metric
+from llama_bisect.oracles.probing import measured
+from support.noise import Scenario, measure, simulate
+from support.worlds import line
 
 
 def sizes(few, many):
@@ -41,6 +44,27 @@ def test_at_most_one_in_200_names_a_wrong_commit(count):
     assert sum(n for (_, outcome), n in outcomes.items() if outcome == "found") > 0.7 * count
     assert is_honest(outcomes["all", "missed"], doubt)
     assert is_honest(covered[False], 0.05 * covered.total())
+
+
+@pytest.mark.parametrize("count", sizes(100, 10_000))
+def test_a_number_that_only_seems_quiet_blames_no_wrong_commit(count):
+    """The machine has two exact paces, as far apart as the change, and switches now and then."""
+    outcomes = Counter()
+    for seed in range(count):
+        rng = random.Random(seed)
+        culprit, switching = rng.choice([0, rng.randint(1, 13)]), rng.choice([0.02, 0.1, 0.5, 1])
+        world, is_slow = line(f"1*{culprit or 14} 1.5*{14 - (culprit or 14)}"), [False]
+
+        def run(word, rng=rng, switching=switching, is_slow=is_slow):
+            is_slow[0] ^= rng.random() < switching
+            return measured(Metric("time"), float(word) * (1.5 if is_slow[0] else 1), 0)
+
+        result = measure(world, run, "0", "13")
+        named = {change.revision.id for change in result.changes if change.revision}
+        outcomes["wrong" if named - {str(culprit)} else (bool(culprit), str(result.status))] += 1
+    print(outcomes)
+    assert outcomes["wrong"] <= count / 1000
+    assert outcomes[True, "found"] > 0.4 * count
 
 
 @pytest.mark.quick

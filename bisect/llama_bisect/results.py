@@ -145,7 +145,7 @@ class Effect:
     @property
     def uncertainty(self) -> str:
         if not self.interval or math.inf in self.interval:
-            return f"too few runs for an interval: {self.pairs} of each"
+            return f"from {self.pairs} runs of each, too few for an interval"
         low, high = map(self.worded, self.interval)
         return f"95% interval {low} to {high}, from {self.pairs} runs of each"
 

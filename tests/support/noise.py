@@ -53,6 +53,17 @@ class Machine:
         return float(word) * factor * (2 if self._is_loaded else 1)
 
 
+def quiet(rng, noise=0.005):
+    """A word is a run's true number, and each run is off by `noise` and nothing else."""
+
+    def run(word):
+        if word in FAILURES:
+            return FAILURES[word]
+        return measured(Metric("time"), float(word) * math.exp(rng.gauss(0, noise)), 0)
+
+    return run
+
+
 def measure(world, run, good, bad, metric="time", **question):
     return search(world, run, good, bad, Command("x"), metric=Metric(metric), **question)
 

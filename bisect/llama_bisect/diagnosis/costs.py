@@ -21,7 +21,7 @@ _RATES = {
     "speed of generating": _RATE.format(": +eval", "Generation"),
 }
 _LEAST_IDS, _USUAL_IDS, _LEAST_TOKENS, _MOST_TOKENS = 32, 512, 8, 128
-_SECONDS_TO_TIME = 0.4  # of the prompt and of generating; a search makes some seventy runs
+_SECONDS_TO_TIME = 0.4  # of the prompt and of generating; a search makes thirty to ninety runs
 
 
 def request_to_time(

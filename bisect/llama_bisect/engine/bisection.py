@@ -17,6 +17,7 @@ from llama_bisect.engine.guides import CheaperSearch
 from llama_bisect.engine.judging import RUNS_AGAINST_LUCK, Effort, Judgement, Verdict, judge
 from llama_bisect.engine.measuring import PairedRuns
 from llama_bisect.engine.noisy import Found, NoisySearch, measure
+from llama_bisect.engine.quiet import QuietSearch
 from llama_bisect.engine.sampler import Sampler, Symptom
 from llama_bisect.engine.search import Search, SoFar
 from llama_bisect.inputs.cases import Case
@@ -79,6 +80,7 @@ class RangeSearch:
         self._unplaced: list[Symptom] = []
         """The merge base cannot be judged in these."""
         self._slight_steps: list[str] = []
+        self._may_be_quiet = self.base in self.ends and not self.question.repeat
 
     def run(self) -> Bisection:
         """It starts again whenever an aspect turns out to vary, since that needs counting."""
@@ -102,6 +104,7 @@ class RangeSearch:
     def attempt(self, is_noisy: bool) -> Bisection | Reason | None:
         sampler, cases = self.sampler, range(len(self.sampler.cases))
         effort = self._effort() if is_noisy else replace(self._effort(), most_pairs=0)
+        effort = replace(effort, trusts_quiet=self._may_be_quiet and not sampler.varying)
         judgement = self.judgement = judge(sampler, *self.ends, cases, effort)
         if sampler.varying and not is_noisy:
             return None
@@ -115,12 +118,17 @@ class RangeSearch:
             return ends.reason()
         sampler.add([self.base], sorted({symptom.case for symptom in symptoms}))
         sure = [it for it, runs in judgement.measured.items() if runs.is_established]
+        sure += judgement.quiet
         steady = [it for it in symptoms if it not in sure]
         of_form = [it for it in steady if it.aspect.weight == Weight.FORM]
         found = self._find_steady([it for it in steady if it not in of_form])
         for symptom in filter(sure.__contains__, symptoms):
             if len(sampler.varying) == varying:
-                found += self._find_noisy(symptom, found, symptom == symptoms[0])
+                steps = self._find_noisy(symptom, found, symptom == symptoms[0])
+                if judgement.quiet and not steps:
+                    self._may_be_quiet = False
+                    return None
+                found += steps
         has_a_cause = any(it.is_cause for it in found)
         if of_form and has_a_cause:  # to place each would cost a search
             names = listed([*dict.fromkeys(map(sampler.name_of, of_form))], _MOST_LISTED)
@@ -249,7 +257,8 @@ class RangeSearch:
             self._unplaced.append(symptom)
             return []
         last_run = sampler.repeats + self.question.most_runs
-        search = NoisySearch(sampler, whole, self.cheaper, self.so_far, last_run)
+        kind = QuietSearch if self.judgement.quiet else NoisySearch
+        search = kind(sampler, whole, self.cheaper, self.so_far, last_run)
         # If the bad endpoint is the better one, the change that the user calls a fix is a loss.
         is_fix = (whole.new == self.ends[0]) != runs.is_a_gain
         found = [replace(step, is_fix=is_fix) for step in search.find(known)]

@@ -52,6 +52,8 @@ class Effort:
     allowed_doubt: float = ALLOWED_DOUBT
     negligible: float = 0.0
     """A number is the same once its change is known to be no more than this."""
+    trusts_quiet: bool = False
+    """A few pairs do for a number that is quiet, since what is found by it will be proven."""
 
 
 @dataclass
@@ -59,6 +61,8 @@ class Judgement:
     verdicts: dict[Symptom, Verdict] = field(default_factory=dict)
     """For each symptom in which the two sides can be compared."""
     measured: dict[Symptom, PairedRuns] = field(default_factory=dict)
+    quiet: list[Symptom] = field(default_factory=list)
+    """These numbers are taken to differ, on too few pairs to be sure of it."""
     set_aside: list[Symptom] = field(default_factory=list)
     """These have no verdict, since they vary by themselves, as a timing does."""
 
@@ -105,6 +109,10 @@ def judge(
         _set_aside(sampler, old, judgement)
 
         if not effort.most_pairs and Verdict.UNKNOWN in judgement.verdicts.values():
+            return judgement
+        if effort.trusts_quiet and (quiet := _quiet_changes(judgement)):
+            judgement.quiet = quiet
+            judgement.verdicts |= dict.fromkeys(quiet, Verdict.DIFFERENT)
             return judgement
         if _wants_pairs(judgement, effort, clock() - start):
             if not pairs or clock() - told > _SECONDS_BETWEEN_NEWS:
@@ -153,6 +161,15 @@ def _set_aside(sampler: Sampler, old: str, judgement: Judgement) -> None:
         judgement.set_aside = varying
         for symptom in varying:
             del judgement.verdicts[symptom]
+
+
+def _quiet_changes(judgement: Judgement) -> list[Symptom]:
+    """The numbers that are quiet, if one is a loss and no other may be about to show a change."""
+    quiet = {symptom: runs for symptom, runs in judgement.measured.items() if runs.is_quiet}
+    others = (runs for symptom, runs in judgement.measured.items() if symptom not in quiet)
+    if any(runs.quantity.is_rate or runs.goes_one_way for runs in others):
+        return []
+    return [] if all(runs.is_a_gain for runs in quiet.values()) else list(quiet)
 
 
 def _wants_pairs(judgement: Judgement, effort: Effort, seconds: float) -> bool:

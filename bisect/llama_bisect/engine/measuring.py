@@ -13,6 +13,9 @@ from llama_bisect.observations import Observation
 from llama_bisect.results import Effect, Scale
 from llama_bisect.search import paired
 
+LEAST_SHARE = 0.15
+"""A smaller part of a whole change is neither sought nor blamed."""
+_PAIRS_TO_BE_QUIET = 3
 _INTERVAL_DOUBT = 0.05
 _RUNS_FOR_THE_USUAL = 5
 
@@ -91,6 +94,8 @@ class PairedRuns:
     quantity: Quantity
     pairs: Sequence[Pair]
     allowed_doubt: float
+    is_shuffled: bool = False
+    """The runs are those of one call of `Sampler.shuffled`."""
 
     @cached_property
     def values(self) -> list[tuple[float, float]]:
@@ -107,7 +112,9 @@ class PairedRuns:
 
     @cached_property
     def doubt(self) -> float:
-        return paired.doubt(self.differences)
+        if self.is_shuffled and len(self.values) == len(self.pairs):
+            return paired.doubt_if_shuffled(*zip(*self.values, strict=True))
+        return 1 if self.is_shuffled else paired.doubt(self.differences)
 
     @cached_property
     def interval(self) -> tuple[float, float]:
@@ -121,6 +128,21 @@ class PairedRuns:
     @property
     def is_established(self) -> bool:
         return self.doubt <= self.allowed_doubt and abs(self.size) > self.quantity.least_change
+
+    @property
+    def is_quiet(self) -> bool:
+        """Whether a number has changed by so much more than it varies that one run tells a side."""
+        quantity, sides = self.quantity, zip(*self.values, strict=True)
+        if quantity.is_rate or len(self.values) < max(_PAIRS_TO_BE_QUIET, len(self.pairs)):
+            return False
+        spread = max(quantity.difference(min(side), max(side)) for side in sides)
+        return abs(self.size) > quantity.least_change and spread < LEAST_SHARE * abs(self.size)
+
+    @property
+    def goes_one_way(self) -> bool:
+        """Whether all pairs so far agree in a change that would count."""
+        is_large = abs(self.size) > self.quantity.least_change
+        return is_large and all(each * self.size >= 0 for each in self.differences)
 
     @property
     def is_promising(self) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from llama_bisect.engine.guides import CheaperSearch, Priors
 from llama_bisect.engine.judging import ALLOWED_DOUBT, Effort, judge
-from llama_bisect.engine.measuring import PairedRuns
+from llama_bisect.engine.measuring import LEAST_SHARE, PairedRuns
 from llama_bisect.engine.sampler import Sampler, Symptom
 from llama_bisect.engine.search import SoFar
 from llama_bisect.observations import NOT_RUN
@@ -20,7 +20,6 @@ logger = logging.getLogger(__name__)
 
 _RANGE_DOUBT = 0.01
 _MOST_VOID = 5  # a revision is skipped once so many runs say nothing, for each that says something
-_LEAST_SHARE = 0.15  # a smaller part of the whole is neither sought nor blamed
 _SLACK_OF_A_RATE = 0.6  # it is known from about a dozen events, so this much of it may be luck
 _ERRORS_OF_A_REST = 2 / 6.6  # two standard errors; an interval reaches over three to each side
 _UNDOES = 2 / 3  # a later step the other way, of so much of its size, undoes a step
@@ -54,12 +53,12 @@ def measure_part(
     sampler: Sampler, old: str, new: str, whole: PairedRuns, doubt: float = _CONFIRMING_DOUBT
 ) -> PairedRuns:
     """A part is harder to see than the whole, so it gets up to three times the pairs."""
-    pairs, least = len(whole.pairs), _LEAST_SHARE * abs(whole.size)
+    pairs, least = len(whole.pairs), LEAST_SHARE * abs(whole.size)
     effort = Effort(0, least_pairs=pairs, most_pairs=3 * pairs, allowed_doubt=doubt)
     return measure(sampler, old, new, whole, replace(effort, negligible=least))
 
 
-def _cause_among(steps: Sequence[Found]) -> Found | None:
+def cause_among(steps: Sequence[Found]) -> Found | None:
     """The largest that goes the whole's way, and that no later one undoes."""
     lasting = [
         step
@@ -102,12 +101,12 @@ class NoisySearch:
                         replace(self._step(other.boundary, other.confidence, across), is_cause=True)
                     ]
         steps = self._within(whole)
-        if steps and not _cause_among(steps):  # they cancel out, so look behind them
+        if steps and not cause_among(steps):  # they cancel out, so look behind them
             steps += self._remainder(steps[-1].boundary.after, whole.new)
-        if cause := _cause_among(steps):
+        if cause := cause_among(steps):
             return [replace(step, is_cause=step is cause) for step in steps]
         shortfall = (
-            f"no single one was confirmed to make {_LEAST_SHARE:.0%} of the difference for good,"
+            f"no single one was confirmed to make {LEAST_SHARE:.0%} of the difference for good,"
             " so it may have crept in"
         )
         everything = self._step(self.all_between(whole.old, whole.new), 1 - whole.doubt, whole)
@@ -137,7 +136,7 @@ class NoisySearch:
 
     def _leaves_a_rest(self, step: PairedRuns, total: PairedRuns) -> bool:
         """Looking for a rest that is only noise would take longer than all else."""
-        rest, slack = abs(total.size - step.size), _LEAST_SHARE
+        rest, slack = abs(total.size - step.size), LEAST_SHARE
         if step.quantity.is_rate:
             slack = _SLACK_OF_A_RATE
         noise = _ERRORS_OF_A_REST * math.hypot(step.width, total.width)
@@ -168,7 +167,7 @@ class NoisySearch:
         return steps
 
     def _counts(self, part: PairedRuns, total: PairedRuns) -> bool:
-        is_large = abs(part.size) >= _LEAST_SHARE * abs(self.whole.size)
+        is_large = abs(part.size) >= LEAST_SHARE * abs(self.whole.size)
         return part.is_established and is_large and part.size / total.size > 0
 
 

@@ -125,6 +125,15 @@ class Sampler:
         self.pairs[one, other].append((runs[one], runs[other]))
         return runs[one], runs[other]
 
+    def shuffled(self, one: str, other: str, cases: Sequence[int], count: int) -> list[Pair]:
+        """Run each so many times, all in one random order, and pair the runs up as they came."""
+        runs: dict[str, list[Run]] = {one: [], other: []}
+        for name in self._random.sample([one, other] * count, 2 * count):
+            runs[name].append(self.repeat([name], cases)[name])
+        pairs = list(zip(runs[one], runs[other], strict=True))
+        self.pairs[one, other] += pairs
+        return pairs
+
     def _job(self, name: str, cases: Sequence[int], is_repeat: bool = False) -> Job:
         job, chosen = self.jobs.get(name) or Job(name), [self.cases[at] for at in cases]
         return replace(job, cases=chosen, is_repeat=is_repeat, baselines=self._baselines)

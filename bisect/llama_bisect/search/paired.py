@@ -29,6 +29,16 @@ def doubt(differences: Sequence[float]) -> float:
     return math.exp(-_log_odds(higher, lower))
 
 
+def doubt_if_shuffled(old: Sequence[float], new: Sequence[float]) -> float:
+    """The same for a number of runs that was fixed beforehand, all made in one random order.
+
+    If the two are alike, each way of dealing the values out to them is as likely as any other. Only
+    two ways keep them wholly apart.
+    """
+    are_apart = max(old) < min(new) or max(new) < min(old)
+    return 2 / math.comb(len(old) + len(new), len(old)) if are_apart else 1
+
+
 def median_interval(values: Sequence[float], allowed_doubt: float) -> tuple[float, float]:
     """The medians that the same test cannot rule out."""
     ordered, count = sorted(values), len(values)
