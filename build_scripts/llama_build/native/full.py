@@ -23,6 +23,7 @@ from llama_build.native.cmake import (
 )
 from llama_build.native.headers import write_headers
 from llama_build.native.options import Build, Level
+from llama_build.native.shaders import reusing_shaders
 from llama_build.progress import Progress
 from llama_build.system import compiling, files
 from llama_build.tree import Tree
@@ -120,7 +121,11 @@ def build_full(
             targets = read_targets(workspace)
             named = {program: target_of(program, targets) for program in programs}
             roots = ["llama", *named.values()]
-            log += cmake.build(workspace, roots, progress)
+            with reusing_shaders(host, workspace) as stand_in:
+                if stand_in:  # from nothing, since CMake may decide otherwise the second time
+                    shutil.rmtree(workspace.build)
+                    log = cmake.configure(workspace, defaults | launchers | stand_in)
+                log += cmake.build(workspace, roots, progress)
             build.log.write_text(log, encoding="utf-8")
             _gather_libraries(workspace, with_dependencies(roots, targets), build.library.parent)
             _gather_programs(workspace, {n: targets[t] for n, t in named.items()}, folder / "bin")
