@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 from llama_bisect.aspects import FAILURE
 from llama_bisect.engine.behaviours import Behaviours
-from llama_bisect.engine.guides import CheaperSearch, Grafts, Guide, Priors
+from llama_bisect.engine.grafts import Grafts
+from llama_bisect.engine.guides import CheaperSearch, Guide, Priors
 from llama_bisect.engine.sampler import Sampler, Symptom
 from llama_bisect.quoting import short
 from llama_bisect.results import Bisection, Interrupted, Step
