@@ -15,6 +15,7 @@ from support.standins import (
     SHIFTED,
     TEXT,
     VOCAB,
+    cmake,
     loading,
     tokenizing,
 )
@@ -186,11 +187,28 @@ def test_a_graft_that_points_at_the_wrong_commit_does_not_decide(standin):
     decoy = standin.commit("Decoy", tokenizing("shift += !READY;"))
     for number in range(3):
         standin.commit("Tidy", (VOCAB, None, f"int tidy{number};\n"))
+    standin.notes(4)
     fault = standin.commit("Fault", (header, "READY 1", "READY 0"))
     done = standin.bisect("--lean", good=good)
-    assert "by grafts" in done.err
+    assert f"Likely, by grafts: the change comes with {decoy[:10]} (Decoy)" in done.err
     assert decoy in [step["revision"] for step in done.json["path"]]
     assert done.named == [fault]
+
+
+def test_grafts_of_full_builds_go_on_in_the_old_ends_folder_and_are_never_taken_for_real(
+    standin, tmp_path
+):
+    configured = tmp_path / "configured"
+    good = standin.commit("Count", cmake(f'file(APPEND "{configured.as_posix()}" x)'))
+    for number in range(12):
+        standin.commit("Tidy", (VOCAB, None, f"int tidy{number};\n"))
+        if number == 4:
+            fault = standin.commit("Fault", FAULT)
+    done = standin.bisect("--full", good=good)
+    assert f"Likely, by grafts: the change comes with {fault[:10]}" in done.err
+    assert (done.named, len(done.json["path"])) == ([fault], 4)
+    assert configured.read_text() == "xxxx"  # though two of the grafts have those very files
+    assert standin.bisect("--full", good=good).json["stats"]["builds"] == 0
 
 
 def test_check_judges_uncommitted_work_and_never_gives_a_verdict_for_wrong_use(standin):

@@ -7,7 +7,7 @@ import random
 import pytest
 
 from llama_bisect import Interrupted
-from support.worlds import LEFT_OUT, graph, line, told
+from support.worlds import BUILD_SECONDS, LEFT_OUT, graph, line, told
 
 pytestmark = pytest.mark.quick
 
@@ -177,6 +177,28 @@ def test_a_true_graft_leaves_two_builds_and_a_false_one_does_not_decide():
     world = line("A*133 B*67", likely=likely, graft=lambda donor: "B" if int(donor) >= 50 else "A")
     assert told(world.run("0", "199")) == "found 133"
     assert "50" in revisions_built(world)
+
+
+def test_a_grafts_guess_counts_as_the_likely_answer_only_if_it_is_borne_out():
+    likely = [str(n) for n in range(10, 200, 10)]
+    world = line("A*130 B*70", likely=likely)
+    assert world.run("0", "199").shown_at < 3 * BUILD_SECONDS  # the endpoints take two
+    world = line("A*130 B*70", likely=likely, graft=lambda donor: "B" if int(donor) >= 50 else "A")
+    assert world.run("0", "199").shown_at > 6 * BUILD_SECONDS
+
+
+def test_a_graft_that_does_something_else_than_the_bad_end_is_followed_in_silence(caplog):
+    caplog.set_level("INFO")
+    likely = [str(n) for n in range(10, 200, 10)]
+    world = line("A*130 B*70", likely=likely, graft=lambda donor: "AC"[int(donor) >= 130])
+    assert told(world.run("0", "199")) == "found 130"
+    assert (len(revisions_built(world)), "Likely, by grafts" in caplog.text) == (4, False)
+
+
+def test_grafts_that_do_not_build_are_tried_again_only_in_a_much_shorter_range():
+    world = line("A*700 B*324", likely=map(str, range(1024)), graft=lambda _: "-")
+    assert told(world.run("0", "1023", lean=True)) == "found 700"
+    assert 2 <= sum(not isinstance(job.subject, str) for job in world.jobs) <= 4
 
 
 def test_a_wrong_guess_costs_at_most_twice_plain_bisection():

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
@@ -35,6 +36,7 @@ class Host:
         self.counts: Counter[str] = Counter()
         """The work that was really done: `builds`, `objects`, `conversions`, `downloads`."""
         self._idle: dict[str, list[Workspace]] = {}
+        self._lending = threading.Lock()
         self._background = ThreadPoolExecutor(1)
         self._pools = [self.cores, self._background]
 
@@ -95,15 +97,21 @@ class Host:
             lock.release()
 
     @contextlib.contextmanager
-    def checkout(self, tree: Tree, purpose: str) -> Iterator[Workspace]:
-        """Lend a scratch folder that holds `tree` and nothing else."""
-        idle = self._idle.setdefault(purpose, [])
-        try:
-            workspace = idle.pop()
-        except IndexError:
-            workspace = Workspace(self._folder_to_build_in())
+    def checkout(self, tree: Tree, purpose: str, kept_from: str = "") -> Iterator[Workspace]:
+        """Lend a scratch folder that holds `tree` and nothing else.
+
+        If one is at hand that is `configured_for` the key `kept_from`, its build folder stays.
+        """
+        with self._lending:
+            idle = self._idle.setdefault(purpose, [])
+            kept = [each for each in idle if kept_from and each.configured_for == kept_from]
+            if idle:
+                workspace = (kept or idle)[-1]
+                idle.remove(workspace)
+            else:
+                workspace = Workspace(self._folder_to_build_in())
         self.runner.check()
-        workspace.sync(tree)
+        workspace.sync(tree, keeps_the_build=bool(kept))
         try:
             yield workspace
         except BuildError:

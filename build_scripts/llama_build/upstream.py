@@ -25,6 +25,7 @@ LIBRARY = re.compile(
 )
 TEMPLATES = re.compile(r"common/(chat|jinja/|minja|json-partial)|vendor/minja/|src/llama-chat\.")
 SERVER = re.compile(r"(examples|tools)/server/[^/]*\.(cpp|h|hpp)$|common/")
+SERVER_UNITS = re.compile(r"(examples|tools)/server/[^/]*\.(cpp|h|hpp)$")
 COMPILED = re.compile(r".*(\.(c|cc|cpp|cu|cuh|h|hpp|cmake|in)|CMakeLists\.txt)$")
 CMAKE = re.compile(r".*(\.(cmake|in)|CMakeLists\.txt)$")
 _NEVER_BUILT = re.compile(
@@ -84,6 +85,9 @@ INFERENCE = re.compile(
     r"|(ggml/src/)?(ggml(-alloc|-backend|-quants)?|k_quants|sgemm)\.(c|cpp)$"
 )
 """The files that compute a model's output, but for its architecture's and the backend's own."""
+GRAPH = re.compile(r"src/llama-graph\.cpp$|src/models/.*\.cpp$")
+AROUND_THE_GRAPH = re.compile(r"src/llama-(batch|context|hparams|kv|memory|model)[\w-]*\.cpp$")
+"""The units that load a model's weights, feed its graph and keep its cache."""
 LIBRARY_TARGET = re.compile(r"llama|ggml[\w-]*")
 _LIBRARY_ONLY = {
     f"LLAMA_BUILD_{part}": "OFF"
@@ -155,6 +159,10 @@ _PROGRAM = re.compile(
 )
 
 
+def any_of(*patterns: re.Pattern[str]) -> re.Pattern[str]:
+    return re.compile("|".join(pattern.pattern for pattern in patterns))
+
+
 def cause_of_refusal(line: str) -> str:
     """A line that is logged for a model that does not load, without the callers that it names."""
     return re.sub(r"^(\w+: )*(error loading [\w ]+: )*", "", line)
@@ -196,6 +204,10 @@ def architecture_file(architecture: str) -> re.Pattern[str]:
         return re.compile(r"src/models/")
     letters = map(re.escape, re.sub(r"[-_.]", "", architecture))
     return re.compile(rf"src/models/{'[-_.]?'.join(letters)}\.cpp$")
+
+
+def graph_files(architecture: str) -> re.Pattern[str]:
+    return any_of(re.compile(r"src/llama-graph\.cpp$"), architecture_file(architecture))
 
 
 def programs_in(line: str) -> set[str]:

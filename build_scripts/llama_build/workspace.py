@@ -59,17 +59,27 @@ class Workspace:
         self.root = root
         self.source = root / "source"
         self.build = root / "build"
+        self.configured_for = ""
+        """The key of the build that CMake has set the build folder up for."""
         self._written: dict[str, tuple[str, str]] = {}
         self._stamps: dict[str, Stamp] = {}
+        self._dated_today: set[str] = set()
         self._dates = itertools.count(_LONG_AGO)
 
     def tampered(self) -> set[str]:
         """The paths that something else has added, changed or removed since `sync`."""
         return {path for path, _ in list_files(self.source).items() ^ self._stamps.items()}
 
-    def sync(self, tree: Tree) -> None:
-        """Make the source folder hold `tree` and nothing else, and remove the build folder."""
-        shutil.rmtree(self.build, ignore_errors=True)
+    def sync(self, tree: Tree, keeps_the_build: bool = False) -> None:
+        """Make the source folder hold `tree` and nothing else, and remove the build folder.
+
+        If that is kept, new files have today's date, by which a build tool sees what is outdated.
+        """
+        if not keeps_the_build:
+            shutil.rmtree(self.build, ignore_errors=True)
+            self.configured_for = ""
+            while self._dated_today:
+                self._remove(self._dated_today.pop())
         self.source.mkdir(exist_ok=True)
         wanted = {path: (file.id, file.mode) for path, file in tree.files.items()}
         outdated = {path for path, state in self._written.items() if wanted.get(path) != state}
@@ -92,7 +102,9 @@ class Workspace:
         if target.is_dir() and not target.is_symlink():
             shutil.rmtree(target)
         write_file(target, data, file.mode)
-        if file.mode != LINK:
+        if self.configured_for:
+            self._dated_today.add(path)
+        elif file.mode != LINK:
             os.utime(target, (_LONG_AGO, next(self._dates)))
         self._written[path] = (file.id, file.mode)
         self._stamps[path] = _stamp(target.lstat())

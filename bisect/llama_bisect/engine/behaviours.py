@@ -32,6 +32,10 @@ class Behaviours:
         for end in ends:
             self.record(end)
 
+    def between(self, old: str, new: str) -> "Behaviours":
+        """A new sorting by the same symptoms, for trials that must leave no trace in this one."""
+        return Behaviours(self.sampler, self.symptoms, (old, new), self._every_crash_counts)
+
     def record(self, revision: str) -> None:
         self.verdicts[revision] = self.verdict(revision)
 

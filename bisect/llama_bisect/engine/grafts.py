@@ -1,86 +1,141 @@
-"""Guess the culprit from a built tree that is given a few files of later revisions."""
+"""Guess the culprit from a built tree that is given a few files of later revisions.
+
+Such a graft costs a few units where a revision costs all that read a changed header. The groups of
+files that an oracle names are tried one after the other, until one brings the change with it.
+"""
 
 import logging
-from collections.abc import Sequence
+import math
+import re
+from collections.abc import Callable, Sequence
 
 from llama_bisect.engine.behaviours import Behaviours
 from llama_bisect.engine.guides import Priors
-from llama_bisect.engine.observer import Observer
 from llama_bisect.observations import Job
+from llama_bisect.search.priors import touching
 from llama_build import Tree, Untestable
+from llama_build.native.options import SHORTCUTS
+from llama_build.sources import History
 
 logger = logging.getLogger(__name__)
 
-_WORTH_GRAFTING = 4  # with fewer suspects for each machine, building them is as quick
-_MOST_GRAFTS_AT_ONCE = 7
+_WORTH_GRAFTING = 9  # revisions for each machine; fewer share most of their objects anyway
+_MOST_AT_ONCE = 7
+_NARROWER = 4  # files from afar may not fit, and are tried again in a range so many times shorter
 
 
 class Grafts:
-    """Tries the suspects' likely files on a tree that is built, at one or two units for each."""
+    """It tells `on_guess` of a commit whose files give the old tree just the new behaviour."""
 
-    def __init__(self, observer: Observer, priors: Priors) -> None:
-        self._observer, self._priors = observer, priors
-        self._paths = [path for each in observer.descriptions for path in each.grafted]
-        self._guessed: set[object] = set()
+    def __init__(
+        self,
+        groups: Sequence[re.Pattern[str]],
+        history: History,
+        priors: Priors,
+        on_guess: Callable[[str, Behaviours], None],
+    ) -> None:
+        self._groups = {files: touching(history.touched, [files]) for files in groups}
+        self._priors, self._on_guess = priors, on_guess
+        self._longest_gaps: dict[object, int] = {}
 
     def suggest(self, gap: Sequence[str], behaviours: Behaviours) -> list[str]:
         """The first suspect whose graft goes wrong, and its parent. It guesses once a change."""
-        verdicts, provider = behaviours.verdicts, self._observer.provider
+        verdicts = behaviours.verdicts
         change = behaviours, verdicts[gap[0]], verdicts[gap[-1]]
-        suspects = [revision for revision in gap[1:] if revision in self._priors.likely]
-        has_a_free_step = any(name in self._priors.built and name not in verdicts for name in gap)
-        if has_a_free_step or change in self._guessed or verdicts[gap[0]] is None:
+        if len(gap) > self._longest_gaps.get(change, math.inf) or not self._pays(gap, behaviours):
             return []
-        if len(suspects) < _WORTH_GRAFTING * provider.machines:
-            return []
+        self._longest_gaps[change] = 0
         try:
-            first = self._bisect(gap[0], suspects, behaviours)
+            guess = self._guess(gap, behaviours)
         except Untestable:
+            self._longest_gaps[change] = len(gap) // _NARROWER
             return []
-        if first is None:
+        if not guess:
             return []
-        self._guessed.add(change)
-        if first == len(suspects):
-            self._priors.rule_out(suspects)
-            return []
-        at = gap.index(suspects[first])
+        at = gap.index(guess)
         return [revision for revision in gap[at - 1 : at + 1] if revision not in verdicts]
 
-    def _bisect(self, old: str, suspects: Sequence[str], behaviours: Behaviours) -> int | None:
-        """The place past the last suspect stands for a cause in other files. None is no answer."""
-        base = self._observer.provider.tree(Job(old))
-        if not any(map(self._is_grafted, base.files)):
-            return None  # all was in one file then
-        logger.info("Guessing among %d likely commits, by grafts", len(suspects))
+    def _pays(self, gap: Sequence[str], behaviours: Behaviours) -> bool:
+        sampler, verdicts = behaviours.sampler, behaviours.verdicts
+        provider = sampler.observer.provider
+        if not provider.has_sources or None in (verdicts[gap[0]], verdicts[gap[-1]]):
+            return False
+        if any(name in self._priors.built and name not in verdicts for name in gap):
+            return False
+        if provider.machines > 1 and sampler.first[gap[0]].level not in SHORTCUTS:
+            return False  # each machine would first have to build the whole tree
+        return len(gap) >= _WORTH_GRAFTING * provider.machines
 
-        def verdicts_of(donors: Sequence[str]) -> list[int | None]:
-            grafts = {f"{donor} on {old}": self._graft(base, donor) for donor in donors}
-            behaviours.sampler.jobs.update(grafts)
-            behaviours.sampler.add(grafts, behaviours.cases)
-            return list(map(behaviours.verdict, grafts))
+    def _guess(self, gap: Sequence[str], behaviours: Behaviours) -> str | None:
+        """None if the cause is in other files. Raises `Untestable` if the grafts cannot tell."""
+        cleared: list[str] = []
+        for files, commits in self._groups.items():
+            if not (suspects := [revision for revision in gap[1:] if revision in commits]):
+                continue
+            logger.info("Guessing among %d likely commits, by grafts", len(suspects))
+            trials = _Trials(behaviours, gap, files)
+            if guess := trials.first_to_change(suspects, is_doubtful=bool(cleared)):
+                if trials.is_like_the_new_end(guess):
+                    self._on_guess(guess, behaviours)
+                return guess
+            cleared += suspects
+        self._priors.rule_out(cleared)
+        return None
 
-        [unchanged], machines = verdicts_of([old]), self._observer.provider.machines
-        width = machines if machines > 1 else min(self._observer.cores, _MOST_GRAFTS_AT_ONCE)
+
+class _Trials:
+    """Grafts of one group of files on the old end of a gap."""
+
+    def __init__(self, behaviours: Behaviours, gap: Sequence[str], files: re.Pattern[str]) -> None:
+        self._sampler, self._files = behaviours.sampler, files
+        self._old, self._new = gap[0], gap[-1]
+        self._behaviours = behaviours.between(self._old, self._new)
+        self._base = self._tree(self._old)
+        self._verdicts: dict[str, int | None] = {}
+
+    def first_to_change(self, suspects: Sequence[str], is_doubtful: bool) -> str | None:
+        """If it `is_doubtful` that any does, the last one is tried first."""
+        unchanged, width = self._behaviours.verdicts[self._old], self._width
         low, high = -1, len(suspects)
         while high - low > 1:
             picks = _between(low, high, width)
-            if low >= 0 and high == len(suspects):  # nothing has changed so far, so settle that
+            if (is_doubtful or low >= 0) and high == len(suspects):
                 picks = [*_between(low, high - 1, width - 1), high - 1]
-            seen = dict(zip(picks, verdicts_of([suspects[at] for at in picks]), strict=True))
-            high = min((at for at in picks if seen[at] != unchanged), default=high)
-            if high in seen and seen[high] is None:
-                return None
+            self._try([suspects[at] for at in picks])
+            changed = [at for at in picks if self._verdicts[suspects[at]] != unchanged]
+            high = min(changed, default=high)
+            if changed and self._verdicts[suspects[high]] is None:
+                raise Untestable("a graft cannot be judged")
             low = max((at for at in picks if at < high), default=low)
-        return high
+        return suspects[high] if high < len(suspects) else None
 
-    def _graft(self, base: Tree, donor: str) -> Job:
-        theirs = self._observer.provider.tree(Job(donor))
-        paths = filter(self._is_grafted, base.differences(theirs))
+    def is_like_the_new_end(self, donor: str) -> bool:
+        return self._verdicts[donor] == self._behaviours.verdicts[self._new]
+
+    @property
+    def _width(self) -> int:
+        """Full builds take turns in one folder, where only what has changed is made again."""
+        observer = self._sampler.observer
+        if observer.provider.machines > 1:
+            return observer.provider.machines
+        is_lean = self._sampler.first[self._old].level in SHORTCUTS
+        return min(observer.cores, _MOST_AT_ONCE) if is_lean else 1
+
+    def _try(self, donors: Sequence[str]) -> None:
+        jobs = {donor: self._graft(donor) for donor in donors}
+        names = {donor: f"{self._files.pattern} of {donor} on {self._old}" for donor in donors}
+        self._sampler.jobs.update({names[donor]: job for donor, job in jobs.items()})
+        self._sampler.add(names.values(), self._behaviours.cases)
+        self._verdicts |= {donor: self._behaviours.verdict(name) for donor, name in names.items()}
+
+    def _graft(self, donor: str) -> Job:
+        base, theirs = self._base, self._tree(donor)
+        paths = filter(self._files.match, base.differences(theirs))
         graft = base.changed({path: theirs.files.get(path) for path in paths})
         return Job(graft, configured_as=base if graft.files.keys() == base.files.keys() else None)
 
-    def _is_grafted(self, path: str) -> bool:
-        return any(pattern.match(path) for pattern in self._paths)
+    def _tree(self, revision: str) -> Tree:
+        return self._sampler.observer.provider.tree(Job(revision))
 
 
 def _between(low: int, high: int, count: int) -> list[int]:

@@ -96,6 +96,9 @@ def answer(
     elif guesses and guesses[-1].culprit and observers[-2].is_lean:
         wrong = short(guesses[-1].culprit.candidates[-1].id)
         result.notes.append(f"lean builds pointed to {wrong}, which full builds did not bear out")
+    if result.culprit and result.culprit.revision:
+        guessed_at = so_far.guessed_at.get(result.culprit.revision.id, result.shown_at)
+        result.shown_at = min(result.shown_at, guessed_at)
     if binaries and guesses and result.status in (Status.NO_CHANGE, Status.ROUNDING):
         result = _only_in_binaries(real, binaries, guesses[0], result)
     prefaces = [each.preface for each in real.descriptions if each.preface]

@@ -23,10 +23,12 @@ _TRIES, _TRIES_IF_FLAKY = 2, 5  # before a revision is skipped for failing
 
 @dataclass
 class SoFar:
-    """What to tell a user who interrupts."""
+    """What the user has been told, and what to tell one who interrupts."""
 
     ranges: list[tuple[str, str]] = field(default_factory=list)
     likely: Bisection | None = None
+    guessed_at: dict[str, float] = field(default_factory=dict)
+    """When each commit that grafts pointed to was shown."""
 
     @contextlib.contextmanager
     def told_if_interrupted(self) -> Iterator[None]:
@@ -94,9 +96,8 @@ class Search:
         """Narrow down every difference between revisions that have been tested."""
         observer, line = self._sampler.observer, main_line(history.parents, old, new)
         priors = Priors(observer, history, self._sampler.built)
-        guides: list[Guide] = [self._cheaper, priors]
-        if observer.is_lean:
-            guides.insert(1, Grafts(observer, priors))
+        groups = [files for each in observer.descriptions for files in each.grafted]
+        guides: list[Guide] = [self._cheaper, Grafts(groups, history, priors, self._show), priors]
         while True:
             patterns = {each: tuple(each.verdicts.values()) for each in self.behaviours}
             distinct = {pattern: each for each, pattern in patterns.items()}
@@ -118,6 +119,13 @@ class Search:
                 chosen = state.needed or next(filter(None, suggestions))
                 self._announce(chosen, state.gaps, priors, behaviours)
                 self.test(chosen)
+
+    def _show(self, guess: str, behaviours: Behaviours) -> None:
+        if behaviours is self.behaviours[0] and guess not in self._so_far.guessed_at:
+            observer = self._sampler.observer
+            subject = observer.source.describe(guess).subject
+            logger.info("Likely, by grafts: the change comes with %s (%s)", short(guess), subject)
+            self._so_far.guessed_at[guess] = observer.clock()
 
     def _announce(
         self, chosen: list[str], gaps: list[list[str]], priors: Priors, behaviours: Behaviours

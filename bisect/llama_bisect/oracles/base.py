@@ -42,7 +42,9 @@ class Description:
     related: Sequence[re.Pattern[str]] = ()
     """A commit that touches such paths is a likely cause, or a possible one."""
     grafted: Sequence[re.Pattern[str]] = ()
-    """These paths can be taken from one revision into another, and are cheap to build there."""
+    """Each is a group of paths that can be taken from one revision into another, and is cheap to
+    build there. The likeliest comes first.
+    """
     runs: int = 5
     seconds: float = 2
     """ "No change" rests on so many runs of the bad revision, or as many as start in this time."""

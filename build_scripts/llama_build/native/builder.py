@@ -69,7 +69,7 @@ class Builder:
         `programs` are today's names, such as `llama-cli`. A lean build can load models of one
         `architecture`; `optimise` trades compile time for a faster tokenizer in it, and with
         `inference` it can run such a model too.
-        `configured_as` lends a lean build another tree's flags, which makes it only a guess.
+        `configured_as` lends it another tree's flags, which makes it only a guess.
         `reached` are the symbols of earlier `LeftOut` errors, which a lean build then has too.
         Only `for_a_command` can a lean or wide build have programs. The log calls it `name`.
         """
@@ -88,7 +88,8 @@ class Builder:
 
         def make(cmake: CMake) -> Build:
             if level == Level.FULL:
-                return build_full(cmake, tree, programs, self.options.backend, self._toolkit, name)
+                backend, toolkit = self.options.backend, self._toolkit
+                return build_full(cmake, tree, programs, backend, toolkit, name, configured_as)
             plan = make_plan(cmake, configured_as or tree, programs)
             return build_lean(cmake, plan, tree, level, scope, name)
 

@@ -49,6 +49,17 @@ def _reusing_objects(host: Host, workspace: Workspace, compilers: str) -> Iterat
                 host.counts["objects"] += 1
 
 
+@contextlib.contextmanager
+def _configured(cmake: CMake, workspace: Workspace, defaults: dict[str, str]) -> Iterator[str]:
+    """Gives CMake's log. Shaders that are compiled meanwhile are cached."""
+    log = cmake.configure(workspace, defaults)
+    with reusing_shaders(cmake.host, workspace) as stand_in:
+        if stand_in:  # from nothing, since CMake may decide otherwise the second time
+            shutil.rmtree(workspace.build)
+            log = cmake.configure(workspace, defaults | stand_in)
+        yield log
+
+
 def _gather_libraries(workspace: Workspace, targets: Sequence[Any], folder: Path) -> None:
     folder.mkdir()
     for target in targets:
@@ -101,9 +112,16 @@ def build_full(
     backend: str,
     toolkit: cuda.Toolkit | None,
     name: str,
+    configured_as: Tree | None = None,
 ) -> Build:
+    """With `configured_as`, it goes on in the folder of that tree's build, and is only a guess."""
     host = cmake.host
     compilers = digest(cmake.toolchain.key, toolkit and toolkit.key)
+
+    def key_of(sources: Tree) -> str:
+        return digest(cmake.key, compilers, sources.key, sorted(programs), backend)
+
+    key, kept_from = key_of(tree), key_of(configured_as) if configured_as else ""
 
     def make(folder: Path) -> None:
         build = Build(folder, Level.FULL, backend)
@@ -114,18 +132,18 @@ def build_full(
             defaults |= toolkit.defines
         with (
             Progress(f"Compiling {name} (full {backend} build)") as progress,
-            host.checkout(tree, "full") as workspace,
+            host.checkout(tree, "full", kept_from) as workspace,
             _reusing_objects(host, workspace, compilers) as launchers,
+            contextlib.ExitStack() as stack,
         ):
-            log = cmake.configure(workspace, defaults | launchers)
+            log = ""
+            if not workspace.configured_for:
+                log = stack.enter_context(_configured(cmake, workspace, defaults | launchers))
+                workspace.configured_for = kept_from or key
             targets = read_targets(workspace)
             named = {program: target_of(program, targets) for program in programs}
             roots = ["llama", *named.values()]
-            with reusing_shaders(host, workspace) as stand_in:
-                if stand_in:  # from nothing, since CMake may decide otherwise the second time
-                    shutil.rmtree(workspace.build)
-                    log = cmake.configure(workspace, defaults | launchers | stand_in)
-                log += cmake.build(workspace, roots, progress)
+            log += cmake.build(workspace, roots, progress)
             build.log.write_text(log, encoding="utf-8")
             _gather_libraries(workspace, with_dependencies(roots, targets), build.library.parent)
             _gather_programs(workspace, {n: targets[t] for n, t in named.items()}, folder / "bin")
@@ -134,9 +152,9 @@ def build_full(
         _verify(build)
         host.counts["builds"] += 1
 
-    key = digest(cmake.key, compilers, tree.key, sorted(programs), backend)
     try:
-        return Build(host.cache.ensure("builds", key, make).path, Level.FULL, backend)
+        entry = host.cache.ensure("builds", digest(key, kept_from) if kept_from else key, make)
+        return Build(entry.path, Level.FULL, backend)
     except MissingPackage as error:
         need = f": install {BACKENDS[backend].to_build}" if backend in BACKENDS else ""
         raise HostError(f"this machine cannot make a {backend} build ({error}){need}") from error

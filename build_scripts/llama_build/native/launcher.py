@@ -2,7 +2,7 @@
 
 Usage: python -I -S launcher.py ROOT KEPT FRESH KEY COMPILER ARGUMENT...
 
-Every full build starts in an empty folder, so what is reused is decided here alone, and by what
+A revision's build starts in an empty folder, so what is reused is decided here alone, and by what
 the preprocessor makes of the unit now. No header, link or generated file can escape that. An
 object is looked for in the folder KEPT, and a new one is left in FRESH for the cache to take.
 Builds that run side by side share FRESH, so a unit that they have in common is compiled once.

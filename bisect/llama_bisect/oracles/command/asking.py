@@ -120,4 +120,4 @@ class PersonOracle(CommandOracle):
 
     def describe(self, reached: frozenset[str] | None) -> Description:
         described = replace(super().describe(reached), can_be_lean=False, only_failures=True)
-        return replace(described, watched="what you tried", unwatched=["all else"])
+        return replace(described, watched="what you tried", unwatched=["all else"], grafted=())

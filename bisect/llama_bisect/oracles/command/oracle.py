@@ -202,10 +202,16 @@ class CommandOracle(Oracle):
             least_for_lean=16,  # a lean build costs a third of a full one, and the proof takes four
             only_failures=command.ignores_output,
         )
+        backend = self.settings.backend
+        grafted = [upstream.GRAPH, upstream.backend_files(backend), upstream.AROUND_THE_GRAPH]
+        if command.serve or "llama-server" in command.programs:
+            grafted = [upstream.SERVER_UNITS, *grafted, upstream.TOKENIZER_UNITS]
+            return replace(description, grafted=grafted)
         if reached is None:
-            return description
+            return replace(description, grafted=[*grafted, upstream.TOKENIZER_UNITS])
         if runs_a_model(reached):
-            return replace(description, likely=[upstream.INFERENCE, upstream.backend_files("cpu")])
+            likely = [upstream.INFERENCE, upstream.backend_files(backend)]
+            return replace(description, likely=likely, grafted=grafted)
         return replace(description, likely=[upstream.TOKENIZER], grafted=[upstream.TOKENIZER_UNITS])
 
     def reproduce(self, case: Case, seen: Observation) -> tuple[list[str], str]:

@@ -179,11 +179,14 @@ class OutputOracle(Oracle):
         return compared
 
     def describe(self, reached: frozenset[str] | None) -> Description:
-        likely = [upstream.INFERENCE, upstream.backend_files(self.settings.backend)]
+        kernels = upstream.backend_files(self.settings.backend)
+        likely = [upstream.INFERENCE, kernels]
         if isinstance(model := self.resources.model, ModelFile | RandomModel):
             likely.append(upstream.architecture_file(model.architecture))
+            grafted = [upstream.graph_files(model.architecture), kernels, upstream.AROUND_THE_GRAPH]
         else:
             likely.append(upstream.CONVERTER)
+            grafted = []
         advice = "try the report's own prompt and settings (--param)"
         operations = ", and each operation on the way" if self.settings.tolerance is None else ""
         return Description(
@@ -198,6 +201,7 @@ class OutputOracle(Oracle):
             if_unstable="If that is only noise, raise --tolerance.",
             likely=likely,
             related=[upstream.LIBRARY, upstream.backend_files("cpu")],
+            grafted=grafted,
             seconds=20,
         )
 

@@ -95,6 +95,7 @@ class TemplateOracle(Oracle):
             advice="for a model that never stops, try --watch vocab",
             likely=[upstream.TEMPLATES],
             related=[upstream.SERVER, upstream.TOKENIZER],
+            grafted=[upstream.TEMPLATES],
             runs=2,
             can_be_lean=False,
         )

@@ -49,6 +49,7 @@ class TokenOracle(Oracle):
 
     def describe(self, reached: frozenset[str] | None) -> Description:
         converts = bool(self.settings.convert)
+        grafted = upstream.any_of(upstream.TOKENIZER_UNITS, *[CONVERTER_FILES] * converts)
         return Description(
             topic="how texts are tokenized",
             watched="tokenizing alone" if self.metric else "the ids, pieces and decoded text",
@@ -57,7 +58,7 @@ class TokenOracle(Oracle):
             " chat that is rendered wrongly, --watch template --chat request.json",
             likely=[upstream.TOKENIZER, *[upstream.CONVERTER] * converts],
             related=[upstream.LIBRARY],
-            grafted=[upstream.TOKENIZER_UNITS, *[CONVERTER_FILES] * converts],
+            grafted=[grafted],
             nearby=VOCABULARY,
         )
 
