@@ -7,7 +7,7 @@ import random
 import pytest
 
 from llama_bisect import Interrupted
-from support.worlds import BUILD_SECONDS, LEFT_OUT, graph, line, told
+from support.worlds import BUILD_SECONDS, LEFT_OUT, TokensWithAClue, graph, line, told
 
 pytestmark = pytest.mark.quick
 
@@ -199,6 +199,18 @@ def test_grafts_that_do_not_build_are_tried_again_only_in_a_much_shorter_range()
     world = line("A*700 B*324", likely=map(str, range(1024)), graft=lambda _: "-")
     assert told(world.run("0", "1023", lean=True)) == "found 700"
     assert 2 <= sum(not isinstance(job.subject, str) for job in world.jobs) <= 4
+
+
+def test_short_probes_leave_four_whole_ones_and_do_not_decide():
+    def probed_whole(on_short):
+        world = line("A*130 B*70")
+        world.on_short = on_short
+        assert told(world.ask(TokensWithAClue(full=True), ("0", "199"))) == "found 130"
+        return {job.subject for job in world.jobs if job.until is None}
+
+    assert probed_whole({}) == {"0", "129", "130", "199"}
+    assert {"49", "50"} < probed_whole({str(n): "B" for n in range(50, 200)})
+    assert len(probed_whole({"199": "A"})) > 8
 
 
 def test_a_wrong_guess_costs_at_most_twice_plain_bisection():

@@ -42,14 +42,14 @@ class Sides:
         path = self._folder / f"{len(list(self._folder.iterdir()))}.gguf"
         return llamas.write_llama(path, weights, Q8_0, experts, heads=1)  # or no cache is rotated
 
-    def observe(self, revision, model, baseline=None, text="a cat", **settings):
+    def observe(self, revision, model, baseline=None, text="a cat", until=None, **settings):
         lab = Lab(
             repo="conda-forge", watch="output", workloads="short", model=model, jobs=1, **settings
         )
         self._labs.append(lab)
         work = Work(lab.resources)
         job = Subject.parse(lab, revision).job(work.cases(text))
-        job = replace(job, baselines={job.cases[0]: baseline} if baseline else {})
+        job = replace(job, baselines={job.cases[0]: baseline} if baseline else {}, until=until)
         observer = work.without_search([job])
         self.oracle = observer.oracle_of(job.cases[0])
         return observer.observe(job).results[0]
@@ -86,6 +86,25 @@ def test_a_changed_parameter_is_stated_and_hides_no_other(sides):
         "layer 0 and 2 more, ROPE: freq_base was 10000 and is 10010",
     ]
     assert seen.get(LOGITS).agreement == "different"
+
+
+def test_a_short_probe_stops_after_the_block_of_the_clue_and_sees_the_fault_there(sides):
+    model, faulty = sides.model(), sides.model(["blk.0.attn_v", "blk.2.ffn_up"], 1.2)
+    baseline = sides.observe(OLD, model)
+    whole = sides.observe(NEW, sides.model(["blk.0.attn_v"], 1.2), baseline)
+    clue = sides.oracle.clue(LOGITS, baseline, whole)
+    assert clue.place == "MUL_MAT of Vcur-0"
+    assert clue.files[0].match("ggml/src/ggml-cpu/arch/x86/quants.c")
+    short = sides.observe(NEW, faulty, baseline, until=clue.until).get(clue.aspect)
+    assert [it.statement() for it in short.findings] == [
+        "layer 0, MUL_MAT on Q8_0: relative error 0.2"
+    ]
+    assert 0 < short.compared < whole.get(clue.aspect).compared / 10
+    assert not sides.observe(NEW, model, baseline, until=clue.until).get(clue.aspect).findings
+
+    other_base = sides.observe(NEW, model, baseline, params={"rope_freq_base": 10_010.0})
+    assert sides.oracle.clue(LOGITS, baseline, other_base).files[0].match("src/models/llama.cpp")
+    assert sides.oracle.clue(LOGITS, baseline, sides.observe(NEW, model, baseline)) is None
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,16 @@ import pytest
 from llama_bisect import Observation, Outcome
 from llama_bisect.aspects import IDS, Items, Weight
 from llama_bisect.engine.proof import Binaries
-from support.worlds import BROKEN, CASE, FAILURES, LEFT_OUT, Tokens, World, random_graph
+from support.worlds import (
+    BROKEN,
+    CASE,
+    FAILURES,
+    LEFT_OUT,
+    Tokens,
+    TokensWithAClue,
+    World,
+    random_graph,
+)
 
 CASES = [CASE, replace(CASE, text=b"other")]
 ASPECTS = [IDS, Items("a value", Weight.VALUE), Items("a label", Weight.FORM)]
@@ -149,7 +158,10 @@ def exact_bisect(seed):
     world, does, ends = scene.world, scene.world.does, (scene.good, scene.bad)
     world.on_lean = scene.as_a_guide_sees_it()
     binaries = scene.binaries() if rng.random() < 0.2 else None
-    result = world.ask(Tokens(answer), ends, CASES, binaries=binaries)
+    oracle = Tokens(answer)
+    if rng.random() < 0.3:
+        oracle, world.on_short = TokensWithAClue(answer), scene.as_a_guide_sees_it()
+    result = world.ask(oracle, ends, CASES, binaries=binaries)
 
     are_alike = does[scene.good] == does[scene.bad]
     assert are_alike == (result.status == "no-change") or "our own builds" in result.message, seed

@@ -152,6 +152,8 @@ class Job:
     """The model is converted by this revision, and not by the subject."""
     configured_as: Tree | None = None
     """The build borrows this tree's compiler flags, which makes its result a guess."""
+    until: int | None = None
+    """The probe stops at this place, which a `Clue` has named, and so its result is a guess."""
 
     @property
     def name(self) -> str:

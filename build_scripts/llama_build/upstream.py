@@ -88,6 +88,14 @@ INFERENCE = re.compile(
 GRAPH = re.compile(r"src/llama-graph\.cpp$|src/models/.*\.cpp$")
 AROUND_THE_GRAPH = re.compile(r"src/llama-(batch|context|hparams|kv|memory|model)[\w-]*\.cpp$")
 """The units that load a model's weights, feed its graph and keep its cache."""
+_KERNEL_FILES = {
+    "MUL_MAT(_ID)?": "mm|mul_mat|vecdot|dequant|quantize|quants|sgemm|repack",
+    "FLASH_ATTN_EXT": "fattn|flash_attn",
+    "(RMS_)?NORM": "(rms_)?norm",
+    r"\w*(GLU|[GR]ELU|SILU)\w*": r"unary|\w*(glu|[gr]elu|silu)",
+    "ADD|MUL|DIV": r"binbcast|binary|(add|mul|div)\.",
+}
+"""How the names of files begin, for the operations that do not lend them their own."""
 LIBRARY_TARGET = re.compile(r"llama|ggml[\w-]*")
 _LIBRARY_ONLY = {
     f"LLAMA_BUILD_{part}": "OFF"
@@ -185,6 +193,13 @@ def _files_of(backend: str) -> re.Pattern[str]:
 
 def backend_files(backend: str) -> re.Pattern[str]:
     return _files_of("(cuda|hip)" if backend == "hip" else backend)
+
+
+def kernel_files(backend: str, operation: str) -> re.Pattern[str]:
+    """Those of a backend's files whose names say that they compute an operation."""
+    starts = (start for name, start in _KERNEL_FILES.items() if re.fullmatch(name, operation))
+    start = next(starts, re.escape(operation.lower()).replace("_", "[-_]?"))
+    return re.compile(rf"{backend_files(backend).pattern}.*/({start})[^/]*$")
 
 
 def may_be_built(path: str, backend: str, with_programs: bool) -> bool:

@@ -1,6 +1,7 @@
 """Made-up histories for the real engine. Only the source, the builds and the runs are fakes."""
 
 import random
+import re
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,6 +13,7 @@ from llama_bisect.engine.proof import answer
 from llama_bisect.engine.timeline import Timeline
 from llama_bisect.inputs.cases import NO_INPUT
 from llama_bisect.observations import Needs
+from llama_bisect.oracles.base import Clue
 from llama_bisect.oracles.command.oracle import CommandOracle
 from llama_bisect.oracles.tokens.oracle import TokenOracle
 from llama_bisect.providers import Provider
@@ -50,13 +52,15 @@ def straight(length):
 class World(Source, Provider):
     """`graph` gives each revision's parents, oldest first, and `does` its word.
 
-    `on_lean` overrides that for lean builds. `graft` gives the word for a donor's graft.
+    `on_lean` overrides that for lean builds, and `on_short` for probes that stop early. `graft`
+    gives the word for a donor's graft.
     """
 
     def __init__(self, graph, does, *, on_lean=(), likely=(), built=(), cores=1, graft=None):
         self.graph, self.does, self.on_lean = graph, does, dict(on_lean)
         self.likely, self.built, self.cores = set(likely), set(built), cores
         self.graft = graft or does.get
+        self.on_short = {}
         self.jobs, self.real_builds = [], set()
         self.interrupt_at = None  # the number of the job at which Ctrl-C strikes
         self.seconds, self.compiled = 0.0, set()
@@ -108,6 +112,8 @@ class World(Source, Provider):
         if isinstance(job.subject, Tree):
             [(_, donor)] = job.subject.read([VOCAB])
             word = self.graft(donor.decode())
+        elif job.until is not None:
+            word = self.on_short.get(job.subject, self.does[job.subject])
         elif level == Level.LEAN:
             word = self.on_lean.get(job.subject, self.does[job.subject])
         else:
@@ -159,6 +165,11 @@ class Tokens(TokenOracle):
     def observe(self, build, job, needs):
         results = (FAILURES.get(build.key) or self._answer(build.key, case) for case in job.cases)
         return Probe(tuple(results), build.level)
+
+
+class TokensWithAClue(Tokens):
+    def clue(self, aspect, before, after):
+        return Clue("the first id", [re.compile(VOCAB)], 0, aspect)
 
 
 class Script(CommandOracle):

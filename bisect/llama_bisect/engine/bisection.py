@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 from llama_bisect.aspects import FAILURE, Aspect, Weight
 from llama_bisect.engine import changes
 from llama_bisect.engine.behaviours import Behaviours
+from llama_bisect.engine.clues import follow_the_clue
 from llama_bisect.engine.coverage import Coverage, set_aside
 from llama_bisect.engine.endpoints import Endpoints, Reason, cannot_be_tested
 from llama_bisect.engine.guides import CheaperSearch
@@ -201,7 +202,11 @@ class RangeSearch:
                 sorted_by.append(behaviours)
         if not sorted_by:
             return []
-        search = Search(sorted_by, self.cheaper, self.so_far)
+        cheaper = self.cheaper
+        if not cheaper.findings and base in self.ends:
+            new = bad if base == good else good
+            cheaper = follow_the_clue(sorted_by[0], self.history(new), (base, new), self.so_far)
+        search = Search(sorted_by, cheaper, self.so_far)
         sides = {
             tip: search.narrow(self.history(tip), base, tip) for tip in self.ends if tip != base
         }

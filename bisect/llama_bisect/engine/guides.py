@@ -1,6 +1,7 @@
 """Guides say where to look. They change how long a search takes, and never its answer."""
 
 import math
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -49,11 +50,19 @@ class CheaperSearch:
 class Priors:
     """Splits a range by the files that its commits touch, and prefers what is already built."""
 
-    def __init__(self, observer: Observer, history: History, built: Collection[str]) -> None:
+    def __init__(
+        self,
+        observer: Observer,
+        history: History,
+        built: Collection[str],
+        blamed: Sequence[re.Pattern[str]] = (),
+    ) -> None:
         self._observer, self._revisions, self.built = observer, history.parents, built
         descriptions, touched = observer.descriptions, history.touched
         self.likely = touching(touched, [path for each in descriptions for path in each.likely])
         self._related = touching(touched, [path for each in descriptions for path in each.related])
+        if suspects := touching(touched, blamed):
+            self.likely, self._related = suspects, self._related | self.likely
         self.rule_out(())
 
     @property

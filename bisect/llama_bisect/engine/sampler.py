@@ -46,6 +46,7 @@ class Sampler:
         self._stated: set[str] = set()
         self._real_runs: Counter[tuple[str, int]] = Counter()
         self._baselines: dict[Case, Observation] = {}
+        self._until: int | None = None
         self._random = random.Random(0)
         self._running_seconds = 0.0
         self._building_seconds: list[float] = [_GUESSED_BUILD]
@@ -88,6 +89,12 @@ class Sampler:
                             name, [at], replace(other.first[name], results=(seen,), recalled=())
                         )
                     self._real_runs[name, at] = other._real_runs[name, theirs]
+
+    def stopping_early(self, case: int, until: int) -> "Sampler":
+        """Another for this one case and with the same baseline, whose jobs have that `until`."""
+        other = Sampler(self.observer, [self.cases[case]])
+        other._baselines, other._until = dict(self._baselines), until
+        return other
 
     def add(self, names: Iterable[str], cases: Sequence[int]) -> None:
         """Make sure that each has a sample of these cases. The first to work is the baseline."""
@@ -136,7 +143,8 @@ class Sampler:
 
     def _job(self, name: str, cases: Sequence[int], is_repeat: bool = False) -> Job:
         job, chosen = self.jobs.get(name) or Job(name), [self.cases[at] for at in cases]
-        return replace(job, cases=chosen, is_repeat=is_repeat, baselines=self._baselines)
+        job = replace(job, cases=chosen, is_repeat=is_repeat)
+        return replace(job, baselines=self._baselines, until=self._until)
 
     def _keep(self, name: str, cases: Sequence[int], probe: Probe) -> Run:
         self.first.setdefault(name, probe)

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -39,12 +40,17 @@ class SoFar:
 
 
 class Search:
-    """The first of the `behaviours` is of the heaviest symptom."""
+    """The first of the `behaviours` is of the heaviest symptom, whose clue may blame some files."""
 
     def __init__(
-        self, behaviours: Sequence[Behaviours], cheaper: CheaperSearch, so_far: SoFar
+        self,
+        behaviours: Sequence[Behaviours],
+        cheaper: CheaperSearch,
+        so_far: SoFar,
+        blamed: Sequence[re.Pattern[str]] = (),
     ) -> None:
         self.behaviours, self._cheaper, self._so_far = behaviours, cheaper, so_far
+        self._blamed = blamed
         self._sampler: Sampler = behaviours[0].sampler
         self._cases = sorted({case for each in behaviours for case in each.cases})
         self._verdicts = behaviours[0].verdicts
@@ -95,8 +101,8 @@ class Search:
     def narrow(self, history: History, old: str, new: str) -> dict[Behaviours, list[Boundary]]:
         """Narrow down every difference between revisions that have been tested."""
         observer, line = self._sampler.observer, main_line(history.parents, old, new)
-        priors = Priors(observer, history, self._sampler.built)
-        groups = [files for each in observer.descriptions for files in each.grafted]
+        priors = Priors(observer, history, self._sampler.built, self._blamed)
+        groups = [*self._blamed, *(it for each in observer.descriptions for it in each.grafted)]
         guides: list[Guide] = [self._cheaper, Grafts(groups, history, priors, self._show), priors]
         while True:
             patterns = {each: tuple(each.verdicts.values()) for each in self.behaviours}

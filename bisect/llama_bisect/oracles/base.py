@@ -11,8 +11,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
+from llama_bisect.aspects import Aspect
 from llama_bisect.inputs.cases import Case
 from llama_bisect.inputs.metric import Metric
 from llama_bisect.inputs.random_model import is_random
@@ -55,6 +56,18 @@ class Description:
     """A run that does not fail is right, so no good revision need say what is."""
     nearby: Case | None = None
     """If the endpoints agree, it is worth telling whether they differ in this."""
+
+
+@dataclass(frozen=True)
+class Clue:
+    """Where within a probe two revisions part."""
+
+    place: str
+    files: Sequence[re.Pattern[str]]
+    """Groups of paths that can be to blame for a difference there, the likeliest first."""
+    until: int
+    aspect: Aspect[Any]
+    """A job with that `until` observes this alone."""
 
 
 class Oracle(ABC):
@@ -100,6 +113,9 @@ class Oracle(ABC):
     @abstractmethod
     def reproduce(self, case: Case, seen: Observation) -> tuple[list[str], str]:
         """Our options for a case, and a command that shows it with llama.cpp's programs alone."""
+
+    def clue(self, aspect: Aspect[Any], before: Observation, after: Observation) -> Clue | None:
+        return None
 
     def departure(self, before: Observation, after: Observation) -> Departure | None:
         return None

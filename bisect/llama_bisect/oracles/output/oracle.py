@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from llama_bisect.aspects import IDS, OWN_LOG, PIECES, Key
+from llama_bisect.aspects import IDS, OWN_LOG, PIECES, Aspect, Key
 from llama_bisect.inputs.cases import Case
 from llama_bisect.inputs.metric import Metric
 from llama_bisect.inputs.model import ModelFile
 from llama_bisect.inputs.random_model import RandomModel
 from llama_bisect.observations import Departure, Job, Needs, Observation, Outcome, Probe
 from llama_bisect.oracles import WORKLOADS
-from llama_bisect.oracles.base import Description, Oracle, case_options
+from llama_bisect.oracles.base import Clue, Description, Oracle, case_options
 from llama_bisect.oracles.output import models
 from llama_bisect.oracles.output.logits import LOGITS, MARGIN, Candidate, Inference, divergences
 from llama_bisect.oracles.output.operations.findings import FUSED, OPERATIONS, Operations
@@ -111,6 +111,9 @@ class OutputOracle(Oracle):
             task = replace(
                 task, script=baseline.answer.script, to_generate=baseline.task.to_generate
             )
+        if baseline and job.until is not None:
+            run_so_far = replace(baseline, build=build, model=model, task=task)
+            return self._observe_until(job.until, baseline, run_so_far), False
         try:
             run = self.runs.run(build, model, task, job.is_repeat, self.metric)
         except WrongInput as error:
@@ -134,6 +137,13 @@ class OutputOracle(Oracle):
             if not case.is_optional:
                 raise
             return Observation(Outcome.UNSUPPORTED, detail=str(error)), run.is_recalled
+
+    def _observe_until(self, until: int, baseline: Run, run: Run) -> Observation:
+        compared = self.runs.compare(baseline, run, until=until)
+        if isinstance(compared, Observation):
+            return compared
+        summary = compared.findings[0].statement() if compared.findings else "no fault up to there"
+        return Observation(Outcome.OK, {OPERATIONS: compared}, summary=summary)
 
     def _allowance(self, baseline: Run, run: Run) -> tuple[float, float | None]:
         """It comes with the model's own rounding, unless the user has given a tolerance."""
@@ -219,6 +229,19 @@ class OutputOracle(Oracle):
         model = str(case.model.path) if case.model else model
         theirs = run and upstream_command(model, case, run.task, len(run.answer.script.prompt))
         return [*words, *case_options(case)], theirs or ""
+
+    def clue(self, aspect: Aspect[Any], before: Observation, after: Observation) -> Clue | None:
+        old, new, run = before.get(OPERATIONS), after.get(OPERATIONS), before.get(RUN)
+        if not (old and new and run) or aspect not in (LOGITS, OPERATIONS) or self.settings.convert:
+            return None
+        fault = next(iter(new.not_in(old) or old.not_in(new)), None)
+        if not fault or fault.twin is None or fault.tensor.operation == FUSED:
+            return None
+        operation, backend = fault.tensor.operation, self.settings.backend
+        files = [upstream.kernel_files(backend, operation), upstream.backend_files(backend)]
+        if fault.changes or fault.rewritten:
+            files = [upstream.graph_files(run.model.architecture), upstream.AROUND_THE_GRAPH]
+        return Clue(f"{operation} of {fault.tensor.name}", files, fault.twin, OPERATIONS)
 
     def departure(self, before: Observation, after: Observation) -> Departure | None:
         from llama_bisect.oracles.output.departure import find_departure

@@ -92,13 +92,21 @@ class Runs:
         return Attachment(reply.folder.name, (reply.folder / INDEX, reply.folder / VALUES))
 
     def compare(
-        self, old: Run, new: Run, is_repeat: bool = False, saves: bool = False
+        self,
+        old: Run,
+        new: Run,
+        is_repeat: bool = False,
+        saves: bool = False,
+        until: int | None = None,
     ) -> Operations | Observation:
-        """Give each of the new run's operations the old run's inputs."""
+        """Give each of the new run's operations the old run's inputs.
+
+        With `until`, it stops after the block that holds this one of the old run's nodes.
+        """
         if isinstance(recording := self.record(old), Observation):
             return recording
         has_a_gpu = {old.build.backend, new.build.backend} != {"cpu"}
-        request = {"against": recording, "has_a_gpu": has_a_gpu, "saves": saves}
+        request = {"against": recording, "has_a_gpu": has_a_gpu, "saves": saves, "until": until}
         reply = self._on_operations(old, new, request, "operations", is_repeat)
         return reply.failure or replace(reply.value, saved=reply.folder and reply.folder / SAVED)
 

@@ -1,7 +1,7 @@
 """The child that records a baseline's operations, or compares a revision's with a recording."""
 
+import contextlib
 import math
-from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -91,6 +91,21 @@ class _Saving(Forcing):
             Saved(self._operation, *outputs, self._wanted.statement()).write(NUMBERS / SAVED)
             self._operation = None
         super().see(tensor)
+
+
+class _FarEnough(Exception):
+    """Through the hook, it ends the computation of a graph."""
+
+
+class _Stopping(Forcing):
+    def __init__(self, recording: Recording, bounds: Bounds, until: int) -> None:
+        super().__init__(recording, bounds)
+        self._until = until
+
+    def see(self, tensor: Tensor) -> None:
+        super().see(tensor)
+        if (end := self.ends.get(self._asked)) and end.twin.index >= self._until:
+            raise _FarEnough
 
 
 class _Runner:
@@ -199,6 +214,14 @@ def _compare(runner: _Runner, recording: Recording, bounds: Bounds) -> Operation
     return Operations(tuple(grouped), first.compared, *rounding, tuple(first.layers.values()))
 
 
+def _compare_until(runner: _Runner, recording: Recording, bounds: Bounds, until: int) -> Operations:
+    stopping = _Stopping(recording, bounds, until)
+    with contextlib.suppress(_FarEnough):
+        runner.run(stopping, recording.feeds_up_to(until))
+    findings = _grouped(list(stopping.findings.values()))
+    return Operations(tuple(findings), stopping.compared, stopping.largest)
+
+
 def _grouped(findings: list[Finding]) -> list[Finding]:
     """One for each place and way of feeding: the first, with the layers of its kind."""
     groups: dict[object, list[Finding]] = {}
@@ -226,11 +249,12 @@ def _answer(request: dict[str, Any]) -> object:
     index, values = against.files
     with values.open("rb") as file:
         recording, bounds = Recording(index, file), Bounds(request["has_a_gpu"])
+        if request["until"] is not None:
+            return _compare_until(runner, recording, bounds, request["until"])
         compared = _compare(runner, recording, bounds)
         if request["saves"] and (first := compared.first) and first.is_one_operation:
             saving = _Saving(recording, bounds, first, _weights(request["files"]))
-            needed = bisect_right(recording.index.starts, first.twin or 0)
-            runner.run(saving, recording.index.feeds[:needed])
+            runner.run(saving, recording.feeds_up_to(first.twin or 0))
     return compared
 
 

@@ -7,6 +7,7 @@ block with the same values.
 
 import math
 import pickle
+from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -185,6 +186,9 @@ class Recording:
 
     def values(self, node: int) -> Numbers:
         return self.read(self.index.values[node])
+
+    def feeds_up_to(self, node: int) -> list[Feed]:
+        return self.index.feeds[: bisect_right(self.index.starts, node)]
 
     def nodes_of(self, feed: int) -> list[Node]:
         starts = [*self.index.starts, len(self.index.nodes)]
