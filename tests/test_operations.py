@@ -213,3 +213,9 @@ def test_each_token_is_held_against_its_own_size():
     assert relative_error(old, new, 2) == pytest.approx(0.1 / 2**0.5)
     new[0, 0] = np.nan
     assert relative_error(old, new, 2) == np.inf
+
+
+@pytest.mark.quick
+def test_products_that_are_all_zero_have_no_fault():
+    zeros = np.zeros((4, 8), np.float32)
+    assert not Residuals.of(zeros, zeros + 1e-9, sample(zeros)).has_a_fault(HALF)

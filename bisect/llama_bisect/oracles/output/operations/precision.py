@@ -105,6 +105,8 @@ class Residuals:
         Either the results are scaled, or the new kernel has kept the old one's rounding and added
         to it. A kernel that only rounds otherwise has errors that owe nothing to the old ones.
         """
+        if not self.exact:  # all results are zero, and `is_within` has judged what is not
+            return False
         if (abs(self.new_gain) - abs(self.old_gain)) / self.exact > _LEAST_GAIN + self._noise:
             return True
         growth, shared = self.new - self.old, (self.new + self.old - self.change) / 2
