@@ -10,8 +10,11 @@ from llama_bisect import Command, Lab, tokenize
 from llama_bisect.aspects import OUTPUT
 from llama_bisect.oracles.output.logits import LOGITS
 from llama_build.native.lean import functions
+from llama_build.native.lean.instances import instances
+from llama_build.native.lean.plan import Unit
 from llama_build.native.lean.prelude import Prelude
 from llama_build.native.toolchain import Toolchain
+from llama_build.tree import File, Tree, blob_id
 from support import labs
 from support.command import FOX, FOX_IDS
 from support.llamas import write_llama
@@ -211,3 +214,23 @@ def test_upstreams_program_runs_on_a_lean_build_where_its_era_allows(spm, versio
     with Lab(repo="pypi", command=command, lean=True) as lab:
         probe = labs.probe(lab, version)
     assert (probe.level, probe.results[0].get(OUTPUT).decode().strip()) == (level, str(FOX_IDS))
+
+
+@pytest.mark.quick
+def test_an_instance_of_a_cuda_template_gets_a_unit_of_its_own():
+    folder = "ggml-cuda/template-instances"
+    texts = {
+        "ggml-cuda/mmq.cuh": b"#define DECL(type) template void mmq_case<type>(int x)",
+        "ggml-cuda/fattn.cuh": b"#define DECL(size) template void fattn_case \\\n <size>()",
+        f"{folder}/mmq-q4.cu": b'#include "../mmq.cuh"\nDECL(4);',
+        f"{folder}/mmq-q8.cu": b'#include "../mmq.cuh"\nDECL(8);',
+        f"{folder}/fattn-64.cu": b'#include "../fattn.cuh"\nDECL(64);',
+    }
+    tree = Tree({path: File.of(text) for path, text in texts.items()})
+    units = [Unit(path, ("-x", "cu"), "ggml-cuda") for path in texts if path.endswith(".cu")]
+    reached = ["void mmq_case<(ggml_type)8>(int)", "void other<1>()", "mmq_case(int)"]
+    [(unit, file)] = instances(units, tree, reached).items()
+    assert (unit.flags, unit.source.rpartition("/")[0]) == (("-x", "cu"), folder)
+    assert file.id == blob_id(
+        b'#include "../mmq.cuh"\ntemplate void mmq_case<(ggml_type)8>(int);\n'
+    )

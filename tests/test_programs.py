@@ -2,18 +2,21 @@
 
 import ctypes.util
 import os
+import re
 import shutil
 import subprocess
 import sys
 
+import gguf
 import pytest
 
 from llama_bindings import Tokenizer
 from llama_bisect import Lab, build
 from llama_build.backends import find_switch
-from support import labs
+from support import cuda_runtime, labs, llamas
 from support.command import FOX, FOX_IDS, FOX_WRONG_IDS, cli
 from support.repos import write_llama_cpp_python
+from support.standins import cmake
 
 slow = pytest.mark.slow
 needs_cuda = pytest.mark.skipif(
@@ -56,6 +59,33 @@ def test_cuda_builds_hold_cuda_code(version, switch, library):
     )
     assert ".nv_fatbin" in sections
     assert b".nv_fatb" not in library("0.2.11", "full").read_bytes()
+
+
+@slow
+@needs_cuda
+def test_a_lean_cuda_build_grows_to_the_kernels_that_a_model_calls(tmp_path):
+    """The instances that the newer tree asks for first have other parameters in the older."""
+    variables = cuda_runtime.write(os.environ["CUDACXX"], tmp_path / "runtime")
+    model = llamas.write_llama(tmp_path / "m.gguf", kind=gguf.GGMLQuantizationType.Q8_0, heads=1)
+    options = "--backend", "cuda", "--cuda-arch", "90", "--watch", "output", "--workload", "short"
+    words = "compare", "0.3.38", "0.3.16", "--repo", "pypi", "--model", model, *options
+    done = cli(*words, "--lean", "--json", **variables)
+    assert [column["build"] for column in done.json["columns"]] == ["lean", "lean"]
+    assert {it["results"][0]["outcome"] for it in done.json["columns"]} == {"ok"}
+    assert len(set(re.findall(r"Adding void (mul_mat_q_case<.*?>)", done.err))) == 2
+
+
+@slow
+@needs_cuda
+@pytest.mark.parametrize("header", ["nvml.h", "cub/cub.cuh"])
+@pytest.mark.parametrize("level", ["--lean", "--full"])
+def test_a_part_of_the_toolkit_that_is_missing_is_our_failure(standin, tmp_path, header, level):
+    lacks = f'#error "{header}: No such file or directory"\n'
+    uses = "enable_language(CUDA)\ntarget_sources(llama PRIVATE ggml-cuda.cu)\n"
+    option = cmake('option(GGML_CUDA "" OFF)')
+    standin.commit("Add", ("ggml-cuda.cu", None, lacks), option, ("CMakeLists.txt", None, uses))
+    variables = cuda_runtime.write(os.environ["CUDACXX"], tmp_path / "runtime")
+    assert standin.tokenize("--backend", "cuda", level, **variables).refused(3, "with cuBLAS, CCCL")
 
 
 @slow

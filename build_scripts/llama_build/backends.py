@@ -33,7 +33,7 @@ BACKENDS = {
         b".nv_fatb",
         ("CUDA",),
         ("ggml_backend_cuda_get_device_count", "ggml_cuda_get_device_count"),
-        "NVIDIA's CUDA toolkit",
+        "NVIDIA's CUDA toolkit with cuBLAS, CCCL and NVML",
         "an NVIDIA GPU and its driver",
     ),
     "vulkan": Backend(

@@ -37,9 +37,15 @@ BACKEND_HEADER = re.compile(r"ggml-(cuda|opencl|metal|sycl|vulkan|kompute)\.h")
 
 LEAN_UNIT = re.compile(
     r"llama(-(vocab|model|model-loader|arch|hparams|impl|mmap))?|unicode.*|gguf"
-    r"|ggml(-(threading|backend|backend-reg|backend-dl))?"
+    r"|ggml(-(threading|backend|backend-reg|backend-dl|cuda))?"
 )
 """The stems of the units that a `vocab_only` load reaches."""
+CUDA_UNIT = re.compile(
+    r"ggml-cuda|binbcast|convert|cpy|fattn|getrows|mmf|mmq|mmvf|mmvq|norm|quantize|rope|scale"
+    r"|set-rows|softmax|unary|fwht|mmq-few"
+)
+"""The stems of the CUDA units that nearly every model reaches."""
+CUDA_INSTANCES = "/template-instances/"
 NOT_FOR_INFERENCE = re.compile(r"llama-(chat|grammar|model-saver|quant|sampler)")
 """The stems of the units that evaluating a model does not reach."""
 RARE_MEMORY = re.compile(r"llama-(kv-cache-(dsa|dsv4|msa)|memory-(hybrid|recurrent)).*")

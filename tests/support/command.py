@@ -113,7 +113,7 @@ def _started(arguments, cwd, shell, env):
 
 def cli(*arguments, cwd=None, shell=None, **env):
     """`shell` is a line for bash in which `"$@"` stands for the command."""
-    needs_a_start = shell or any(name.startswith(("PATH", "PYTHON")) for name in env)
+    needs_a_start = shell or any(name.startswith(("PATH", "PYTHON", "LD_")) for name in env)
     words, env = list(map(str, arguments)), os.environ | {k: str(v) for k, v in env.items()}
     if needs_a_start or sys.platform != "linux":
         done = _started(words, cwd, shell, env)

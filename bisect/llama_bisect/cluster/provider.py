@@ -20,6 +20,7 @@ from llama_bisect.version import version
 from llama_build import Build, Host, InputError, Level, Source, Tree
 from llama_build.backends import require_known
 from llama_build.cache import digest
+from llama_build.native.options import levels_on
 from llama_build.progress import Progress
 
 logger = logging.getLogger(__name__)
@@ -79,9 +80,7 @@ class Remote(Provider):
     def levels(self, backend: str | None) -> Sequence[Level]:
         if not self.has_sources:
             return self.local.levels(backend)
-        if (backend or self._settings.backend) != "cpu":
-            return [Level.FULL]
-        return [Level.LEAN, Level.WIDE, Level.FULL]
+        return levels_on(backend or self._settings.backend)
 
     def _plan(self, job: Job, needs: Needs, level: Level) -> RemoteBuild:
         subject = job.subject

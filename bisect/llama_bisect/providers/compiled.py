@@ -51,8 +51,7 @@ class Compiled(Provider):
         return job.patch.apply(self._host, tree) if job.patch else tree
 
     def levels(self, backend: str | None) -> Sequence[Level]:
-        levels = [Level.LEAN, Level.WIDE, Level.FULL]
-        return levels[levels.index(self.builder(backend).lowest_level) :]
+        return self.builder(backend).levels
 
     def build(self, job: Job, needs: Needs, level: Level) -> Build:
         built = self.builder(job.backend).build(

@@ -8,14 +8,14 @@ from functools import cached_property
 
 from llama_build import backends, upstream
 from llama_build.cache import digest
-from llama_build.errors import LeftOut, Untestable
+from llama_build.errors import HostError, LeftOut, Untestable
 from llama_build.host import Host
 from llama_build.native import cuda
-from llama_build.native.cmake import CMake
+from llama_build.native.cmake import CMake, MissingPackage
 from llama_build.native.full import build_full
 from llama_build.native.lean.build import build_lean
 from llama_build.native.lean.plan import make_plan
-from llama_build.native.options import Build, BuildOptions, Level, Scope, Use
+from llama_build.native.options import Build, BuildOptions, Level, Scope, Use, levels_on
 from llama_build.native.toolchain import Toolchain
 from llama_build.native.workarounds import WORKAROUNDS, cure
 from llama_build.tree import Tree
@@ -39,16 +39,13 @@ class Builder:
         self._toolkit = cuda.Toolkit(host, self.options) if self.options.backend == "cuda" else None
 
     @cached_property
-    def lowest_level(self) -> Level:
-        if (
-            self.options.backend != "cpu"
-            or not self.toolchain.can_lean
-            or self._cmake.outside_files
-        ):
-            return Level.FULL
+    def levels(self) -> list[Level]:
+        """The kinds of build that it can make, the cheapest first."""
+        if not self.toolchain.can_lean or self._cmake.outside_files:
+            return [Level.FULL]
         if any(map(_NEEDS_THE_REAL_BUILD.search, self.options.defines)):
-            return Level.FULL
-        return Level.LEAN
+            return [Level.FULL]
+        return levels_on(self.options.backend)
 
     def build(
         self,
@@ -74,7 +71,7 @@ class Builder:
         Only `for_a_command` can a lean or wide build have programs. The log calls it `name`.
         """
         lacks_programs = programs and not for_a_command
-        if level != Level.FULL and (lacks_programs or self.lowest_level == Level.FULL):
+        if level not in self.levels or (level != Level.FULL and lacks_programs):
             raise LeftOut("only a full build can do this")
         if level == Level.LEAN and architecture == upstream.ALL_ARCHITECTURES:
             raise LeftOut("it must run every architecture")
@@ -86,16 +83,22 @@ class Builder:
             use = Use.INFERENCE
         scope = Scope(use, architecture, frozenset(reached), for_a_command)
 
+        backend, toolkit = self.options.backend, self._toolkit
+
         def make(cmake: CMake) -> Build:
             if level == Level.FULL:
-                backend, toolkit = self.options.backend, self._toolkit
                 return build_full(cmake, tree, programs, backend, toolkit, name, configured_as)
-            plan = make_plan(cmake, configured_as or tree, programs)
-            return build_lean(cmake, plan, tree, level, scope, name)
+            plan = make_plan(cmake, configured_as or tree, programs, toolkit)
+            return build_lean(cmake, plan, tree, level, scope, toolkit, name)
 
-        return self._with_workarounds(
-            make, digest(self._cmake.key, tree.key, level, sorted(programs), self.options.backend)
-        )
+        key = digest(self._cmake.key, tree.key, level, sorted(programs), backend)
+        try:
+            return self._with_workarounds(make, key)
+        except MissingPackage as error:
+            known = backends.BACKENDS.get(backend)
+            need = f": install {known.to_build}" if known else ""
+            message = f"this machine cannot make a {backend} build ({error}){need}"
+            raise HostError(message) from error
 
     def _with_workarounds(self, make: Callable[[CMake], Build], key: str) -> Build:
         """Retry with each error's cure. Cures are kept, or every reuse would first fail again."""

@@ -34,7 +34,7 @@ _LACKS_A_PACKAGE = re.compile(
     r"Could NOT find (Vulkan|CUDAToolkit).*|No CMAKE_\w+_COMPILER could be found|No CUDA toolset"
     r"|Could not find a package configuration file provided by\s+\S+|Failed to find \w+ root"
     r"|Could not find (FOUNDATION_LIBRARY|METAL\w*_FRAMEWORK)|compiler lacks SYCL support"
-    r"|(vulkan|spirv)/\S+: No such file|Not detect ENV \S+|glslc not found"
+    r"|((vulkan|spirv|cub)/\S+|nvml\.h): No such file|Not detect ENV \S+|glslc not found"
     r"|oneDNN \(DNNL\) was requested|it\s+is\s+a\s+CPU-only\s+build|Failed to \w+ a default HIP \w+"
     r"|does\s+not\s+contain\s+the\s+HIP\s+runtime|is\s+set\s+to\s+the\s+hipcc\s+wrapper"
     r"|The (CUDA|HIP) compiler\s+\S+\s+is\s+not\s+able\s+to\s+compile"
@@ -45,6 +45,11 @@ Targets = Mapping[str, Any]
 
 class MissingPackage(HostError):
     """CMake or the compiler lacks part of a backend's toolkit."""
+
+
+def blame_packages(log: str) -> None:
+    if lacking := _LACKS_A_PACKAGE.search(log):
+        raise MissingPackage(" ".join(lacking[0].split()))
 
 
 @dataclass(frozen=True)
@@ -137,8 +142,7 @@ class CMake:
         blame_disk("the build", workspace.root)  # CMake cuts its files short without a word
         if done.status:
             self.toolchain.check()
-            if lacking := _LACKS_A_PACKAGE.search(done.log):
-                raise MissingPackage(" ".join(lacking[0].split()))
+            blame_packages(done.log)
             cause = first_error(done.log.replace(f"{workspace.source}{os.sep}", ""))
             raise Untestable(f"it does not build: {cause}", done.log)
         return done.log

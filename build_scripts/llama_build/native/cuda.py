@@ -21,7 +21,7 @@ _NO_GPU_ARCH = "75"  # every toolkit from 10 to 13 knows it, and newer GPUs run 
 _BLACKWELL = 100
 _HOW = (
     "install NVIDIA's CUDA toolkit, or conda-forge's cuda-nvcc, cuda-cudart-dev, cuda-driver-dev,"
-    " libcublas-dev and cuda-cccl, and put its nvcc on PATH or in CUDACXX"
+    " libcublas-dev, cuda-nvml-dev and cuda-cccl, and put its nvcc on PATH or in CUDACXX"
 )
 
 
@@ -71,17 +71,17 @@ class Toolkit:
         nvcc = next(filter(None, map(shutil.which, [named] if named else places)), None)
         if not nvcc:
             raise HostError(f"a CUDA build needs nvcc: {_HOW}")
-        self._nvcc = Path(nvcc).absolute()
+        self.nvcc = Path(nvcc).absolute()
         self._arch = (
             options.cuda_arch
             or options.defines.get("CMAKE_CUDA_ARCHITECTURES")
             or self._local_arch()
         )
-        root = self._nvcc.resolve().parent.parent
+        root = self.nvcc.resolve().parent.parent
         folders = map(str, [root / "include", *root.glob("targets/*/include")])
         headers = system_headers.fingerprint(folders, host.cache.root)
         version = host.runner.run([nvcc, "--version"]).log
-        self.key = digest(str(self._nvcc), version, self._arch, headers)
+        self.key = digest(str(self.nvcc), version, self._arch, headers)
 
     def _local_arch(self) -> str:
         if found := _local_architectures(self._host):
@@ -96,7 +96,7 @@ class Toolkit:
         with self._host.cache.temporary() as folder:
             source = "#include <cublas_v2.h>\nint main() { cublasHandle_t h; cublasCreate(&h); }\n"
             (folder / "check.cu").write_text(source)
-            command: list[str | Path] = [self._nvcc, "check.cu", "-lcublas"]
+            command: list[str | Path] = [self.nvcc, "check.cu", "-lcublas"]
             if arch := re.match(r"\d+[af]?", self._arch):
                 command.append(f"-arch=sm_{arch[0]}")
             defined = self._defines.get("CMAKE_CUDA_HOST_COMPILER")
@@ -108,9 +108,9 @@ class Toolkit:
         if done.status:
             cause = first_error(done.log)
             raise HostError(
-                f"{self._nvcc} cannot build a program that uses cuBLAS ({cause}): {_HOW}"
+                f"{self.nvcc} cannot build a program that uses cuBLAS ({cause}): {_HOW}"
             )
 
     @property
     def defines(self) -> dict[str, str]:
-        return {"CMAKE_CUDA_COMPILER": str(self._nvcc), "CMAKE_CUDA_ARCHITECTURES": self._arch}
+        return {"CMAKE_CUDA_COMPILER": str(self.nvcc), "CMAKE_CUDA_ARCHITECTURES": self._arch}

@@ -10,12 +10,11 @@ from typing import Any
 from llama_build import upstream
 from llama_build.backends import BACKENDS, find_switch
 from llama_build.cache import digest
-from llama_build.errors import HostError, Untestable
+from llama_build.errors import Untestable
 from llama_build.host import Host
 from llama_build.native import cuda, launcher
 from llama_build.native.cmake import (
     CMake,
-    MissingPackage,
     Targets,
     read_targets,
     target_of,
@@ -152,9 +151,5 @@ def build_full(
         _verify(build)
         host.counts["builds"] += 1
 
-    try:
-        entry = host.cache.ensure("builds", digest(key, kept_from) if kept_from else key, make)
-        return Build(entry.path, Level.FULL, backend)
-    except MissingPackage as error:
-        need = f": install {BACKENDS[backend].to_build}" if backend in BACKENDS else ""
-        raise HostError(f"this machine cannot make a {backend} build ({error}){need}") from error
+    entry = host.cache.ensure("builds", digest(key, kept_from) if kept_from else key, make)
+    return Build(entry.path, Level.FULL, backend)

@@ -29,6 +29,12 @@ SHORTCUTS = (Level.LEAN, Level.WIDE)
 """The levels that may behave otherwise than a user's own build."""
 
 
+def levels_on(backend: str) -> list[Level]:
+    """The cheapest comes first. A wide CUDA build would take as long as a full one."""
+    shortcuts = {"cpu": SHORTCUTS, "cuda": (Level.LEAN,)}
+    return [*shortcuts.get(backend, ()), Level.FULL]
+
+
 SOURCES = "sources.json"
 
 

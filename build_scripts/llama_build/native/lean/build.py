@@ -8,6 +8,7 @@ from pathlib import Path
 from llama_build.cache import Entry, digest
 from llama_build.errors import LeftOut
 from llama_build.native.cmake import CMake
+from llama_build.native.cuda import Toolkit
 from llama_build.native.headers import public_functions, public_headers, write_headers
 from llama_build.native.lean.link import Parts, link
 from llama_build.native.lean.objects import Compiler
@@ -33,8 +34,9 @@ def _compile_missing(
                 workspace.build / path.removeprefix(GENERATED_AT), data, tree.files[path].mode
             )
 
-        def cost(unit: Unit) -> int:  # dearest first, so that no core is left to finish alone
-            return (workspace.source / unit.source).stat().st_size // (1 if unit.is_cxx else 10)
+        def cost(unit: Unit) -> tuple[bool, int]:
+            size = (workspace.source / unit.source).stat().st_size
+            return unit.is_cuda, size // (1 if unit.is_cxx else 10)
 
         def compile_one(unit: Unit) -> Entry:
             header = prelude.header(compiler.flags(unit)) if unit.is_cxx else None
@@ -42,7 +44,7 @@ def _compile_missing(
             progress.advance()
             return entry
 
-        in_order = sorted(units, key=cost, reverse=True)
+        in_order = sorted(units, key=cost, reverse=True)  # so that no core is left to finish alone
         # No compiler may outlive the loan of the workspace.
         made = dict(zip(in_order, host.each(compile_one, in_order, tidily=True), strict=True))
     return [made[unit] for unit in units]
@@ -50,6 +52,7 @@ def _compile_missing(
 
 def _parts(plan: Plan, objects: Mapping[Unit, Entry], prelude: Prelude) -> Parts:
     library = [entry.path / "unit.o" for unit, entry in objects.items() if unit.is_library]
+    library = list(filter(Path.exists, library))
     if any(entry.facts["prelude"] for entry in objects.values()):
         library.append(prelude.templates())
     programs = {
@@ -57,11 +60,17 @@ def _parts(plan: Plan, objects: Mapping[Unit, Entry], prelude: Prelude) -> Parts
         for name, targets in plan.programs.items()
     }
     openmp = any(flag.startswith("-fopenmp") for unit in objects for flag in unit.flags)
-    return Parts(library, openmp, programs)
+    return Parts(library, openmp, programs, libraries=plan.libraries)
 
 
 def build_lean(
-    cmake: CMake, plan: Plan, tree: Tree, level: Level, scope: Scope, name: str
+    cmake: CMake,
+    plan: Plan,
+    tree: Tree,
+    level: Level,
+    scope: Scope,
+    toolkit: Toolkit | None,
+    name: str,
 ) -> Build:
     host, toolchain = cmake.host, cmake.toolchain
     scope, tree = replace(scope, use=use_for(scope)), plan.overlay(tree)
@@ -70,7 +79,7 @@ def build_lean(
     has_a_main_part = any(unit.target == "llama" and unit.is_cxx for unit in units)
     if not has_a_main_part or not all(tree.follow(unit.path) for unit in units):
         raise LeftOut("the library's sources are not where they used to be")
-    compiler = Compiler(host, toolchain, selection.tree, scope.use)
+    compiler = Compiler(host, toolchain, selection.tree, scope.use, toolkit)
     prelude = Prelude(host, toolchain, [compiler.flags(unit) for unit in units if unit.is_cxx])
 
     found = {unit: entry for unit in units if (entry := compiler.find(unit))}
@@ -96,4 +105,4 @@ def build_lean(
     # llama.h and the headers that it includes are inputs of the objects, so the key covers them.
     names = [entry.path.name for entry in objects.values()]
     key = digest(_RECIPE, level, names, public_headers(tree), plan.programs, scope.is_for_a_command)
-    return Build(host.cache.ensure("builds", key, make).path, level)
+    return Build(host.cache.ensure("builds", key, make).path, level, "cuda" if toolkit else "cpu")

@@ -88,6 +88,8 @@ class Parts:
     programs: Mapping[str, Sequence[Path]] = field(default_factory=dict)
     exports: Collection[str] = ()
     """Functions that the library is to have whatever was left out, for a command to link to."""
+    libraries: Sequence[str] = ()
+    """The paths of others' shared libraries. One in a folder of stubs is found by the system."""
 
 
 def link(host: Host, toolchain: Toolchain, parts: Parts, prefix: Path) -> None:
@@ -97,6 +99,8 @@ def link(host: Host, toolchain: Toolchain, parts: Parts, prefix: Path) -> None:
     # The loader shares libraries of one name, and a process may open several builds.
     traps = f"leftout-{digest([path.parent.name for path in parts.library])[:12]}"
     system = ["-pthread", "-ldl", *(["-fopenmp"] if parts.openmp else [])]
+    places = {Path(path).parent for path in parts.libraries}
+    system += [*parts.libraries, *(f"-Wl,-rpath,{it}" for it in places if it.name != "stubs")]
     search = ["-L.", "-Wl,--no-as-needed,-Bsymbolic,-rpath,$ORIGIN/../lib"]
 
     def run(*command: str | Path, stdin: str = "") -> str:

@@ -12,6 +12,8 @@ from llama_build.cache import Entry, digest
 from llama_build.errors import LeftOut, Untestable, blame_host, first_error
 from llama_build.host import Host
 from llama_build.native import launcher
+from llama_build.native.cmake import blame_packages
+from llama_build.native.cuda import Toolkit
 from llama_build.native.lean import inputs, prelude
 from llama_build.native.lean.plan import Unit
 from llama_build.native.options import Use
@@ -36,8 +38,11 @@ class Compiler:
     toolchain: Toolchain
     tree: Tree
     use: Use
+    toolkit: Toolkit | None
 
     def flags(self, unit: Unit) -> list[str]:
+        if unit.is_cuda:  # this level is the host compiler's, and kernels stay optimised
+            return [*(flag for flag in unit.flags if not flag.startswith("-O")), "-w"]
         if self.use == Use.INFERENCE and self._computes(unit):
             level = []  # the tree's own, since the optimiser decides how they round
         elif self.use == Use.MANY_TOKENS and _HOT_UNIT.search(unit.path):
@@ -67,12 +72,15 @@ class Compiler:
             return _checked(inputs.ensure(cache, step, self.tree, make))
 
     def _step(self, unit: Unit) -> str:
-        return digest(self.toolchain.key, unit.source, self.flags(unit))
+        tools = self.toolchain.key, self.toolkit.key if self.toolkit and unit.is_cuda else ""
+        return digest(tools, unit.source, self.flags(unit))
 
     def _run(
         self, unit: Unit, workspace: Workspace, folder: Path, flags: Sequence[str]
     ) -> Finished:
         tool, *_ = self.toolchain.cxx if unit.is_cxx else self.toolchain.cc  # the rest is in flags
+        if self.toolkit and unit.is_cuda:
+            tool = str(self.toolkit.nvcc)
         output = ["-MD", "-MT", "unit", "-MF", str(folder / "unit.d"), "-o", str(folder / "unit.o")]
         command = [tool, *flags, *output, "-c", unit.source]
         done = self.host.run_on_a_core(command, workspace.source, _ENVIRONMENT)
@@ -87,7 +95,9 @@ class Compiler:
             flags += ["-include", str(standard.path / "prelude.h")]
         done = self._run(unit, workspace, folder, flags)
         self.host.counts["objects"] += 1
-        failure = self._failure(unit, workspace, folder) if done.status else ""
+        # An instance that another revision called may not exist here, and then leaves no object.
+        may_fail = unit.is_cuda and unit.pruned and (folder / "unit.d").exists()
+        failure = self._failure(unit, workspace, folder) if done.status and not may_fail else ""
         paths, names = self._read(workspace, folder / "unit.d")
         if failure:  # it is the whole file's, and so are the inputs
             paths.add(unit.source)
@@ -113,11 +123,13 @@ class Compiler:
     def _failure(self, unit: Unit, workspace: Workspace, folder: Path) -> str:
         """The log of a unit that fails with the tree's own flags too. Raises if not for keeps."""
         whole = replace(unit, pruned="")
-        done = self._run(whole, workspace, folder, [*unit.flags, "-fsyntax-only"])
+        only_checking = [] if unit.is_cuda else ["-fsyntax-only"]
+        done = self._run(whole, workspace, folder, [*unit.flags, *only_checking])
         if not done.status:
             remedy = unit.path if unit.pruned else ""
             raise LeftOut.lacking(remedy, f"{unit.path} compiles only in the real build")
         self.toolchain.check()
+        blame_packages(done.log)
         is_sure = " error: " in done.log and not _UNSURE_FAILURE.search(done.log)
         if not is_sure or not (folder / "unit.d").exists():
             raise _untestable(done.log)

@@ -13,9 +13,11 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from llama_build import upstream
+from llama_build.backends import find_switch
 from llama_build.cache import digest
 from llama_build.errors import LeftOut, blame_host
 from llama_build.native.cmake import CMake, read_targets, target_of, with_dependencies
+from llama_build.native.cuda import Toolkit
 from llama_build.tree import LINK, File, Tree
 from llama_build.workspace import Workspace, list_files, mode_of
 
@@ -24,6 +26,7 @@ _TARGET = re.compile(r"CMakeFiles/([^/]+)\.dir/")
 _BOOKKEEPING = re.compile(
     r"\.cmake/|CMakeFiles/(?![^/]*\.dir/)|CMakeCache\.txt$|compile_commands\.json$|.*\.(ninja|cmake)$"
 )
+_CUDA_LIBRARY = re.compile(r"/.*/lib(cu|nccl)\w*\.so[.\d]*")
 GENERATED_AT = "../build/"  # the build folder, as seen from the tree's root
 
 Generated = dict[str, tuple[str, str] | None]
@@ -36,7 +39,7 @@ class Unit:
     flags: tuple[str, ...]
     target: str
     pruned: str = ""
-    """The path of a copy in which some functions are traps, to be compiled in its place."""
+    """The path of a part of it, to be compiled in its place."""
 
     @property
     def source(self) -> str:
@@ -52,7 +55,11 @@ class Unit:
 
     @property
     def is_cxx(self) -> bool:
-        return not self.path.endswith(".c")
+        return not self.path.endswith((".c", ".cu"))
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.path.endswith(".cu")
 
 
 @dataclass(frozen=True)
@@ -62,6 +69,8 @@ class Plan:
     """By their paths from the tree's root."""
     programs: dict[str, list[str]]
     """For each, its own target and then those that it needs besides the library's."""
+    libraries: list[str]
+    """The toolkit's shared libraries that its CUDA units need."""
 
     @property
     def mains(self) -> set[str]:
@@ -95,10 +104,11 @@ def _units(workspace: Workspace, targets: Collection[str]) -> list[tuple[str, li
     for entry in json.loads((workspace.build / "compile_commands.json").read_bytes()):
         words = shlex.split(entry["command"])
         target = _TARGET.search(words[words.index("-o") + 1])
-        if not target or not entry["file"].endswith((".c", ".cc", ".cpp", ".cxx")):
+        if not target or not entry["file"].endswith((".c", ".cc", ".cpp", ".cxx", ".cu")):
             continue
         if target[1] in targets or upstream.LIBRARY_TARGET.fullmatch(target[1]):
-            flags = [relative(word) for word in words[1 : words.index("-o")]]
+            end = min(words.index("-o"), words.index("-c"))
+            flags = [relative(word) for word in words[1:end]]
             units.append((os.path.normpath(relative(entry["file"])), flags, target[1]))
     return units
 
@@ -136,12 +146,24 @@ def _targets_of(workspace: Workspace, programs: Sequence[str]) -> dict[str, list
     return found
 
 
-def make_plan(cmake: CMake, tree: Tree, programs: Sequence[str] = ()) -> Plan:
+def _cuda_libraries(workspace: Workspace) -> list[str]:
+    links = [target.get("link", {}) for target in read_targets(workspace).values()]
+    words = [part["fragment"] for link in links for part in link.get("commandFragments", ())]
+    return list(dict.fromkeys(filter(_CUDA_LIBRARY.fullmatch, words)))
+
+
+def make_plan(
+    cmake: CMake, tree: Tree, programs: Sequence[str] = (), toolkit: Toolkit | None = None
+) -> Plan:
     """CMake can run any script, and that can read any file: a plan serves one tree only."""
 
     def configure(folder: Path) -> dict[str, Any]:
+        defaults = upstream.parts_for(programs)
+        if toolkit:
+            toolkit.check()
+            defaults = defaults | toolkit.defines | {find_switch(tree, "cuda"): "ON"}
         with cmake.host.checkout(tree, "lean") as workspace:
-            log = cmake.configure(workspace, upstream.parts_for(programs))
+            log = cmake.configure(workspace, defaults)
             (folder / "configure.log").write_text(log)
             targets = _targets_of(workspace, programs)
             others = [name for names in targets.values() for name in names]
@@ -149,12 +171,13 @@ def make_plan(cmake: CMake, tree: Tree, programs: Sequence[str] = ()) -> Plan:
                 "units": _units(workspace, others),
                 "generated": _generated(workspace),
                 "programs": targets,
+                "libraries": _cuda_libraries(workspace) if toolkit else [],
                 "own_commands": _runs_own_commands(cmake, workspace, ["llama", *others]),
             }
 
-    key = digest(cmake.key, tree.key, sorted(programs))
+    key = digest(cmake.key, tree.key, sorted(programs), toolkit and toolkit.key)
     facts = cmake.host.cache.ensure("plans", key, configure).facts
     if facts["own_commands"]:
         raise LeftOut("its build runs commands of its own")
     units = [Unit(path, tuple(flags), target) for path, flags, target in facts["units"]]
-    return Plan(units, facts["generated"], facts["programs"])
+    return Plan(units, facts["generated"], facts["programs"], facts["libraries"])

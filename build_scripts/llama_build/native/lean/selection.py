@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 
 from llama_build import upstream
 from llama_build.native.lean import functions
+from llama_build.native.lean.instances import instances
 from llama_build.native.lean.plan import Plan, Unit
 from llama_build.native.options import Scope, Use
 from llama_build.tree import File, Tree
@@ -46,13 +47,17 @@ def select(plan: Plan, tree: Tree, scope: Scope) -> Selection:
     is_unwanted = _unwanted_functions(scope.use, names)
     selected, files = [], {}
     for unit in filter(chosen.__contains__, units):
-        if unit.is_library and unit.path in texts and unit.path not in scope.reached:
+        is_whole = unit.is_cuda or not unit.is_library or unit.path in scope.reached
+        if unit.path in texts and not is_whole:
             text = functions.prune(texts[unit.path], is_unwanted)
             if text != texts[unit.path]:
                 path = PurePosixPath(unit.path)
                 unit = replace(unit, pruned=str(path.with_suffix(f".pruned{path.suffix}")))
                 files[unit.pruned] = File.of(f'#line 1 "{path}"\n{text}'.encode("latin-1"))
         selected.append(unit)
+    for unit, file in instances(library, tree, scope.reached).items():
+        selected.append(unit)
+        files[unit.pruned] = file
     return Selection(selected, tree.changed(files))
 
 
@@ -74,6 +79,7 @@ def _of_the_library(units: list[Unit], tree: Tree, architecture: str, use: Use) 
     if use != Use.INFERENCE:
         return own + [unit for unit in core if upstream.LEAN_UNIT.fullmatch(unit.stem)]
 
+    core = [unit for unit in core if not unit.is_cuda or upstream.CUDA_UNIT.fullmatch(unit.stem)]
     named = set(_NAME_OF_A_MODEL.findall(_code_of(own, tree)))
     own += [unit for unit in models if _identifier(unit) in named and unit not in own]
     unneeded = [upstream.NOT_FOR_INFERENCE]
