@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from history import git
+from llama_build import upstream
 
 PROBE = r"""
 #include <stdio.h>
@@ -24,10 +25,12 @@ int main(int argc, char **argv) {
 """
 
 _STEP = """
-cmake -B ../build -G Ninja -DCMAKE_BUILD_TYPE=Release >/dev/null || exit 125
-cmake --build ../build --target llama >/dev/null || exit 125
+cmake -B ../build -G Ninja -DCMAKE_BUILD_TYPE=Release {settings} >/dev/null || exit 125
+cmake --build ../build --target {target} >/dev/null || exit 125
 echo >> ../steps
 """
+_NO_WEB_PAGE = [f"-D{name}=OFF" for name in upstream.WEB_UI_DOWNLOADS]
+_PORT = 18_080
 
 
 def script(work: Path, flags: str, model: Path, text: str, ids: str) -> str:
@@ -39,14 +42,43 @@ def script(work: Path, flags: str, model: Path, text: str, ids: str) -> str:
     return f'{build} || exit 125; test "$({run} 2>/dev/null)" = {ids}'
 
 
-def kept_folder(repo: Path, model: Path, text: str, ids: str) -> dict[str, float]:
-    """A whole `git bisect run` with a kept build folder, Ninja, ccache and libllama only."""
+def tokens(repo: Path, model: Path, text: str, ids: str) -> dict[str, float]:
+    flags = '-Iinclude -Iggml/include -L../build/bin -Wl,-rpath,"$PWD/../build/bin"'
+    return _kept_folder(repo, "spm", "llama", script(repo.parent, flags, model, text, ids))
+
+
+def reply(repo: Path, model: Path, request: Path) -> dict[str, float]:
+    """The reporter knows which finish reason is right."""
+    url = f"http://127.0.0.1:{_PORT}"
+    test = f"""
+    ../build/bin/llama-server -m {model} --port {_PORT} >/dev/null 2>&1 &
+    until curl -fs {url}/health; do sleep 0.1; done
+    reply=$(curl -s {url}/v1/chat/completions -d @{request}); kill $!; wait
+    echo "$reply" | grep '"finish_reason":"length"'
+    """
+    return _kept_folder(repo, "reply", "llama-server", test)
+
+
+def vulkan(repo: Path, model: Path, text: str) -> dict[str, float]:
+    """As in upstream's script, the good revision first writes the results to check against."""
+    test = (
+        f"../build/bin/llama-results -m {model} -ngl 99 -p {shlex.quote(text)} -o ../results.gguf"
+    )
+    test += " $(test -e ../results.gguf && echo --check)"
+    first = "git checkout -q good && sh ../step.sh && "
+    return _kept_folder(repo, "shader", "llama-results", test, "-DGGML_VULKAN=ON", first=first)
+
+
+def _kept_folder(
+    repo: Path, fault: str, target: str, test: str, *settings: str, first: str = ""
+) -> dict[str, float]:
+    """A whole `git bisect run` with a kept build folder, Ninja, ccache and one target."""
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
         git(work, "clone", "-q", str(repo), "clone")
-        flags = '-Iinclude -Iggml/include -L../build/bin -Wl,-rpath,"$PWD/../build/bin"'
-        (work / "step.sh").write_text(_STEP + script(work, flags, model, text, ids))
-        bisect = "git bisect start bad good && git bisect run sh ../step.sh"
+        build = _STEP.format(settings=shlex.join([*_NO_WEB_PAGE, *settings]), target=target)
+        (work / "step.sh").write_text(build + test)
+        bisect = f"{first}git bisect start bad good && git bisect run sh ../step.sh"
         env = {**os.environ, "CCACHE_DIR": str(work / "ccache")}
         start = time.perf_counter()
         subprocess.run(
@@ -55,18 +87,19 @@ def kept_folder(repo: Path, model: Path, text: str, ids: str) -> dict[str, float
         seconds = time.perf_counter() - start
         assert (work / "ccache").is_dir(), "this baseline needs ccache"
         assert git(work / "clone", "rev-parse", "refs/bisect/bad") == git(
-            repo, "rev-parse", "fault-spm"
+            repo, "rev-parse", f"fault-{fault}"
         )
         return {"seconds": seconds, "steps": len((work / "steps").read_text())}
 
 
-def fresh_build(repo: Path, program: str) -> dict[str, float]:
-    """One step of upstream's script: a Release program in an empty folder, with no ccache."""
+def fresh_build(repo: Path, target: str, *settings: str) -> dict[str, float]:
+    """One step of upstream's script: a Release build in an empty folder, with no ccache."""
+    settings = "-DCMAKE_BUILD_TYPE=Release", "-DGGML_CCACHE=OFF", *_NO_WEB_PAGE, *settings
     with tempfile.TemporaryDirectory() as build:
         start = time.perf_counter()
         for command in (
-            ["-S", str(repo), "-B", build, "-DCMAKE_BUILD_TYPE=Release", "-DGGML_CCACHE=OFF"],
-            ["--build", build, "--target", program, "-j", str(os.cpu_count())],
+            ["-S", str(repo), "-B", build, *settings],
+            ["--build", build, "--target", target, "-j", str(os.cpu_count())],
         ):
             subprocess.run(["cmake", *command], check=True, capture_output=True)
         return {"seconds": time.perf_counter() - start}

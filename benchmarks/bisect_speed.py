@@ -1,6 +1,8 @@
 """Whole bisects, by wall time, from empty caches. Each must name the planted commit."""
 
+import json
 import math
+import os
 import shutil
 import statistics
 import time
@@ -8,8 +10,11 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import gguf
+
 import baselines
 import history
+import split_history
 from llama_bisect import Lab
 from llama_build import Host
 from llama_build.sources.pypi.versions import Releases
@@ -22,7 +27,6 @@ Figures = dict[str, float]
 
 COMMITS, SEEDS, TEXT = 1024, range(1, 6), "The quick brown fox"
 cli = partial(run_command, shell='exec "$@"')  # so that the time includes the start
-GITS_STEPS = math.log2(COMMITS)
 
 
 def vocabulary(name: str) -> Path:
@@ -37,7 +41,16 @@ def repository(
     if not (repo / ".git/refs/tags/bad").exists():
         shutil.rmtree(repo, ignore_errors=True)
         write_release("0.3.36", repo)
-        history.generate(repo, commits, list(faults), seed)
+        history.write(repo, history.generated(repo, commits, faults, seed))
+    return repo
+
+
+def split_repository(work: Path, fault: str, seed: int) -> Path:
+    repo = work / f"{fault}-split-{seed}"
+    if not (repo / ".git/refs/tags/bad").exists():
+        shutil.rmtree(repo, ignore_errors=True)
+        write_release(split_history.OLD, repo)
+        history.write(repo, split_history.split(work, fault, seed))
     return repo
 
 
@@ -50,13 +63,17 @@ def timed_run(cache: Path, culprit: str, *options: object) -> Figures:
     start = time.perf_counter()
     done = cli("run", *options, "--json", LLAMA_BISECT_CACHE=cache)
     seconds = time.perf_counter() - start
-    assert done.named == [culprit]
+    again = cli("run", *options, "--json", LLAMA_BISECT_CACHE=cache).json
+    assert done.json["changes"][0]["revision"] == again["changes"][0]["revision"] == culprit
+    assert done.json["status"] == "found"
     return {
         "seconds": seconds,
         "seconds to likely": done.json["stats"]["seconds_to_likely"],
         "revisions tested": len({step["revision"] for step in done.json["path"]}),
         "builds": done.json["stats"]["builds"],
         "units compiled": done.json["stats"]["objects"],
+        "seconds when repeated": again["stats"]["seconds"],
+        "builds when repeated": again["stats"]["builds"],
         "cache, MB": cli("cache", "--json", LLAMA_BISECT_CACHE=cache).json["bytes"] / 1e6,
     }
 
@@ -64,7 +81,9 @@ def timed_run(cache: Path, culprit: str, *options: object) -> Figures:
 def bisect(repo: Path, fault: str, *options: object, cold: bool = True) -> Figures:
     cache = empty_cache(repo.parent) if cold else repo.parent / "cache"
     culprit = history.git(repo, "rev-parse", f"fault-{fault}").strip()
-    return timed_run(cache, culprit, "--repo", repo, "--good", "good", "--bad", "bad", *options)
+    figures = timed_run(cache, culprit, "--repo", repo, "--good", "good", "--bad", "bad", *options)
+    commits = int(history.git(repo, "rev-list", "--count", "good..bad"))
+    return figures | {"git's steps": math.log2(commits)}
 
 
 def floor(cache: Path, repo: object, revisions: list[str], *options: object) -> Figures:
@@ -88,6 +107,11 @@ def generated_floor(repo: Path, fault: str, *options: object) -> Figures:
     return floor(empty_cache(repo.parent), repo, revisions, *options)
 
 
+def likely_floor(repo: Path, *options: object) -> Figures:
+    """Observe the endpoints on the cheapest builds, which any guess needs."""
+    return floor(empty_cache(repo.parent), repo, ["good", "bad"], "--lean", *options)
+
+
 def median(runs: list[Figures]) -> Figures:
     return {key: statistics.median(run[key] for run in runs) for key in runs[0]}
 
@@ -109,6 +133,18 @@ def tokens(work: Path, seed: int) -> Figures:
 
 def tokens_floor(work: Path) -> Figures:
     return generated_floor(repository(work), "spm", *spm())
+
+
+def tokens_likely_floor(work: Path) -> Figures:
+    return likely_floor(repository(work), *spm())
+
+
+def split_tokens(work: Path, seed: int) -> Figures:
+    return bisect(split_repository(work, "spm", seed), "spm", *spm())
+
+
+def split_tokens_floor(work: Path) -> Figures:
+    return generated_floor(split_repository(work, "spm", 1), "spm", *spm())
 
 
 # Real releases: since 0.3.29, BERT's tokenizer drops a combining accent.
@@ -173,17 +209,12 @@ def conda_floor(work: Path) -> Figures:
 # Output
 
 
+def tiny_llama(work: Path) -> Path:
+    return write_llama(work / "tiny.gguf", kind=gguf.GGMLQuantizationType.Q8_0)
+
+
 def tiny_model(work: Path) -> tuple[object, ...]:
-    return (
-        "--watch",
-        "output",
-        "--workload",
-        "short",
-        "--model",
-        write_llama(work / "tiny.gguf"),
-        "--text",
-        TEXT,
-    )
+    return "--watch", "output", "--workload", "short", "--model", tiny_llama(work), "--text", TEXT
 
 
 def fresh_results(work: Path) -> Figures:
@@ -198,6 +229,65 @@ def output_floor(work: Path) -> Figures:
     return generated_floor(repository(work, ("rope",)), "rope", *tiny_model(work))
 
 
+def output_likely_floor(work: Path) -> Figures:
+    return likely_floor(repository(work, ("rope",)), *tiny_model(work))
+
+
+def split_output(work: Path, seed: int) -> Figures:
+    return bisect(split_repository(work, "rope", seed), "rope", *tiny_model(work))
+
+
+def split_output_floor(work: Path) -> Figures:
+    return generated_floor(split_repository(work, "rope", 1), "rope", *tiny_model(work))
+
+
+# Output on Vulkan, which needs llvmpipe or a GPU, and glslc
+
+
+def vulkan_repository(work: Path, seed: int) -> Path:
+    os.environ.setdefault("GGML_VK_VISIBLE_DEVICES", "0")  # or llvmpipe is passed over
+    return repository(work, ("shader",), seed, COMMITS // 4)
+
+
+def vulkan_by_hand(work: Path, seed: int) -> Figures:
+    return baselines.vulkan(vulkan_repository(work, seed), tiny_llama(work), TEXT)
+
+
+def vulkan(work: Path, seed: int) -> Figures:
+    return bisect(vulkan_repository(work, seed), "shader", "--backend", "vulkan", *tiny_model(work))
+
+
+def vulkan_floor(work: Path) -> Figures:
+    repo = vulkan_repository(work, 1)
+    return generated_floor(repo, "shader", "--backend", "vulkan", *tiny_model(work))
+
+
+# A server's reply
+
+
+def chat_request(work: Path) -> Path:
+    body = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 4, "temperature": 0}
+    (work / "request.json").write_text(json.dumps(body))
+    return work / "request.json"
+
+
+def served(work: Path) -> tuple[object, ...]:
+    client = f"curl -s localhost:8080/v1/chat/completions -d @{chat_request(work)}"
+    return "--serve", f"llama-server -m {tiny_llama(work)}", "--exec", client
+
+
+def server_by_hand(work: Path, seed: int) -> Figures:
+    return baselines.reply(repository(work, ("reply",), seed), tiny_llama(work), chat_request(work))
+
+
+def server(work: Path, seed: int) -> Figures:
+    return bisect(repository(work, ("reply",), seed), "reply", *served(work))
+
+
+def server_floor(work: Path) -> Figures:
+    return generated_floor(repository(work, ("reply",)), "reply", *served(work))
+
+
 # A command
 
 _IDS = ",".join(map(str, FOX_IDS))
@@ -209,8 +299,8 @@ def script(work: Path) -> tuple[object, ...]:
     return "--exec", line, "--exit-code"
 
 
-def kept_folder(work: Path, seed: int) -> Figures:
-    return baselines.kept_folder(repository(work, seed=seed), vocabulary("llama-spm"), TEXT, _IDS)
+def command_by_hand(work: Path, seed: int) -> Figures:
+    return baselines.tokens(repository(work, seed=seed), vocabulary("llama-spm"), TEXT, _IDS)
 
 
 def command(work: Path, seed: int) -> Figures:

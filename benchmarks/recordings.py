@@ -19,8 +19,8 @@ MODELS = {"0.1B": (576, 30, 1536, 600), "1.1B": (2048, 22, 5632, 130)}
 HEAD = 64
 
 
-def write_model(path: Path, width: int, layers: int, hidden: int) -> Path:
-    """Matrices of one shape are the same, which makes this quick."""
+def write_model(path: Path, width: int, layers: int, hidden: int, wrong: str = "") -> Path:
+    """Matrices of one shape are the same, which makes this quick, but for the `wrong` one."""
     rng, writer = np.random.default_rng(1), gguf.GGUFWriter(path, "llama")
     llamas.describe(writer, width, layers, hidden, width // HEAD, context=8192)
     shapes = {f"attn_{name}": (width, width) for name in ("q", "k", "v", "output")}
@@ -30,7 +30,8 @@ def write_model(path: Path, width: int, layers: int, hidden: int) -> Path:
     kind = gguf.GGMLQuantizationType.Q8_0
     data = {it: gguf.quantize(rng.normal(0, it[1] ** -0.5, it), kind) for it in {*shapes.values()}}
     for name, shape in shapes.items():
-        writer.add_tensor(f"{name}.weight", data[shape], raw_dtype=kind)
+        values = data[shape][::-1].copy() if name == wrong else data[shape]
+        writer.add_tensor(f"{name}.weight", values, raw_dtype=kind)
     norms = [f"blk.{at}.{name}_norm" for at in range(layers) for name in ("attn", "ffn")]
     for name in ("output_norm", *norms):
         writer.add_tensor(f"{name}.weight", np.ones(width, np.float32))

@@ -1,7 +1,7 @@
 """Measure llama-bisect against its baselines: python benchmarks/run.py FOLDER [NAME...]
 
 Each measurement is kept in FOLDER, so an interrupted run resumes. Naming measurements makes
-only those, afresh. Needs ccache and the `bench` extra, and an otherwise idle machine.
+only those, afresh. Needs ccache, curl and the `bench` extra, and an otherwise idle machine.
 """
 
 import json
@@ -16,19 +16,21 @@ sys.path.append(str(Path(__file__).parent.parent / "tests"))  # for the inputs t
 import bindings_speed
 import bisect_speed
 import cluster_speed
+import cuda_speed
 import mutations
+import probes_and_runs
 import recordings
 import scaling
 import sensitivity
 import under_noise
 import workloads
-from bisect_speed import GITS_STEPS, SEEDS, Figures
+from bisect_speed import SEEDS, Figures
 
 
 def seeded(**measures: Callable[[Path, int], Figures]) -> dict[str, Callable[[Path], Figures]]:
     """Contenders take turns, since a machine's speed drifts."""
     return {
-        f"{name}-{seed}": partial(measure, seed=seed)
+        f"{name.replace('_', '-')}-{seed}": partial(measure, seed=seed)
         for seed in SEEDS
         for name, measure in measures.items()
     }
@@ -36,18 +38,30 @@ def seeded(**measures: Callable[[Path, int], Figures]) -> dict[str, Callable[[Pa
 
 MEASUREMENTS = {
     "fresh-tokenize": bisect_speed.fresh_tokenize,
-    **seeded(tokens=bisect_speed.tokens),
+    **seeded(tokens=bisect_speed.tokens, split_tokens=bisect_speed.split_tokens),
+    "tokens-likely-floor": bisect_speed.tokens_likely_floor,
     "tokens-floor": bisect_speed.tokens_floor,
+    "split-tokens-floor": bisect_speed.split_tokens_floor,
     "releases": bisect_speed.releases,
     "releases-floor": bisect_speed.releases_floor,
     "conda": bisect_speed.conda,
     "conda-floor": bisect_speed.conda_floor,
     "fresh-results": bisect_speed.fresh_results,
-    **seeded(output=bisect_speed.output),
+    **seeded(output=bisect_speed.output, split_output=bisect_speed.split_output),
+    "output-likely-floor": bisect_speed.output_likely_floor,
     "output-floor": bisect_speed.output_floor,
+    "split-output-floor": bisect_speed.split_output_floor,
+    **seeded(server=bisect_speed.server, server_by_hand=bisect_speed.server_by_hand),
+    "server-floor": bisect_speed.server_floor,
+    **seeded(vulkan=bisect_speed.vulkan, vulkan_by_hand=bisect_speed.vulkan_by_hand),
+    "vulkan-floor": bisect_speed.vulkan_floor,
+    "cuda": cuda_speed.lean,
+    "cuda-by-hand": cuda_speed.by_hand,
+    "probe": probes_and_runs.probe,
+    "runs": probes_and_runs.runs,
     "command-floor": bisect_speed.command_floor,
     "cluster": cluster_speed.measure,
-    **seeded(command=bisect_speed.command, kept=bisect_speed.kept_folder),
+    **seeded(command=bisect_speed.command, command_by_hand=bisect_speed.command_by_hand),
     "warm": bisect_speed.cold_then_warm,
     "outside": bisect_speed.outside,
     "converter": bisect_speed.converter,
@@ -61,26 +75,24 @@ MEASUREMENTS = {
     "architectures": workloads.architectures,
     "noise": under_noise.measure,
 }
-# For each job, the baseline's measurement: one step's, or for `kept` a whole bisect's.
-BASELINES = {
-    "tokens": "fresh-tokenize",
-    "releases": "fresh-tokenize",
-    "conda": "fresh-tokenize",
-    "output": "fresh-results",
-    "command": "kept",
+# These jobs are held against so many fresh builds as git takes steps. For the others, the whole
+# job is done by hand.
+ONE_STEP = {
+    **dict.fromkeys(("tokens", "split-tokens", "releases", "conda"), "fresh-tokenize"),
+    **dict.fromkeys(("output", "split-output"), "fresh-results"),
 }
+JOBS = (*ONE_STEP, "server", "vulkan", "cuda", "command")
 
 
 def ratios(job: str, results: dict[str, Figures], until: str) -> list[float]:
     """The baseline's time over ours, for each run of a job that has been measured."""
     found = []
     for suffix in ("", *(f"-{seed}" for seed in SEEDS)):
-        if ours := results.get(job + suffix):
-            if step := results.get(BASELINES[job]):
-                steps = ours.get("git's steps", GITS_STEPS)
-                found.append(step["seconds"] * steps / ours[until])
-            elif whole := results.get(BASELINES[job] + suffix):
-                found.append(whole["seconds"] / ours[until])
+        ours = results.get(job + suffix, {})
+        theirs = results.get(ONE_STEP.get(job, f"{job}-by-hand{suffix}"))
+        if theirs and until in ours:
+            steps = ours["git's steps"] if job in ONE_STEP else 1
+            found.append(theirs["seconds"] * steps / ours[until])
     return found
 
 
@@ -99,7 +111,7 @@ def main(work: Path, chosen: list[str]) -> None:
             print(f"{name}:")
             for key, value in results[name].items():
                 print(f"  {key:<58}{value:>10.3f}".rstrip("0").rstrip("."))
-    for job in BASELINES:
+    for job in JOBS:
         for answer, until in (("likely", "seconds to likely"), ("proven", "seconds")):
             if each := ratios(job, results, until):
                 listed, median = ", ".join(f"{it:.1f}" for it in each), statistics.median(each)
