@@ -1,8 +1,8 @@
 """What a short probe costs beside a whole one, and how many runs a quiet number takes."""
 
-import os
 import random
 import shutil
+import statistics
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -19,36 +19,30 @@ _BUILDS = 14
 
 
 def _observed(model: Path, baseline=None, until=None):
-    """The observation, the seconds that it took, and its oracle."""
+    """The observation, its seconds and its oracle. As in a search, it is not the first probe."""
     with Lab(repo="conda-forge", watch="output", workloads="short", model=model) as lab:
         work = Work(lab.resources)
         job = Subject.parse(lab, "b9222").job(work.cases(TEXT))
-        job = replace(job, baselines={job.cases[0]: baseline} if baseline else {}, until=until)
-        observer = work.without_search([job])
-        observer.build(job)
-        start = time.perf_counter()
-        [seen] = observer.observe(job).results
-        return seen, time.perf_counter() - start, observer.oracle_of(job.cases[0])
+        baselines = {job.cases[0]: baseline} if baseline else {}
+        job = replace(job, baselines=baselines, until=until, is_repeat=True)
+        observer, runs = work.without_search([job]), []
+        for _ in range(1 + len(SEEDS)):
+            start = time.perf_counter()
+            [seen] = observer.observe(job).results
+            runs.append(time.perf_counter() - start)
+        return seen, statistics.median(runs[1:]), observer.oracle_of(job.cases[0])
 
 
 def probe(work: Path) -> Figures:
     """A wrong matrix in the last layer of the first quarter of 30, with the workload `short`."""
-    shape, runs = MODELS["0.1B"][:3], []
-    good = write_model(work / "random.gguf", *shape)
-    for _ in SEEDS:
-        os.environ["A_NEW_VARIABLE"] = str(time.time_ns())  # it keeps probes out of the cache
-        baseline, _, _ = _observed(good)
-        first, second = (
-            write_model(work / f"{name}.gguf", *shape, wrong=f"blk.6.{name}")
-            for name in ("ffn_up", "ffn_gate")
-        )
-        _observed(first, baseline)  # which makes the recording
-        whole, seconds, oracle = _observed(second, baseline)
-        clue = oracle.clue(OPERATIONS, baseline, whole)
-        short, short_seconds, _ = _observed(second, baseline, clue.until)
-        assert short.get(OPERATIONS).findings
-        runs.append({"a whole probe, seconds": seconds, "a short one, seconds": short_seconds})
-    return median(runs)
+    shape = MODELS["0.1B"][:3]
+    baseline, _, _ = _observed(write_model(work / "random.gguf", *shape))
+    faulty = write_model(work / "faulty.gguf", *shape, wrong="blk.6.ffn_gate")
+    whole, seconds, oracle = _observed(faulty, baseline)
+    clue = oracle.clue(OPERATIONS, baseline, whole)
+    short, short_seconds, _ = _observed(faulty, baseline, clue.until)
+    assert short.get(OPERATIONS).findings
+    return {"a whole probe, seconds": seconds, "a short one, seconds": short_seconds}
 
 
 def _memory(folder: Path, seed: int) -> tuple[StandIn, str]:

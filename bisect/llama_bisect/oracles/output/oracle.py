@@ -113,7 +113,7 @@ class OutputOracle(Oracle):
             )
         if baseline and job.until is not None:
             run_so_far = replace(baseline, build=build, model=model, task=task)
-            return self._observe_until(job.until, baseline, run_so_far), False
+            return self._observe_short(job, baseline, run_so_far), not job.is_repeat
         try:
             run = self.runs.run(build, model, task, job.is_repeat, self.metric)
         except WrongInput as error:
@@ -138,8 +138,8 @@ class OutputOracle(Oracle):
                 raise
             return Observation(Outcome.UNSUPPORTED, detail=str(error)), run.is_recalled
 
-    def _observe_until(self, until: int, baseline: Run, run: Run) -> Observation:
-        compared = self.runs.compare(baseline, run, until=until)
+    def _observe_short(self, job: Job, baseline: Run, run: Run) -> Observation:
+        compared = self.runs.compare(baseline, run, job.is_repeat, until=job.until)
         if isinstance(compared, Observation):
             return compared
         summary = compared.findings[0].statement() if compared.findings else "no fault up to there"
