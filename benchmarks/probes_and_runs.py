@@ -1,5 +1,6 @@
 """What a short probe costs beside a whole one, and how many runs a quiet number takes."""
 
+import os
 import random
 import shutil
 import statistics
@@ -24,9 +25,14 @@ def _observed(model: Path, baseline=None, until=None):
         work = Work(lab.resources)
         job = Subject.parse(lab, "b9222").job(work.cases(TEXT))
         baselines = {job.cases[0]: baseline} if baseline else {}
-        job = replace(job, baselines=baselines, until=until, is_repeat=True)
+        job = replace(job, baselines=baselines, until=until)
         observer, runs = work.without_search([job]), []
+        observer.observe(replace(job, is_repeat=True))  # it leaves the recording in the cache
+        probes = lab.resources.host.cache.folder_of("probes")
+        known = set(probes.glob("*"))
         for _ in range(1 + len(SEEDS)):
+            for entry in set(probes.glob("*")) - known:
+                shutil.rmtree(entry)
             start = time.perf_counter()
             [seen] = observer.observe(job).results
             runs.append(time.perf_counter() - start)
@@ -35,6 +41,7 @@ def _observed(model: Path, baseline=None, until=None):
 
 def probe(work: Path) -> Figures:
     """A wrong matrix in the last layer of the first quarter of 30, with the workload `short`."""
+    os.environ["A_NEW_VARIABLE"] = str(time.time_ns())  # it keeps older probes out
     shape = MODELS["0.1B"][:3]
     baseline, _, _ = _observed(write_model(work / "random.gguf", *shape))
     faulty = write_model(work / "faulty.gguf", *shape, wrong="blk.6.ffn_gate")
