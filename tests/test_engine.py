@@ -201,6 +201,13 @@ def test_grafts_that_do_not_build_are_tried_again_only_in_a_much_shorter_range()
     assert 2 <= sum(not isinstance(job.subject, str) for job in world.jobs) <= 4
 
 
+def test_a_reason_to_build_more_is_told_once(caplog):
+    caplog.set_level("INFO")
+    world = line("A*5 B*5", on_lean={str(number): LEFT_OUT for number in range(10)})
+    assert told(world.run("0", "9")) == "found 5"
+    assert caplog.text.count("The lean build will not do") == 1
+
+
 def test_short_probes_leave_four_whole_ones_and_do_not_decide():
     def probed_whole(on_short):
         world = line("A*130 B*70")

@@ -47,6 +47,7 @@ class Observer:
     """Every run gets these."""
     _reached: set[str] = field(default_factory=set)
     """What one revision's lean build lacked, the next one's gets from the start."""
+    _told: set[str] = field(default_factory=set)
 
     @property
     def source(self) -> Source:
@@ -157,6 +158,8 @@ class Observer:
                     self._reached.add(error.symbol)
                     needs = replace(needs, reached=needs.reached | {error.symbol})
                 elif len(levels) > 1:
-                    logger.info("The %s build will not do: %s", levels.pop(0), error)
+                    message = f"The {levels.pop(0)} build will not do: {error}"
+                    logger.log(logging.DEBUG if message in self._told else logging.INFO, message)
+                    self._told.add(message)
                 else:
                     raise Untestable(f"its library cannot be used: {error}") from error

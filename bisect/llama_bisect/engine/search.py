@@ -141,6 +141,9 @@ class Search:
             logger.info("Testing %s", names)
             return
         self._so_far.likely = None  # if it were right, it would have led all the way
+        if not self._so_far.guessed_at.keys().isdisjoint(chosen):
+            logger.info("Testing %s", names)
+            return
         left = sum(revision not in self._verdicts for gap in gaps for revision in gap)
         steps = priors.steps_left(gaps)
         logger.info("Testing %s (revisions left: %d, steps left: about %d)", names, left, steps)
