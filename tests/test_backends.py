@@ -58,6 +58,12 @@ def test_the_switch_comes_from_the_tree(version, switches):
         ] == switches.split()
 
 
+def test_vulkan_headers_that_are_too_old_are_this_machines_failure(standin):
+    uses = "vulkan.cpp", None, "namespace vk {}\nvoid set() { vk::LayerSettingEXT setting; }\n"
+    standin.commit("Add", *add_vulkan(), uses)
+    assert standin.tokenize("--backend", "vulkan").refused(3, "install a recent Vulkan SDK")
+
+
 def test_a_backend_is_built_and_must_find_a_device(standin):
     good = standin.commit("Add Vulkan", *add_vulkan())
     fault = standin.commit("Fault", FAULT)

@@ -56,6 +56,13 @@ def test_revisions_that_do_not_build_make_the_answer_a_range(standin):
     assert "does not build" in done.json["notes"][0]
 
 
+def test_a_full_build_fails_only_once_in_a_run(standin):
+    standin.commit("Break", BREAK)
+    done = standin.bisect_command("llama-tokenize a", "--full")
+    assert done.json["status"] == "untestable"
+    assert done.err.count(f"Compiling {standin.git('rev-parse', '--short=10', 'HEAD')} (full") == 1
+
+
 def test_a_crashing_stretch_hides_the_change_and_is_not_blamed(standin):
     standin.notes(1)
     crash = standin.commit("Crash", CRASH)

@@ -42,7 +42,8 @@ BACKENDS = {
         b"ggml_vulkan: ",
         ("Vulkan",),
         ("ggml_backend_vk_get_device_count",),
-        "the Vulkan SDK (Debian and Ubuntu: libvulkan-dev, glslc and spirv-headers)",
+        "a recent Vulkan SDK (Debian and Ubuntu: libvulkan-dev, glslc and spirv-headers; where"
+        " those are too old, conda-forge's libvulkan-headers on CMAKE_PREFIX_PATH)",
         "a Vulkan driver; one for the CPU, such as llvmpipe, also needs GGML_VK_VISIBLE_DEVICES=0",
     ),
     "metal": Backend(

@@ -37,6 +37,8 @@ class Builder:
         self.toolchain = Toolchain(host, self.options.defines, self.options.backend)
         self._cmake = CMake(host, self.toolchain, self.options.defines)
         self._toolkit = cuda.Toolkit(host, self.options) if self.options.backend == "cuda" else None
+        self._failures: dict[str, Untestable] = {}
+        """A full build can take minutes to fail, so it does that once in a run."""
 
     @cached_property
     def levels(self) -> list[Level]:
@@ -92,8 +94,14 @@ class Builder:
             return build_lean(cmake, plan, tree, level, scope, toolkit, name)
 
         key = digest(self._cmake.key, tree.key, level, sorted(programs), backend)
+        if key in self._failures and not configured_as:
+            raise self._failures[key]
         try:
             return self._with_workarounds(make, key)
+        except Untestable as failure:
+            if level == Level.FULL and not configured_as:
+                self._failures[key] = failure
+            raise
         except MissingPackage as error:
             known = backends.BACKENDS.get(backend)
             need = f": install {known.to_build}" if known else ""

@@ -35,6 +35,7 @@ _LACKS_A_PACKAGE = re.compile(
     r"|Could not find a package configuration file provided by\s+\S+|Failed to find \w+ root"
     r"|Could not find (FOUNDATION_LIBRARY|METAL\w*_FRAMEWORK)|compiler lacks SYCL support"
     r"|((vulkan|spirv|cub)/\S+|nvml\.h): No such file|Not detect ENV \S+|glslc not found"
+    r"|'\w+' is not a member of 'vk'|no (member|type) named '\w+' in namespace 'vk'"
     r"|oneDNN \(DNNL\) was requested|it\s+is\s+a\s+CPU-only\s+build|Failed to \w+ a default HIP \w+"
     r"|does\s+not\s+contain\s+the\s+HIP\s+runtime|is\s+set\s+to\s+the\s+hipcc\s+wrapper"
     r"|The (CUDA|HIP) compiler\s+\S+\s+is\s+not\s+able\s+to\s+compile"

@@ -33,6 +33,9 @@ key=
 rm -f "$target"
 [ -n "$key" ] || exec "$glslc" "$@"
 kept=$folder/${key%% *}.spv
+# Builds that run side by side meet the same shader at the same time. Not every system has flock.
+exec 9>"$kept.lock"
+flock 9 2>/dev/null
 [ -f "$kept" ] && exec cp "$kept" "$target"
 
 # The generator takes any message for a failure, so a shader that gives one is not kept.
