@@ -28,11 +28,11 @@ def _observed(model: Path, baseline=None, until=None):
         job = replace(job, baselines=baselines, until=until)
         observer, runs = work.without_search([job]), []
         observer.observe(replace(job, is_repeat=True))  # it leaves the recording in the cache
-        probes = lab.resources.host.cache.folder_of("probes")
-        known = set(probes.glob("*"))
+        cache = lab.resources.host.cache
+        known = set(cache.keys("probes", ""))
         for _ in range(1 + len(SEEDS)):
-            for entry in set(probes.glob("*")) - known:
-                shutil.rmtree(entry)
+            for key in set(cache.keys("probes", "")) - known:
+                cache.discard(cache.get("probes", key))
             start = time.perf_counter()
             [seen] = observer.observe(job).results
             runs.append(time.perf_counter() - start)
