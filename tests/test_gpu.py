@@ -54,7 +54,8 @@ def clone(found, tmp_path_factory):
         ("rounds", "Scale the norm's root", faults.rounding_on(found.backend)),
         ("fault", "Make it faster", faults.kernel_on(found.backend)),
     ):
-        repo.commit("Plan it", ("docs/notes.md", None, "A plan.\n"))
+        for _ in range(3):  # so that the range is long enough for grafts
+            repo.commit("Plan it", ("docs/notes.md", None, "A plan.\n"))
         repo.git("tag", tag, repo.commit(subject, edit))
         repo.commit("Describe it", ("docs/notes.md", None, "A note.\n"))
     return repo
@@ -149,6 +150,7 @@ class TestPlantedFault:
         ends = ["--good", "good", "--bad", "master", "--backend", gpu.backend]
         done = command("run", *ends, "--model", "random:llama:F16", "--workload", "short")
         assert (done.status, done.named) == (0, [clone.git("rev-parse", "fault")])
+        assert f"Likely, by grafts: the change comes with {done.named[0][:10]}" in done.err
         before, after = (done.json["changes"][0][side]["inference"] for side in ("before", "after"))
         assert (before["agreement"], after["agreement"]) == ("rounding", "different")
         findings = after["operations"]["findings"]
