@@ -17,6 +17,7 @@ from llama_bisect.commands.subjects import Subject
 from llama_bisect.commands.work import Work
 from llama_bisect.oracles.output.logits import LOGITS
 from llama_bisect.oracles.output.operations.bounds import HALF
+from llama_bisect.oracles.output.operations.findings import Operations
 from llama_bisect.oracles.output.operations.precision import Residuals, relative_error, sample
 from llama_bisect.oracles.output.operations.recording import Recording
 from llama_bisect.oracles.output.oracle import RUN
@@ -101,6 +102,11 @@ def test_a_short_probe_stops_after_the_block_of_the_clue_and_sees_the_fault_ther
     ]
     assert 0 < short.compared < whole.get(clue.aspect).compared / 10
     assert not sides.observe(NEW, model, baseline, until=clue.until).get(clue.aspect).findings
+
+    [found] = whole.get(clue.aspect).findings
+    twice = Operations((replace(found, index=900, twin=900, effect=1), found))
+    again = replace(whole, values={**whole.values, clue.aspect: twice})
+    assert sides.oracle.clue(LOGITS, baseline, again).until == clue.until
 
     other_base = sides.observe(NEW, model, baseline, params={"rope_freq_base": 10_010.0})
     assert sides.oracle.clue(LOGITS, baseline, other_base).files[0].match("src/models/llama.cpp")

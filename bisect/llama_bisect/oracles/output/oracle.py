@@ -234,7 +234,9 @@ class OutputOracle(Oracle):
         old, new, run = before.get(OPERATIONS), after.get(OPERATIONS), before.get(RUN)
         if not (old and new and run) or aspect not in (LOGITS, OPERATIONS) or self.settings.convert:
             return None
-        fault = next(iter(new.not_in(old) or old.not_in(new)), None)
+        faults = new.not_in(old) or old.not_in(new)
+        alike = [it for it in faults if it.places == faults[0].places]  # in a batch and singly
+        fault = min(alike, key=lambda it: it.index, default=None)
         if not fault or fault.twin is None or fault.tensor.operation == FUSED:
             return None
         operation, backend = fault.tensor.operation, self.settings.backend
