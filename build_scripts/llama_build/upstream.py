@@ -9,6 +9,11 @@ from collections.abc import Collection
 
 from llama_build.tree import Tree
 
+
+def any_of(*patterns: re.Pattern[str]) -> re.Pattern[str]:
+    return re.compile("|".join(pattern.pattern for pattern in patterns))
+
+
 UPSTREAM = "https://github.com/ggml-org/llama.cpp"
 MIRROR = "LLAMA_BISECT_RELEASES_MIRROR"
 """The variable that names a server to ask in its place."""
@@ -24,8 +29,8 @@ LIBRARY = re.compile(
     r"(src|include)/[^/]*$|ggml/(include|src)/(ggml|gguf)\.|(llama|ggml)[\w-]*\.(h|c|cpp)$"
 )
 TEMPLATES = re.compile(r"common/(chat|jinja/|minja|json-partial)|vendor/minja/|src/llama-chat\.")
-SERVER = re.compile(r"(examples|tools)/server/[^/]*\.(cpp|h|hpp)$|common/")
 SERVER_UNITS = re.compile(r"(examples|tools)/server/[^/]*\.(cpp|h|hpp)$")
+SERVER = any_of(SERVER_UNITS, re.compile("common/"))
 COMPILED = re.compile(r".*(\.(c|cc|cpp|cu|cuh|h|hpp|cmake|in)|CMakeLists\.txt)$")
 CMAKE = re.compile(r".*(\.(cmake|in)|CMakeLists\.txt)$")
 _NEVER_BUILT = re.compile(
@@ -91,7 +96,8 @@ INFERENCE = re.compile(
     r"|(ggml/src/)?(ggml(-alloc|-backend|-quants)?|k_quants|sgemm)\.(c|cpp)$"
 )
 """The files that compute a model's output, but for its architecture's and the backend's own."""
-GRAPH = re.compile(r"src/llama-graph\.cpp$|src/models/.*\.cpp$")
+_SHARED_GRAPH = re.compile(r"src/llama-graph\.cpp$")
+GRAPH = any_of(_SHARED_GRAPH, re.compile(r"src/models/.*\.cpp$"))
 AROUND_THE_GRAPH = re.compile(r"src/llama-(batch|context|hparams|kv|memory|model)[\w-]*\.cpp$")
 """The units that load a model's weights, feed its graph and keep its cache."""
 _KERNEL_FILES = {
@@ -173,10 +179,6 @@ _PROGRAM = re.compile(
 )
 
 
-def any_of(*patterns: re.Pattern[str]) -> re.Pattern[str]:
-    return re.compile("|".join(pattern.pattern for pattern in patterns))
-
-
 def cause_of_refusal(line: str) -> str:
     """A line that is logged for a model that does not load, without the callers that it names."""
     return re.sub(r"^(\w+: )*(error loading [\w ]+: )*", "", line)
@@ -228,7 +230,7 @@ def architecture_file(architecture: str) -> re.Pattern[str]:
 
 
 def graph_files(architecture: str) -> re.Pattern[str]:
-    return any_of(re.compile(r"src/llama-graph\.cpp$"), architecture_file(architecture))
+    return any_of(_SHARED_GRAPH, architecture_file(architecture))
 
 
 def programs_in(line: str) -> set[str]:
