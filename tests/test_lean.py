@@ -1,5 +1,6 @@
 """What a lean build leaves out costs time, and never changes an answer."""
 
+import json
 import random
 import subprocess
 
@@ -8,7 +9,9 @@ import pytest
 
 from llama_bisect import Command, Lab, tokenize
 from llama_bisect.aspects import OUTPUT
+from llama_bisect.oracles.command.trial import Trial, flags_of
 from llama_bisect.oracles.output.logits import LOGITS
+from llama_build import Builder, LeftOut, Level
 from llama_build.native.lean import functions
 from llama_build.native.lean.instances import instances
 from llama_build.native.lean.plan import Unit
@@ -152,13 +155,29 @@ def test_a_command_that_needs_the_optimiser_is_bisected_on_full_builds(standin):
 
 
 @pytest.mark.git
-def test_a_program_that_needs_a_generated_file_gets_a_full_build(standin):
-    made = cmake("add_custom_command(OUTPUT made.cpp COMMAND touch made.cpp)")
-    added = ("CMakeLists.txt", None, "target_sources(llama-tokenize PRIVATE made.cpp)\n")
-    standin.commit("Generate", made, added)
-    fault = long_history(standin, FAULT)
-    done = standin.bisect_command("llama-tokenize ab", good="master~19")
-    assert (done.named, {step["build"] for step in done.json["path"]}) == ([fault], {"full"})
+def test_a_lean_build_has_the_sources_that_the_trees_own_commands_make(standin):
+    source = "${CMAKE_SOURCE_DIR}/amount.txt"
+    made = cmake(f"add_custom_command(OUTPUT made.cpp COMMAND cp {source} made.cpp)")
+    added = ("CMakeLists.txt", None, "target_sources(llama PRIVATE made.cpp)\n")
+    amount = ("amount.txt", None, "int amount() { return 0; }\n")
+    standin.commit("Generate", made, added, amount, tokenizing("int amount(); shift += amount();"))
+    fault = long_history(standin, ("amount.txt", "return 0", "return 1"))
+    done = standin.bisect_command("llama-tokenize ab", "--lean", good="master~19")
+    assert (done.named, {step["build"] for step in done.json["path"]}) == ([fault], {"lean"})
+
+
+@pytest.mark.git
+def test_a_trap_in_a_server_or_in_its_help_is_no_failure_of_the_revision(standin, host):
+    far = add_unit("far", "int far() { return 0; }\n")
+    standin.commit("Move it away", *far, tokenizing("int far(); shift += far();"))
+    with Lab(repo=standin.path) as lab:
+        tree, name = lab.resources.source.tree("master"), "llama-tokenize"
+        lean = Builder(host).build(tree, Level.LEAN, programs=[name], for_a_command=True)
+    trial = Trial(host, Command(name), lean, "", {name: name}, False, 60, None, None, None)
+    with pytest.raises(LeftOut, match="far"), trial.started(f"{name} ab") as (server, _):
+        server.becomes_healthy(60)
+    with pytest.raises(LeftOut, match="far"):
+        flags_of(host, lean, lean.program(name))
 
 
 def status_of(word):
@@ -207,13 +226,26 @@ def test_the_kernels_that_a_model_asks_for_give_a_full_builds_bits(tmp_path, ver
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("version", "level"), [("0.2.90", "full"), ("0.3.16", "lean")])
-def test_upstreams_program_runs_on_a_lean_build_where_its_era_allows(spm, version, level):
-    """In 2024 its build-info.cpp was made by a command of the build's own."""
+@pytest.mark.parametrize("version", ["0.2.90", "0.3.16"])
+def test_upstreams_program_runs_on_a_lean_build(spm, version):
     command = Command(f"llama-tokenize -m '{spm}' -p '{FOX[-1]}' --ids --log-disable")
     with Lab(repo="pypi", command=command, lean=True) as lab:
         probe = labs.probe(lab, version)
-    assert (probe.level, probe.results[0].get(OUTPUT).decode().strip()) == (level, str(FOX_IDS))
+    assert (probe.level, probe.results[0].get(OUTPUT).decode().strip()) == ("lean", str(FOX_IDS))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", ["0.2.90", "0.3.16", "0.3.38"])
+def test_upstreams_server_answers_on_a_lean_build(tiny_llama, version, caplog):
+    caplog.set_level("INFO")
+    body = '{"messages": [{"role": "user", "content": "hi"}], "max_tokens": 3, "temperature": 0}'
+    client = f"curl -s localhost:8080/v1/chat/completions -d '{body}'"
+    command = Command(client, serve=f"llama-server -m '{tiny_llama}' --chat-template chatml")
+    with Lab(repo="pypi", command=command, lean=True) as lab:
+        probe = labs.probe(lab, version)
+    assert probe.level == "lean"
+    assert json.loads(probe.results[0].get(OUTPUT))["usage"]["completion_tokens"] == 3
+    assert caplog.text.count("Adding") <= 2
 
 
 @pytest.mark.quick

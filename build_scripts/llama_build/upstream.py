@@ -53,6 +53,17 @@ CUDA_UNIT = re.compile(
 CUDA_INSTANCES = "/template-instances/"
 NOT_FOR_INFERENCE = re.compile(r"llama-(chat|grammar|model-saver|quant|sampler)")
 """The stems of the units that evaluating a model does not reach."""
+CHATTING = frozenset({"llama-server", "llama-cli", "llama-completion"})
+"""The programs that run a model, sample from it and render its chat template."""
+LIBRARY_FOR_A_CHAT = re.compile(r"llama-(chat|grammar|sampler|sampling)")
+"""The stems of the library's units that those reach besides."""
+NOT_FOR_A_CHAT = re.compile(
+    r"tools/mtmd/(models/|mtmd-(audio|image))|vendor/hash/"
+    r"|common/(parsers/(?!parsers|lfm2)|debug|hf-cache|imatrix|llguidance|ngram|reasoning|subproc)"
+)
+"""The units of those programs that a plain chat with a local model does not reach."""
+FITTING = re.compile(r"(llama_)?memory_breakdown\w*|llama_params_fit\w*")
+"""The functions with which those programs fit a model into memory."""
 RARE_MEMORY = re.compile(r"llama-(kv-cache-(dsa|dsv4|msa)|memory-(hybrid|recurrent)).*")
 """The stems of the units for what few architectures have in place of a plain KV cache."""
 USES_RARE_MEMORY = re.compile(r"dsa|dsv4|msa|hybrid|recurrent|build_rs")
@@ -60,7 +71,7 @@ _RARELY_CALLED = (
     r"\w*(state_(seq_)?(save|load)|(save|load)_session|opt_(init|epoch|step))\w*"
     r"|llama_meta_device_get_split_state|llama_(model_quantize|apply_lora|lora_adapter_init)\w*"
     r"|gguf_write_\w+|ggml_(opt(?!_free)|graph_(dump|export|import)|compute_backward|build_backward)\w*"
-    r"|(llama_)?memory_breakdown\w*|llama_params_fit\w*"
+    rf"|{FITTING.pattern}"
     r"|quantize_(row_)?[it]q\w+|quantize_q\w+|quantize_row_q\w+_impl|quantize_row_q[2-6]_K_ref"
     r"|iq[23]xs_init_impl|ggml_validate_row_data"
     r"|ggml_compute_forward_(\w+_back|conv|im2col|col2im|pool|upscale|pad|roll|rwkv|ssm|gla|gated"

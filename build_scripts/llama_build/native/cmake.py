@@ -106,10 +106,13 @@ class CMake:
             blame_log("CMake", trials.read_text(errors="replace"))
         return log
 
-    def build(self, workspace: Workspace, targets: Sequence[str], progress: Progress) -> str:
+    def build(
+        self, workspace: Workspace, targets: Sequence[str], progress: Progress | None = None
+    ) -> str:
         def count_units(output: bytes) -> None:
             for done, total in _NINJAS_COUNT.findall(output):
-                progress.update(int(done), int(total))
+                if progress:
+                    progress.update(int(done), int(total))
 
         kind = self.defines.get("CMAKE_BUILD_TYPE", _ALWAYS["CMAKE_BUILD_TYPE"])
         options = ["--config", kind, f"-j{self.host.jobs}"]

@@ -59,6 +59,7 @@ def flags_of(host: Host, build: Build, program: Path | None, *subcommand: str) -
         with host.cache.temporary() as empty:
             words, env = [str(program), *subcommand, "--help"], build.environment()
             done = host.runner.run(words, cwd=empty, env=env, timeout=_SECONDS_FOR_HELP)
+        require_nothing_left_out(done.log)
         _HELP[key] = eras.flags_in(done.log)
     return _HELP[key]
 
@@ -88,8 +89,7 @@ class Trial:
             lines = [self.command.serve or "", self.command.line]
             (serve, notes), (line, more) = (self.adjusted(each, folder) for each in lines)
             watch = _ReadWatch(self.build)
-            with self._watching_for_traps(scratch / "left-out") as variables:
-                ran = self._run(serve, line, env | variables, folder)
+            ran = self._run(serve, line, env, folder)
             if (lacking := scratch / "lacking").exists():
                 name = lacking.read_text().split()[0]
                 detail = f"the command runs {name}, which this build lacks: add --target {name}"
@@ -142,7 +142,8 @@ class Trial:
                 "LLAMA_BISECT_REVISION": self.revision,
                 "PWD": str(folder.here),
             }
-            yield env, folder, scratch
+            with self._watching_for_traps(scratch / "left-out") as variables:
+                yield env | variables, folder, scratch
 
     @contextlib.contextmanager
     def started(self, line: str) -> Iterator[tuple["Server", RunFolder]]:

@@ -73,7 +73,7 @@ def build_lean(
     name: str,
 ) -> Build:
     host, toolchain = cmake.host, cmake.toolchain
-    scope, tree = replace(scope, use=use_for(scope)), plan.overlay(tree)
+    scope, tree = replace(scope, use=use_for(scope, plan)), plan.overlay(tree)
     selection = select(plan, tree, scope) if level == Level.LEAN else Selection(plan.units, tree)
     units = selection.units
     has_a_main_part = any(unit.target == "llama" and unit.is_cxx for unit in units)

@@ -15,22 +15,23 @@ from typing import Any
 from llama_build import upstream
 from llama_build.backends import find_switch
 from llama_build.cache import digest
-from llama_build.errors import LeftOut, blame_host
 from llama_build.native.cmake import CMake, read_targets, target_of, with_dependencies
 from llama_build.native.cuda import Toolkit
 from llama_build.tree import LINK, File, Tree
 from llama_build.workspace import Workspace, list_files, mode_of
 
+_RECIPE = 2  # part of a plan's key: raise it when the same tree would get another plan
 _TARGET = re.compile(r"CMakeFiles/([^/]+)\.dir/")
 # CMake's own notes, which no unit includes. It puts unity sources in a target's `.dir` folder.
 _BOOKKEEPING = re.compile(
-    r"\.cmake/|CMakeFiles/(?![^/]*\.dir/)|CMakeCache\.txt$|compile_commands\.json$|.*\.(ninja|cmake)$"
+    r"\.cmake/|\.ninja_|CMakeFiles/(?![^/]*\.dir/)|CMakeCache\.txt$|compile_commands\.json$"
+    r"|.*\.(ninja|cmake|o)$"
 )
 _CUDA_LIBRARY = re.compile(r"/.*/lib(cu|nccl)\w*\.so[.\d]*")
 GENERATED_AT = "../build/"  # the build folder, as seen from the tree's root
 
 Generated = dict[str, tuple[str, str] | None]
-"""The text and the mode of each file that configuring wrote; None for one that it removed."""
+"""The text and mode of each file that CMake or the tree's commands wrote; None if one went."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,10 @@ class Plan:
     @property
     def mains(self) -> set[str]:
         return {targets[0] for targets in self.programs.values()}
+
+    @property
+    def chats(self) -> bool:
+        return not upstream.CHATTING.isdisjoint(self.programs)
 
     def overlay(self, tree: Tree) -> Tree:
         """The tree as the compiler sees it."""
@@ -127,12 +132,9 @@ def _generated(workspace: Workspace) -> Generated:
     return files
 
 
-def _runs_own_commands(cmake: CMake, workspace: Workspace, targets: Sequence[str]) -> bool:
-    """Whether building them does more than compile and link."""
-    command = [str(cmake.toolchain.ninja), "-t", "graph", *targets]
-    done = cmake.host.runner.run(command, cwd=workspace.build)
-    blame_host("Ninja", done.status, done.log)
-    return "CUSTOM_COMMAND" in done.log
+def _make_sources(cmake: CMake, workspace: Workspace, targets: Sequence[str]) -> str:
+    """Run the commands that come before these targets' units, such as one that writes a header."""
+    return cmake.build(workspace, [f"cmake_object_order_depends_target_{it}" for it in targets])
 
 
 def _targets_of(workspace: Workspace, programs: Sequence[str]) -> dict[str, list[str]]:
@@ -164,20 +166,18 @@ def make_plan(
             defaults = defaults | toolkit.defines | {find_switch(tree, "cuda"): "ON"}
         with cmake.host.checkout(tree, "lean") as workspace:
             log = cmake.configure(workspace, defaults)
-            (folder / "configure.log").write_text(log)
             targets = _targets_of(workspace, programs)
+            log += _make_sources(cmake, workspace, ["llama", *(it[0] for it in targets.values())])
+            (folder / "configure.log").write_text(log)
             others = [name for names in targets.values() for name in names]
             return {
                 "units": _units(workspace, others),
                 "generated": _generated(workspace),
                 "programs": targets,
                 "libraries": _cuda_libraries(workspace) if toolkit else [],
-                "own_commands": _runs_own_commands(cmake, workspace, ["llama", *others]),
             }
 
-    key = digest(cmake.key, tree.key, sorted(programs), toolkit and toolkit.key)
+    key = digest(_RECIPE, cmake.key, tree.key, sorted(programs), toolkit and toolkit.key)
     facts = cmake.host.cache.ensure("plans", key, configure).facts
-    if facts["own_commands"]:
-        raise LeftOut("its build runs commands of its own")
     units = [Unit(path, tuple(flags), target) for path, flags, target in facts["units"]]
     return Plan(units, facts["generated"], facts["programs"], facts["libraries"])

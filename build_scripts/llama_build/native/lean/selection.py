@@ -28,8 +28,9 @@ def runs_a_model(reached: Iterable[str]) -> bool:
     return any(upstream.RUNS_A_MODEL.search(functions.name_in_source(each)) for each in reached)
 
 
-def use_for(scope: Scope) -> Use:
-    return Use.INFERENCE if scope.is_for_a_command and runs_a_model(scope.reached) else scope.use
+def use_for(scope: Scope, plan: Plan) -> Use:
+    runs_one = scope.is_for_a_command and (plan.chats or runs_a_model(scope.reached))
+    return Use.INFERENCE if runs_one else scope.use
 
 
 def select(plan: Plan, tree: Tree, scope: Scope) -> Selection:
@@ -38,13 +39,15 @@ def select(plan: Plan, tree: Tree, scope: Scope) -> Selection:
     library = [unit for unit in units if unit.is_library]
     chosen = set(_of_the_library(library, tree, scope.architecture, scope.use))
     chosen.update(unit for unit in units if unit.target in plan.mains)
+    if plan.chats:
+        chosen.update(filter(_is_for_a_chat, units))
     names = set(map(functions.name_in_source, scope.reached))
     texts = _texts(tree, units if names else chosen)
     for unit in units:
         if any(functions.defines(texts.get(unit.path, ""), name) for name in names):
             chosen.add(unit)
 
-    is_unwanted = _unwanted_functions(scope.use, names)
+    is_unwanted = _unwanted_functions(scope.use, names, plan.chats)
     selected, files = [], {}
     for unit in filter(chosen.__contains__, units):
         is_whole = unit.is_cuda or not unit.is_library or unit.path in scope.reached
@@ -61,10 +64,22 @@ def select(plan: Plan, tree: Tree, scope: Scope) -> Selection:
     return Selection(selected, tree.changed(files))
 
 
-def _unwanted_functions(use: Use, reached: Iterable[str]) -> Callable[[str], bool]:
+def _is_for_a_chat(unit: Unit) -> bool:
+    if unit.is_library:
+        return bool(upstream.LIBRARY_FOR_A_CHAT.fullmatch(unit.stem))
+    return not upstream.NOT_FOR_A_CHAT.match(unit.path)
+
+
+def _unwanted_functions(use: Use, reached: Iterable[str], chats: bool) -> Callable[[str], bool]:
     unlikely = upstream.RARELY_CALLED if use == Use.INFERENCE else upstream.NOT_CALLED_FOR_TOKENS
     wanted = set(map(upstream.family_of, reached))
-    return lambda name: bool(unlikely.fullmatch(name)) and upstream.family_of(name) not in wanted
+
+    def is_unwanted(name: str) -> bool:
+        if chats and upstream.FITTING.fullmatch(name):
+            return False
+        return bool(unlikely.fullmatch(name)) and upstream.family_of(name) not in wanted
+
+    return is_unwanted
 
 
 def _texts(tree: Tree, units: Iterable[Unit]) -> dict[str, str]:
