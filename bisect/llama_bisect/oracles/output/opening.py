@@ -2,10 +2,11 @@
 
 import hashlib
 import logging
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -86,6 +87,11 @@ def _digest_of_numbers() -> str:
     return total.hexdigest()[:32]
 
 
+def answer_and_end(answer: object) -> NoReturn:
+    emit("answer", None, answer, _digest_of_numbers())
+    os._exit(0)
+
+
 def serve_a_model(answer: Callable[[dict[str, Any]], object]) -> None:
     def main(request: dict[str, Any]) -> None:
         logging.basicConfig(level=logging.DEBUG, format="%(message)s")
@@ -93,7 +99,7 @@ def serve_a_model(answer: Callable[[dict[str, Any]], object]) -> None:
         end_after(request["timeout"])
         NUMBERS.mkdir()
         try:
-            emit("answer", None, answer(request), _digest_of_numbers())
+            answer_and_end(answer(request))
         except LlamaError as error:
             emit_error(error)
 

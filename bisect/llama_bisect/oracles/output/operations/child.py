@@ -1,6 +1,5 @@
 """The child that records a baseline's operations, or compares a revision's with a recording."""
 
-import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ from llama_bisect.inputs.gguf_metadata import Weight, read_weights
 from llama_bisect.oracles.output.divergence import Numbers
 from llama_bisect.oracles.output.opening import (
     NUMBERS,
+    answer_and_end,
     open_model,
     outputs_of,
     serve_a_model,
@@ -93,11 +93,9 @@ class _Saving(Forcing):
         super().see(tensor)
 
 
-class _FarEnough(Exception):
-    """Through the hook, it ends the computation of a graph."""
-
-
 class _Stopping(Forcing):
+    """It ends the child, since no hook keeps llama.cpp from computing a graph's other splits."""
+
     def __init__(self, recording: Recording, bounds: Bounds, until: int) -> None:
         super().__init__(recording, bounds)
         self._until = until
@@ -105,7 +103,11 @@ class _Stopping(Forcing):
     def see(self, tensor: Tensor) -> None:
         super().see(tensor)
         if (end := self.ends.get(self._asked)) and end.twin.index >= self._until:
-            raise _FarEnough
+            answer_and_end(self.so_far())
+
+    def so_far(self) -> Operations:
+        findings = _grouped(list(self.findings.values()))
+        return Operations(tuple(findings), self.compared, self.largest)
 
 
 class _Runner:
@@ -216,10 +218,8 @@ def _compare(runner: _Runner, recording: Recording, bounds: Bounds) -> Operation
 
 def _compare_until(runner: _Runner, recording: Recording, bounds: Bounds, until: int) -> Operations:
     stopping = _Stopping(recording, bounds, until)
-    with contextlib.suppress(_FarEnough):
-        runner.run(stopping, recording.feeds_up_to(until))
-    findings = _grouped(list(stopping.findings.values()))
-    return Operations(tuple(findings), stopping.compared, stopping.largest)
+    runner.run(stopping, recording.feeds_up_to(until))
+    return stopping.so_far()
 
 
 def _grouped(findings: list[Finding]) -> list[Finding]:
