@@ -7,6 +7,7 @@ import random
 import pytest
 
 from llama_bisect import Interrupted
+from llama_build.tree import File, Tree
 from support.worlds import BUILD_SECONDS, LEFT_OUT, TokensWithAClue, graph, line, told
 
 pytestmark = pytest.mark.quick
@@ -199,6 +200,13 @@ def test_grafts_that_do_not_build_are_tried_again_only_in_a_much_shorter_range()
     world = line("A*700 B*324", likely=map(str, range(1024)), graft=lambda _: "-")
     assert told(world.run("0", "1023", lean=True)) == "found 700"
     assert 2 <= sum(not isinstance(job.subject, str) for job in world.jobs) <= 4
+
+
+def test_nothing_is_grafted_on_a_tree_that_has_none_of_those_files():
+    world = line("A*130 B*70", likely=map(str, range(200)))
+    world.tree = lambda job: Tree({"llama.cpp": File.of(job.subject.encode())})
+    assert told(world.run("0", "199")) == "found 130"
+    assert all(isinstance(job.subject, str) for job in world.jobs)
 
 
 def test_a_reason_to_build_more_is_told_once(caplog):

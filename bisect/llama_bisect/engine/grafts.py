@@ -72,8 +72,10 @@ class Grafts:
         for files, commits in self._groups.items():
             if not (suspects := [revision for revision in gap[1:] if revision in commits]):
                 continue
-            logger.info("Guessing among %d likely commits, by grafts", len(suspects))
             trials = _Trials(behaviours, gap, files)
+            if not trials.have_a_place:
+                continue
+            logger.info("Guessing among %d likely commits, by grafts", len(suspects))
             if guess := trials.first_to_change(suspects, is_doubtful=bool(cleared)):
                 if trials.is_like_the_new_end(guess):
                     self._on_guess(guess, behaviours)
@@ -92,6 +94,11 @@ class _Trials:
         self._behaviours = behaviours.between(self._old, self._new)
         self._base = self._tree(self._old)
         self._verdicts: dict[str, int | None] = {}
+
+    @property
+    def have_a_place(self) -> bool:
+        """A tree from before these files were split off would not use them."""
+        return any(map(self._files.match, self._base.files))
 
     def first_to_change(self, suspects: Sequence[str], is_doubtful: bool) -> str | None:
         """If it `is_doubtful` that any does, the last one is tried first."""
