@@ -121,9 +121,14 @@ class Search:
                 continue
             behaviours, state = unfinished[0]
             if state.needed or not self._skip_hidden(state.gaps[0]):
-                suggestions = (guide.suggest(state.gaps[0], behaviours) for guide in guides)
-                chosen = state.needed or next(filter(None, suggestions))
-                self._announce(chosen, state.gaps, priors, behaviours)
+                chosen, guide = state.needed, None
+                if not chosen:
+                    suggestions = ((it.suggest(state.gaps[0], behaviours), it) for it in guides)
+                    chosen, guide = next(it for it in suggestions if it[0])
+                    if guide is not self._cheaper:  # a right guess would have led all the way
+                        self._so_far.likely = None
+                left = self._left(state.gaps, priors) if guide is priors else ""
+                logger.info("Testing %s%s", ", ".join(map(short, chosen)), left)
                 self.test(chosen)
 
     def _show(self, guess: str, behaviours: Behaviours) -> None:
@@ -133,20 +138,9 @@ class Search:
             logger.info("Likely, by grafts: the change comes with %s (%s)", short(guess), subject)
             self._so_far.guessed_at[guess] = observer.clock()
 
-    def _announce(
-        self, chosen: list[str], gaps: list[list[str]], priors: Priors, behaviours: Behaviours
-    ) -> None:
-        names = ", ".join(map(short, chosen))
-        if not gaps or self._cheaper.suggest(gaps[0], behaviours):
-            logger.info("Testing %s", names)
-            return
-        self._so_far.likely = None  # if it were right, it would have led all the way
-        if not self._so_far.guessed_at.keys().isdisjoint(chosen):
-            logger.info("Testing %s", names)
-            return
-        left = sum(revision not in self._verdicts for gap in gaps for revision in gap)
-        steps = priors.steps_left(gaps)
-        logger.info("Testing %s (revisions left: %d, steps left: about %d)", names, left, steps)
+    def _left(self, gaps: list[list[str]], priors: Priors) -> str:
+        revisions = sum(revision not in self._verdicts for gap in gaps for revision in gap)
+        return f" (revisions left: {revisions}, steps left: about {priors.steps_left(gaps)})"
 
     def _skip_hidden(self, gap: Sequence[str]) -> bool:
         """Two ends that cannot be judged speak for a stretch that the guide skipped throughout.
