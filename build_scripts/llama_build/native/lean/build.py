@@ -51,8 +51,8 @@ def _compile_missing(
 
 
 def _parts(plan: Plan, objects: Mapping[Unit, Entry], prelude: Prelude) -> Parts:
+    objects = {unit: entry for unit, entry in objects.items() if not entry.facts["absent"]}
     library = [entry.path / "unit.o" for unit, entry in objects.items() if unit.is_library]
-    library = list(filter(Path.exists, library))
     if any(entry.facts["prelude"] for entry in objects.values()):
         library.append(prelude.templates())
     programs = {

@@ -27,6 +27,7 @@ _UNSURE_FAILURE = re.compile(r"fatal error: |internal compiler error: ")
 # The name is empty where a macro gives it.
 _HAS_INCLUDE = re.compile(rb'__has_(?:include|include_next|embed)\s*\(\s*(?:[<"]([^>"]+))?')
 _HOT_UNIT = re.compile(r"(llama-vocab|unicode)\.cpp$")
+_RECIPE = 2  # part of an object's key: raise it when its facts change
 _ENVIRONMENT = {"LC_ALL": "C", "CCACHE_NODIRECT": "1"}
 
 
@@ -73,7 +74,7 @@ class Compiler:
 
     def _step(self, unit: Unit) -> str:
         tools = self.toolchain.key, self.toolkit.key if self.toolkit and unit.is_cuda else ""
-        return digest(tools, unit.source, self.flags(unit))
+        return digest(_RECIPE, tools, unit.source, self.flags(unit))
 
     def _run(
         self, unit: Unit, workspace: Workspace, folder: Path, flags: Sequence[str]
@@ -117,6 +118,7 @@ class Compiler:
         return {
             "inputs": inputs.record_inputs(self.tree, paths, names, complete=not unseen),
             "failure": failure,
+            "absent": bool(done.status and may_fail),
             "prelude": bool(standard),
         }
 
