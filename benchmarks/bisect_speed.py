@@ -6,7 +6,7 @@ import os
 import shutil
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
@@ -34,24 +34,24 @@ def vocabulary(name: str) -> Path:
         return Releases(host).vocabularies("0.3.5") / f"ggml-vocab-{name}.gguf"
 
 
+def _written(repo: Path, release: str, commits: Callable[[], Iterable[history.Commit]]) -> Path:
+    if not (repo / ".git/refs/tags/bad").exists():
+        shutil.rmtree(repo, ignore_errors=True)
+        write_release(release, repo)
+        history.write(repo, commits())
+    return repo
+
+
 def repository(
     work: Path, faults: tuple[str, ...] = ("spm",), seed: int = 1, commits: int = COMMITS
 ) -> Path:
     repo = work / "-".join([*faults, str(commits), str(seed)])
-    if not (repo / ".git/refs/tags/bad").exists():
-        shutil.rmtree(repo, ignore_errors=True)
-        write_release("0.3.36", repo)
-        history.write(repo, history.generated(repo, commits, faults, seed))
-    return repo
+    return _written(repo, "0.3.36", partial(history.generated, repo, commits, faults, seed))
 
 
 def split_repository(work: Path, fault: str, seed: int) -> Path:
-    repo = work / f"{fault}-split-{seed}"
-    if not (repo / ".git/refs/tags/bad").exists():
-        shutil.rmtree(repo, ignore_errors=True)
-        write_release(split_history.OLD, repo)
-        history.write(repo, split_history.split(work, fault, seed))
-    return repo
+    commits = partial(split_history.split, work, fault, seed)
+    return _written(work / f"{fault}-split-{seed}", split_history.OLD, commits)
 
 
 def empty_cache(work: Path) -> Path:

@@ -69,7 +69,7 @@ def cause_among(steps: Sequence[Found]) -> Found | None:
 
 
 @dataclass
-class NoisySearch:
+class SearchOfRuns:
     """`whole` is an established difference between a revision and a descendant of it."""
 
     sampler: Sampler
@@ -80,6 +80,9 @@ class NoisySearch:
     """The sampler's count of repeats at which narrowing stops."""
     skipped: set[str] = field(default_factory=set)
 
+
+@dataclass
+class NoisySearch(SearchOfRuns):
     def __post_init__(self) -> None:
         whole, samples = self.whole, self.sampler.samples
         case = whole.quantity.symptom.case

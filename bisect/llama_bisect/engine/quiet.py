@@ -6,14 +6,13 @@ for numbers that vary takes over.
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
-from llama_bisect.engine.guides import CheaperSearch, Priors
+from llama_bisect.engine.guides import Priors
 from llama_bisect.engine.judging import ALLOWED_DOUBT
 from llama_bisect.engine.measuring import LEAST_SHARE, PairedRuns
-from llama_bisect.engine.noisy import Found, cause_among
-from llama_bisect.engine.sampler import Pair, Sampler
-from llama_bisect.engine.search import SoFar
+from llama_bisect.engine.noisy import Found, SearchOfRuns, cause_among
+from llama_bisect.engine.sampler import Pair
 from llama_bisect.observations import NOT_RUN
 from llama_bisect.quoting import short
 from llama_bisect.search.boundaries import Boundary, analyse, main_line
@@ -26,17 +25,7 @@ _MOST_LEVELS = 4  # with more, the loss has probably crept in
 
 
 @dataclass
-class QuietSearch:
-    """`whole` is a quiet difference between a revision and a descendant of it."""
-
-    sampler: Sampler
-    whole: PairedRuns
-    cheaper: CheaperSearch
-    so_far: SoFar
-    last_run: int
-    """The sampler's count of repeats at which narrowing stops."""
-    skipped: set[str] = field(default_factory=set)
-
+class QuietSearch(SearchOfRuns):
     def __post_init__(self) -> None:
         self._case = self.whole.quantity.symptom.case
         self._start = self.whole.effect.before

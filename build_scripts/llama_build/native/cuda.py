@@ -7,6 +7,7 @@ import re
 import shutil
 from pathlib import Path
 
+from llama_build.backends import find_switch
 from llama_build.cache import digest
 from llama_build.errors import HostError, first_error
 from llama_build.host import Host
@@ -14,6 +15,7 @@ from llama_build.native import system_headers
 from llama_build.native.options import BuildOptions
 from llama_build.system.compiling import CMAKE_FINDS_COMPILERS
 from llama_build.system.files import CUDA_DRIVER, processor
+from llama_build.tree import Tree
 
 logger = logging.getLogger(__name__)
 
@@ -89,7 +91,7 @@ class Toolkit:
         logger.warning("No GPU found: building for architecture %s (see --cuda-arch)", _NO_GPU_ARCH)
         return _NO_GPU_ARCH
 
-    def check(self) -> None:
+    def _check(self) -> None:
         """Raise `HostError` unless a program that calls cuBLAS builds."""
         if CMAKE_FINDS_COMPILERS:  # nvcc would not find its host compiler without it
             return
@@ -111,6 +113,11 @@ class Toolkit:
                 f"{self.nvcc} cannot build a program that uses cuBLAS ({cause}): {_HOW}"
             )
 
-    @property
-    def defines(self) -> dict[str, str]:
-        return {"CMAKE_CUDA_COMPILER": str(self.nvcc), "CMAKE_CUDA_ARCHITECTURES": self._arch}
+    def settings_for(self, tree: Tree) -> dict[str, str]:
+        """CMake's settings for a build with this toolkit, which is first shown to work."""
+        self._check()
+        return {
+            find_switch(tree, "cuda"): "ON",
+            "CMAKE_CUDA_COMPILER": str(self.nvcc),
+            "CMAKE_CUDA_ARCHITECTURES": self._arch,
+        }

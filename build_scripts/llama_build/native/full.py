@@ -83,7 +83,7 @@ def _gather_shaders(workspace: Workspace, build: Build) -> None:
             shutil.copy2(shaders, folder)
 
 
-def _backend_settings(tree: Tree, backend: str) -> dict[str, str]:
+def _switches(tree: Tree, backend: str) -> dict[str, str]:
     settings = {}
     if backend == "metal":
         settings["LLAMA_METAL_EMBED_LIBRARY"] = "ON"
@@ -124,11 +124,6 @@ def build_full(
 
     def make(folder: Path) -> None:
         build = Build(folder, Level.FULL, backend)
-        parts = upstream.parts_for(programs)
-        defaults = compiling.RELOCATABLE | parts | _backend_settings(tree, backend)
-        if toolkit:
-            toolkit.check()
-            defaults |= toolkit.defines
         with (
             Progress(f"Compiling {name} (full {backend} build)") as progress,
             host.checkout(tree, "full", kept_from) as workspace,
@@ -137,6 +132,8 @@ def build_full(
         ):
             log = ""
             if not workspace.configured_for:
+                defaults = compiling.RELOCATABLE | upstream.parts_for(programs)
+                defaults |= toolkit.settings_for(tree) if toolkit else _switches(tree, backend)
                 log = stack.enter_context(_configured(cmake, workspace, defaults | launchers))
                 workspace.configured_for = kept_from or key
             targets = read_targets(workspace)

@@ -13,7 +13,6 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from llama_build import upstream
-from llama_build.backends import find_switch
 from llama_build.cache import digest
 from llama_build.native.cmake import CMake, read_targets, target_of, with_dependencies
 from llama_build.native.cuda import Toolkit
@@ -160,10 +159,7 @@ def make_plan(
     """CMake can run any script, and that can read any file: a plan serves one tree only."""
 
     def configure(folder: Path) -> dict[str, Any]:
-        defaults = upstream.parts_for(programs)
-        if toolkit:
-            toolkit.check()
-            defaults = defaults | toolkit.defines | {find_switch(tree, "cuda"): "ON"}
+        defaults = upstream.parts_for(programs) | (toolkit.settings_for(tree) if toolkit else {})
         with cmake.host.checkout(tree, "lean") as workspace:
             log = cmake.configure(workspace, defaults)
             targets = _targets_of(workspace, programs)
