@@ -38,7 +38,7 @@ _NAME_OF_A_RUN = re.compile(rf"{_RUN}\w{{8}}")  # as `mkdtemp` makes it
 _DECLARATIONS = re.compile(rb"[0-9a-f]{64}\n\[")  # how a file of the bindings' own cache starts
 _shared_checksums: dict[tuple[int, ...], int] = {}
 """Of files that several entries hold as hard links, such as conda's 700 MB of MKL."""
-_LAYOUT = 2  # part of every key: raise it when an entry's meaning changes
+_LAYOUT = 3  # part of every key: raise it when an entry's meaning changes
 
 
 def digest(*parts: object) -> str:

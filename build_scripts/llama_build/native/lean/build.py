@@ -20,8 +20,6 @@ from llama_build.progress import Progress
 from llama_build.tree import Tree
 from llama_build.workspace import write_file
 
-_RECIPE = 2  # part of a build's key: raise it when the same objects would be linked otherwise
-
 
 def _compile_missing(
     compiler: Compiler, units: list[Unit], prelude: Prelude, progress: Progress
@@ -104,5 +102,5 @@ def build_lean(
 
     # llama.h and the headers that it includes are inputs of the objects, so the key covers them.
     names = [entry.path.name for entry in objects.values()]
-    key = digest(_RECIPE, level, names, public_headers(tree), plan.programs, scope.is_for_a_command)
+    key = digest(level, names, public_headers(tree), plan.programs, scope.is_for_a_command)
     return Build(host.cache.ensure("builds", key, make).path, level, "cuda" if toolkit else "cpu")

@@ -27,7 +27,6 @@ _UNSURE_FAILURE = re.compile(r"fatal error: |internal compiler error: ")
 # The name is empty where a macro gives it.
 _HAS_INCLUDE = re.compile(rb'__has_(?:include|include_next|embed)\s*\(\s*(?:[<"]([^>"]+))?')
 _HOT_UNIT = re.compile(r"(llama-vocab|unicode)\.cpp$")
-_RECIPE = 2  # part of an object's key: raise it when its facts change
 _ENVIRONMENT = {"LC_ALL": "C", "CCACHE_NODIRECT": "1"}
 
 
@@ -74,7 +73,7 @@ class Compiler:
 
     def _step(self, unit: Unit) -> str:
         tools = self.toolchain.key, self.toolkit.key if self.toolkit and unit.is_cuda else ""
-        return digest(_RECIPE, tools, unit.source, self.flags(unit))
+        return digest(tools, unit.source, self.flags(unit))
 
     def _run(
         self, unit: Unit, workspace: Workspace, folder: Path, flags: Sequence[str]

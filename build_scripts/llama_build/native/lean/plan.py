@@ -19,7 +19,6 @@ from llama_build.native.cuda import Toolkit
 from llama_build.tree import LINK, File, Tree
 from llama_build.workspace import Workspace, list_files, mode_of
 
-_RECIPE = 2  # part of a plan's key: raise it when the same tree would get another plan
 _TARGET = re.compile(r"CMakeFiles/([^/]+)\.dir/")
 # CMake's own notes, which no unit includes. It puts unity sources in a target's `.dir` folder.
 _BOOKKEEPING = re.compile(
@@ -173,7 +172,7 @@ def make_plan(
                 "libraries": _cuda_libraries(workspace) if toolkit else [],
             }
 
-    key = digest(_RECIPE, cmake.key, tree.key, sorted(programs), toolkit and toolkit.key)
+    key = digest(cmake.key, tree.key, sorted(programs), toolkit and toolkit.key)
     facts = cmake.host.cache.ensure("plans", key, configure).facts
     units = [Unit(path, tuple(flags), target) for path, flags, target in facts["units"]]
     return Plan(units, facts["generated"], facts["programs"], facts["libraries"])
