@@ -172,7 +172,7 @@ def test_a_trap_in_a_server_or_in_its_help_is_no_failure_of_the_revision(standin
     standin.commit("Move it away", *far, tokenizing("int far(); shift += far();"))
     with Lab(repo=standin.path) as lab:
         tree, name = lab.resources.source.tree("master"), "llama-tokenize"
-        lean = Builder(host).build(tree, Level.LEAN, programs=[name], for_a_command=True)
+        lean = Builder(host).build(tree, Level.LEAN, programs=[name])
     trial = Trial(host, Command(name), lean, "", {name: name}, False, 60, None, None, None)
     with pytest.raises(LeftOut, match="far"), trial.started(f"{name} ab") as (server, _):
         server.becomes_healthy(60)
@@ -246,6 +246,15 @@ def test_upstreams_server_answers_on_a_lean_build(tiny_llama, version, caplog):
     assert probe.level == "lean"
     assert json.loads(probe.results[0].get(OUTPUT))["usage"]["completion_tokens"] == 3
     assert caplog.text.count("Adding") <= 2
+
+
+@pytest.mark.slow
+def test_a_template_is_rendered_on_a_lean_build_that_gains_what_it_reaches(caplog):
+    caplog.set_level("INFO")
+    with Lab(repo="pypi", model="vocab:qwen2", watch="template", lean=True) as lab:
+        probe = labs.probe(lab, "0.3.38", [lab.chat([{"role": "user", "content": "hi"}])])
+    assert (probe.level, probe.results[0].ids[-3:]) == ("lean", (151644, 77091, 198))
+    assert "Adding" in caplog.text
 
 
 @pytest.mark.quick

@@ -25,6 +25,7 @@ from llama_build import Build, InputError
 from llama_build.system.shells import users_shell
 
 INLINE = 2000  # bytes of text, or ids, that still make a readable argument
+LEAST_FOR_A_LEAN_PROGRAM = 16  # revisions; it costs a third of a full one, and a proof takes four
 
 
 @dataclass(frozen=True)

@@ -70,10 +70,9 @@ class Builder:
         `inference` it can run such a model too.
         `configured_as` lends it another tree's flags, which makes it only a guess.
         `reached` are the symbols of earlier `LeftOut` errors, which a lean build then has too.
-        Only `for_a_command` can a lean or wide build have programs. The log calls it `name`.
+        A lean build `for_a_command` has all of `llama.h` to link to. The log calls it `name`.
         """
-        lacks_programs = programs and not for_a_command
-        if level not in self.levels or (level != Level.FULL and lacks_programs):
+        if level not in self.levels:
             raise LeftOut("only a full build can do this")
         if level == Level.LEAN and architecture == upstream.ALL_ARCHITECTURES:
             raise LeftOut("it must run every architecture")
@@ -83,7 +82,7 @@ class Builder:
         use = Use.MANY_TOKENS if optimise else Use.TOKENS
         if inference:
             use = Use.INFERENCE
-        scope = Scope(use, architecture, frozenset(reached), for_a_command)
+        scope = Scope(use, architecture, frozenset(reached), for_a_command or bool(programs))
 
         backend, toolkit = self.options.backend, self._toolkit
 

@@ -15,7 +15,7 @@ from llama_bisect.inputs.pasted_line import with_own_programs
 from llama_bisect.inputs.requests import write_recording
 from llama_bisect.inputs.shell_line import calls_in
 from llama_bisect.observations import Job, Needs, Observation, Probe
-from llama_bisect.oracles.base import Description, Oracle
+from llama_bisect.oracles.base import LEAST_FOR_A_LEAN_PROGRAM, Description, Oracle
 from llama_bisect.oracles.command import eras
 from llama_bisect.oracles.command.reading import with_its_output
 from llama_bisect.oracles.command.ties import Generation, Generations
@@ -199,7 +199,7 @@ class CommandOracle(Oracle):
             related=[upstream.COMPILED],
             runs=RUNS_FOR_A_RARE_FAULT if command.crashes else 20,
             seconds=math.inf if command.crashes else 120,
-            least_for_lean=16,  # a lean build costs a third of a full one, and the proof takes four
+            least_for_lean=LEAST_FOR_A_LEAN_PROGRAM,
             only_failures=command.ignores_output,
         )
         backend = self.settings.backend

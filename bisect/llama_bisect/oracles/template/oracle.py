@@ -12,7 +12,7 @@ from llama_bisect.inputs.model import ModelFile
 from llama_bisect.inputs.server_flags import ServerFlags
 from llama_bisect.inputs.tiny_weights import with_tiny_weights
 from llama_bisect.observations import Job, Needs, Observation, Probe
-from llama_bisect.oracles.base import Description, Oracle, case_options
+from llama_bisect.oracles.base import LEAST_FOR_A_LEAN_PROGRAM, Description, Oracle, case_options
 from llama_bisect.oracles.probing import recall_or_run
 from llama_bisect.oracles.template.conversations import CONVERSATIONS
 from llama_build import Build, InputError, upstream
@@ -97,7 +97,7 @@ class TemplateOracle(Oracle):
             related=[upstream.SERVER, upstream.TOKENIZER],
             grafted=[upstream.TEMPLATES],
             runs=2,
-            can_be_lean=False,
+            least_for_lean=LEAST_FOR_A_LEAN_PROGRAM,
         )
 
     def reproduce(self, case: Case, seen: Observation) -> tuple[list[str], str]:

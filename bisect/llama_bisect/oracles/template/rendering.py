@@ -21,6 +21,7 @@ from llama_bisect.oracles.command.trial import flags_of
 from llama_bisect.oracles.probing import Record
 from llama_bisect.oracles.prompts import prompt_aspects
 from llama_build import Build, Host
+from llama_build.native.lean.link import require_nothing_left_out
 from llama_build.system.files import as_an_argument
 from llama_build.system.shells import users_shell
 
@@ -98,4 +99,5 @@ def render_all(
                 results += _until_it_fails(server, remaining, timeout)
             else:
                 results += [server_failure(server)] * len(remaining)
+            require_nothing_left_out(server.log)
     return [("seen" if seen.ok else "passing", at, seen) for at, seen in enumerate(results)]
