@@ -8,7 +8,7 @@ import gguf
 import pytest
 
 from llama_bisect import Command, Lab, tokenize
-from llama_bisect.aspects import OUTPUT
+from llama_bisect.aspects import OUTPUT, OWN_LOG
 from llama_bisect.oracles.command.trial import Trial, flags_of
 from llama_bisect.oracles.output.logits import LOGITS
 from llama_build import Builder, LeftOut, Level
@@ -211,6 +211,16 @@ def test_a_usual_model_reaches_nothing_that_was_left_out(version, tiny_llama, ca
             [column] = tokenize(lab, version, "a b").columns
         assert (column.probe.level, column.probe.results[0].ok) == ("lean", True)
     assert "Adding" not in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("yours", "spins"), [({}, 1000), ({"GOMP_SPINCOUNT": "77"}, 77)])
+def test_a_probes_threads_soon_stop_spinning(tiny_llama, monkeypatch, yours, spins):
+    for name, value in {"OMP_DISPLAY_ENV": "verbose", **yours}.items():
+        monkeypatch.setenv(name, value)
+    with Lab(repo="pypi", model=tiny_llama, watch="output", workloads="short", lean=True) as lab:
+        [seen] = labs.probe(lab, "0.3.38", "a b").results
+    assert f"GOMP_SPINCOUNT = '{spins}'" in seen.get(OWN_LOG)
 
 
 @pytest.mark.parametrize("version", ["0.2.11", pytest.param("0.3.38", marks=pytest.mark.slow)])

@@ -25,6 +25,9 @@ NUMBERS = Path("numbers")
 """The folder for what is too large for an answer."""
 # Spread over the sequence, it turns the last id by about as much as half precision errs.
 _ROPE_NUDGE = 0.02
+# gcc's OpenMP spins 300,000 times before a thread sleeps. If another program takes one core, two
+# threads share the next, and a probe is up to 200 times slower. This costs an idle machine nothing.
+_SPINS = "1000"
 
 
 def open_model(
@@ -95,6 +98,8 @@ def answer_and_end(answer: object) -> NoReturn:
 def serve_a_model(answer: Callable[[dict[str, Any]], object]) -> None:
     def main(request: dict[str, Any]) -> None:
         logging.basicConfig(level=logging.DEBUG, format="%(message)s")
+        if not request.get("is_timed") and "OMP_WAIT_POLICY" not in os.environ:
+            os.environ.setdefault("GOMP_SPINCOUNT", _SPINS)
         confine(sys.maxsize)
         end_after(request["timeout"])
         NUMBERS.mkdir()

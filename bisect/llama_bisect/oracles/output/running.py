@@ -73,6 +73,7 @@ class Runs:
         """A failure or a measurement is an observation. Raises `LeftOut` and `WrongInput`."""
         timeout = None if task.noise else self.resources.settings.timeout  # noise is slow
         request = {"task": task, "timeout": timeout or _seconds_for(task, model)}
+        request["is_timed"] = bool(metric)
         reply = self.ask(build, model, "child.py", request, "outputs", is_repeat)
         if reply.failure:
             return reply.failure
