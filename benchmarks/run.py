@@ -25,6 +25,7 @@ import sensitivity
 import under_noise
 import workloads
 from bisect_speed import SEEDS, Figures
+from support.machine import leave_out_amx
 
 
 def seeded(**measures: Callable[[Path, int], Figures]) -> dict[str, Callable[[Path], Figures]]:
@@ -100,6 +101,7 @@ def main(work: Path, chosen: list[str]) -> None:
     if unknown := set(chosen) - MEASUREMENTS.keys():
         sys.exit(f"There is no {min(unknown)}. Choose from: {' '.join(MEASUREMENTS)}")
     work.mkdir(parents=True, exist_ok=True)
+    leave_out_amx()
     results = {}
     for name, measure in MEASUREMENTS.items():
         path = work / f"{name}.json"

@@ -14,7 +14,7 @@ from llama_bisect import Lab
 from llama_bisect.engine import bisection
 from llama_build import Host, Level
 from llama_build.sources.pypi.versions import Releases
-from support import examples, labs, llamas, models
+from support import examples, labs, llamas, machine, models
 from support.mirrors import mirrored
 from support.repos import Repo
 from support.standins import StandIn, write_python
@@ -24,7 +24,8 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    """This runs first in the main process, so that its workers inherit the variable."""
+    """This runs first in the main process, so that its workers inherit the variables."""
+    machine.leave_out_amx()
     if not os.environ.get("LLAMA_BISECT_TEST_CACHE"):
         folder = os.environ["LLAMA_BISECT_TEST_CACHE"] = tempfile.mkdtemp(prefix="llama-bisect-")
         config.add_cleanup(lambda: shutil.rmtree(folder))
