@@ -27,7 +27,8 @@ def test_the_corpus_is_seeded():
 
 def test_the_long_word_is_found_unprompted_and_upstreams_program_shows_each_finding(vocabularies):
     given = ("--repo", "conda-forge", "--model", vocabularies() / "ggml-vocab-bert-bge.gguf")
-    done = cli("audit", "b9222", *given, "--reference", "google-bert/bert-base-uncased", "--json")
+    reference = "distilbert/distilbert-base-uncased"
+    done = cli("audit", "b9222", *given, "--reference", reference, "--json")
     findings = done.json["findings"]
     [long_word] = [finding for finding in findings if finding["cause"] == "a long run"]
     assert (done.status, len(long_word["text"]), long_word["reference_ids"]) == (1, 101, [100])
