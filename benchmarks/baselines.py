@@ -81,10 +81,9 @@ def _kept_folder(
         bisect = f"{first}git bisect start bad good && git bisect run sh ../step.sh"
         env = {**os.environ, "CCACHE_DIR": str(work / "ccache")}
         start = time.perf_counter()
-        subprocess.run(
-            bisect, shell=True, cwd=work / "clone", env=env, check=True, capture_output=True
-        )
+        done = subprocess.run(bisect, shell=True, cwd=work / "clone", env=env, capture_output=True)
         seconds = time.perf_counter() - start
+        assert not done.returncode, done.stderr[-2000:]
         assert (work / "ccache").is_dir(), "this baseline needs ccache"
         assert git(work / "clone", "rev-parse", "refs/bisect/bad") == git(
             repo, "rev-parse", f"fault-{fault}"

@@ -250,7 +250,8 @@ def vulkan_repository(work: Path, seed: int) -> Path:
 
 
 def vulkan_by_hand(work: Path, seed: int) -> Figures:
-    return baselines.vulkan(vulkan_repository(work, seed), tiny_llama(work), TEXT)
+    """The dots make 24 ids. With 21, `llama-results` reserves too little memory and aborts."""
+    return baselines.vulkan(vulkan_repository(work, seed), tiny_llama(work), f"{TEXT}...")
 
 
 def vulkan(work: Path, seed: int) -> Figures:
