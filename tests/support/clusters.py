@@ -65,8 +65,15 @@ class Cluster:
         try:
             yield shared
         finally:
+            shared._show_endings(log)
             shared.__exit__()
             eventually(lambda: _count(log, "Register worker") == _count(log, "Remove worker"))
+
+    def _show_endings(self, schedulers_log):
+        """pytest prints this if the test has failed, and so tells why a worker was lost."""
+        print("The workers' exit statuses:", [process.poll() for process in self.processes])
+        for log in (schedulers_log, *self.folder.glob("*/log")):
+            print(f"{log}:", log.read_text()[-3000:], sep="\n")
 
     def _start(self, command, folder, env):
         with (folder / "log").open("w") as log:
@@ -82,6 +89,7 @@ class Cluster:
         command = [*inside, *_DASK, "worker", self.address, "--nthreads", "1", "--no-nanny"]
         command += ["--host", host, "--no-dashboard", "--dashboard-address", f"{host}:0", *options]
         env = {"LLAMA_BISECT_CACHE": str(folder / "cache"), "WORKER": name, **env}
+        env["PYTHONFAULTHANDLER"] = "1"
         worker = Worker(self._start(command, folder, env), folder)
         eventually(lambda: "Registered to" in (folder / "log").read_text())
         return worker
