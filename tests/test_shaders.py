@@ -1,4 +1,4 @@
-"""A shader is compiled once for all revisions in which it is the same, with the real glslc."""
+"""Shaders are shared between revisions, and lean builds compile few. This needs the real glslc."""
 
 import shutil
 import subprocess
@@ -6,17 +6,15 @@ import subprocess
 import pytest
 
 from llama_bisect import Lab, build
+from llama_build.upstream import SHADER_GENERATOR
+from support.shaders import BACKEND, FACTOR, FOLDER, SHADER, add_shaders, counting_glslc
+from support.standins import IDS, SHIFTED, add_unit
 
 pytestmark = [
     pytest.mark.git,
     pytest.mark.skipif(not shutil.which("glslc"), reason="glslc is not installed"),
 ]
 
-SHADER = """#version 450
-#include "factor.glsl"
-layout(binding = 0) buffer Values { float values[]; };
-void main() { values[0] *= FACTOR + OFFSET; }
-"""
 # The library holds the shader's bytes, between two marks.
 EMBED = r"""
 find_program(Vulkan_GLSLC_EXECUTABLE glslc)
@@ -28,16 +26,6 @@ file(WRITE ${CMAKE_BINARY_DIR}/embed.cpp
 set_source_files_properties(${CMAKE_BINARY_DIR}/embed.cpp PROPERTIES OBJECT_DEPENDS ${spv})
 target_sources(llama PRIVATE ${CMAKE_BINARY_DIR}/embed.cpp)
 """
-
-
-def counting_glslc(folder, then=":"):
-    """A file that gets a line for each shader that is compiled, and the compiler that writes it."""
-    log, glslc = folder / "compiled", folder / "bin/glslc"
-    glslc.parent.mkdir()
-    note = f'case "$*" in *-E|--version) ;; *) echo >> {log}; {then};; esac'
-    glslc.write_text(f'#!/bin/sh\n{note}\nexec {shutil.which("glslc")} "$@"\n')
-    glslc.chmod(0o755)
-    return log, glslc
 
 
 @pytest.mark.usefixtures("empty_cache")
@@ -69,3 +57,68 @@ def test_builds_side_by_side_compile_a_shader_once(standin, tmp_path):
     with Lab(repo=standin.path, defines={"CMAKE_PROGRAM_PATH": str(glslc.parent)}) as lab:
         lab.resources.host.each(lambda revision: build(lab, revision), revisions)
     assert len(log.read_text()) == 1
+
+
+def lean(standin, **env):
+    return standin.tokenize("--backend", "vulkan", "--lean", DEVICES=1, **env)
+
+
+@pytest.fixture
+def backend(standin):
+    (standin.path / FOLDER).mkdir(parents=True)
+    return lambda *how: standin.commit("Add Vulkan", *add_shaders(*how))
+
+
+@pytest.mark.parametrize("lengths_in_the_header", [False, True])
+@pytest.mark.usefixtures("empty_cache")
+def test_a_lean_build_compiles_the_family_of_shaders_that_is_reached(
+    standin, backend, tmp_path, lengths_in_the_header
+):
+    log, glslc = counting_glslc(tmp_path)
+
+    def seen(*edits):
+        standin.commit("Edit", *edits)
+        done = lean(standin, CMAKE_PROGRAM_PATH=glslc.parent)
+        assert "Adding grow_f32_data to the lean build" in done.err
+        assert done.json["build"] == "lean"
+        return done.ids, len(log.read_text())
+
+    backend(lengths_in_the_header)
+    assert seen(("README.md", None, "Some.\n")) == (IDS, 2)
+    assert seen(("README.md", None, "More.\n")) == (IDS, 2)
+    assert seen((FACTOR, "2.0", "3.0")) == (SHIFTED, 4)
+    assert seen((SHADER_GENERATOR, "1.0", "5.0")) == (IDS, 5)
+
+
+def test_a_shaders_fault_is_guessed_on_lean_builds_and_proven_on_full_ones(standin, backend):
+    good = backend()
+    standin.notes(1)
+    fault = standin.commit("Grow more", (FACTOR, "2.0", "3.0"))
+    done = standin.bisect("--backend", "vulkan", good=good, DEVICES=1)
+    assert (done.named, done.json["proven"]) == ([fault], True)
+    assert f"Likely, by lean builds: The first bad revision is {fault[:10]}" in done.err
+
+
+def test_a_tree_that_opens_all_shaders_gets_a_full_build(standin, backend):
+    backend()
+    standin.commit("Edit", (BACKEND, "pipeline->compiled", "nothing"))
+    done = lean(standin)
+    assert "The lean build will not do: it needs all of its shaders" in done.err
+    assert (done.ids, done.json["build"]) == (IDS, "full")
+
+
+def test_only_a_full_build_says_that_a_shader_does_not_compile(standin, backend):
+    backend()
+    standin.commit("Edit", (FACTOR, None, "broken\n"))
+    done = lean(standin)
+    assert "The lean build will not do: the shader grow_f32" in done.err
+    assert "does not build: " in done.json["results"][0]["detail"]
+
+
+def test_a_search_for_devices_that_meets_a_trap_has_the_build_extended(standin, backend):
+    backend()
+    at_the_start = BACKEND, None, "extern int verbosity;\nint is_verbose = verbosity;\n"
+    standin.commit("Log", *add_unit("debug", "int verbosity = 1;\n"), at_the_start)
+    done = lean(standin)
+    assert "Adding verbosity to the lean build" in done.err
+    assert done.ids == IDS

@@ -12,6 +12,7 @@ from llama_bindings import linking
 from llama_build.backends import BACKENDS
 from llama_build.errors import HostError, blame_signal, first_error
 from llama_build.host import Host
+from llama_build.native.lean.link import require_nothing_left_out
 from llama_build.native.options import Build, Level
 from llama_build.process import import_path
 
@@ -35,6 +36,7 @@ class Devices:
         env = {**build.environment(), **import_path()}
         done = self._host.runner.run(command, env=env, timeout=_TIMEOUT)
         blame_signal("the search for a device", done.status)
+        require_nothing_left_out(done.log)
         answer = re.search(rb"^devices: (\w+)", done.output, re.MULTILINE)
         # A crash is the revision's only once this machine has shown that it has a device.
         has_worked = any(backend == build.backend for backend, _ in self._passed)

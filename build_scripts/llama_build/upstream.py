@@ -42,7 +42,7 @@ BACKEND_HEADER = re.compile(r"ggml-(cuda|opencl|metal|sycl|vulkan|kompute)\.h")
 
 LEAN_UNIT = re.compile(
     r"llama(-(vocab|model|model-loader|arch|hparams|impl|mmap))?|unicode.*|gguf"
-    r"|ggml(-(threading|backend|backend-reg|backend-dl|cuda))?"
+    r"|ggml(-(threading|backend|backend-reg|backend-dl|cuda|vulkan[\w-]*))?|\w+\.comp"
 )
 """The stems of the units that a `vocab_only` load reaches."""
 CUDA_UNIT = re.compile(
@@ -51,6 +51,13 @@ CUDA_UNIT = re.compile(
 )
 """The stems of the CUDA units that nearly every model reaches."""
 CUDA_INSTANCES = "/template-instances/"
+COMMON_SHADER = re.compile(
+    r"(add|add_rms|mul)_f32_f32_f32|(cpy|contig_cpy)_f32_f(16|32)|get_rows_f32_f32|scale_f32"
+    r"|rms_norm(?!_back)\w*|rope_(norm|neox)_f32\w*|set_rows(_f32)?_f16(_i64)?(_rte)?|swiglu_f32\w*"
+    r"|soft_max_f32(_f16)?|\w*split_k_reduce|quantize_q8_1\w*|multi_add\w*"
+)
+"""The Vulkan shaders that nearly every model reaches."""
+SHADER_GENERATOR = "ggml/src/ggml-vulkan/vulkan-shaders/vulkan-shaders-gen.cpp"
 NOT_FOR_INFERENCE = re.compile(r"llama-(chat|grammar|model-saver|quant|sampler)")
 """The stems of the units that evaluating a model does not reach."""
 CHATTING = frozenset({"llama-server", "llama-cli", "llama-completion"})
@@ -199,6 +206,18 @@ def family_of(function: str) -> str:
     """Whoever calls one kernel for a type of weights calls the others too."""
     family = re.search(r"tiled|(?<=_)[it]?q\d_[^_]+", function)
     return family[0] if family else function
+
+
+def shader_family(name: str) -> str:
+    """The shaders of one operation on one type differ in what follows the type's name."""
+    family = re.match(r"\w+?_([it]?q\d_[^_]+|[a-z]+\d+)(?![^_])", name)
+    return family[0] if family else name
+
+
+def opens_shaders_when_needed(tree: Tree) -> bool:
+    """Until January 2025, the Vulkan backend opened all of its shaders at the start."""
+    paths = tree.by_name.get("ggml-vulkan.cpp", ())
+    return any(b"pipeline->compiled" in text for _, text in tree.read(paths))
 
 
 def parts_for(programs: Collection[str]) -> dict[str, str]:

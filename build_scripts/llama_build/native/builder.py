@@ -28,6 +28,12 @@ _NEEDS_THE_REAL_BUILD = re.compile(
 )
 
 
+def _planned_as(tree: Tree, other: Tree | None) -> Tree:
+    """A plan holds the list of shaders, so it does not fit a tree with another generator."""
+    generator = upstream.SHADER_GENERATOR
+    return other if other and other.id_of(generator) == tree.id_of(generator) else tree
+
+
 class Builder:
     """Thread-safe. Making one checks that the compilers that it will need exist."""
 
@@ -89,7 +95,7 @@ class Builder:
         def make(cmake: CMake) -> Build:
             if level == Level.FULL:
                 return build_full(cmake, tree, programs, backend, toolkit, name, configured_as)
-            plan = make_plan(cmake, configured_as or tree, programs, toolkit)
+            plan = make_plan(cmake, _planned_as(tree, configured_as), programs, backend, toolkit)
             return build_lean(cmake, plan, tree, level, scope, toolkit, name)
 
         key = digest(self._cmake.key, tree.key, level, sorted(programs), backend)

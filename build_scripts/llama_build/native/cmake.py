@@ -61,6 +61,8 @@ class CMake:
     toolchain: Toolchain
     defines: Mapping[str, str]
     workarounds: Sequence[Workaround] = ()
+    variables: Mapping[str, str] = field(default_factory=dict)
+    """Further ones for its environment. Unlike settings, they reach a project inside the tree's."""
     _this_run: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     @property
@@ -127,6 +129,7 @@ class CMake:
     ) -> str:
         env = {
             **self.toolchain.variables,
+            **self.variables,
             "LC_ALL": "C",
             "NINJA_STATUS": "[%f/%t] ",
             # No enclosing repository may lend the build its commit id.

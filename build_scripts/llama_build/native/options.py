@@ -30,8 +30,8 @@ SHORTCUTS = (Level.LEAN, Level.WIDE)
 
 
 def levels_on(backend: str) -> list[Level]:
-    """The cheapest comes first. A wide CUDA build would take as long as a full one."""
-    shortcuts = {"cpu": SHORTCUTS, "cuda": (Level.LEAN,)}
+    """The cheapest comes first. A wide build for a GPU would take as long as a full one."""
+    shortcuts = {"cpu": SHORTCUTS, "cuda": (Level.LEAN,), "vulkan": (Level.LEAN,)}
     return [*shortcuts.get(backend, ()), Level.FULL]
 
 

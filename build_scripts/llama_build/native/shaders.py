@@ -18,15 +18,19 @@ from llama_build.system import files
 from llama_build.workspace import Workspace
 
 _SETTING = "Vulkan_GLSLC_EXECUTABLE"
-_SCRIPT = r"""
-previous= target= options=
+_FIND_THE_TARGET = r"""
+previous= target=
 for word; do
     [ "$previous" = -o ] && target=$word
-    case $word in /*) options="$options ${word##*/}" ;; *) options="$options $word" ;; esac
     previous=$word
 done
 case $target in *.spv) ;; *) exec "$glslc" "$@" ;; esac
-
+"""
+_SCRIPT = r"""
+options=
+for word; do
+    case $word in /*) options="$options ${word##*/}" ;; *) options="$options $word" ;; esac
+done
 key=
 "$glslc" "$@" -E 2>/dev/null && text=$(grep -v '^#line' "$target") &&
     key=$(printf '%s\n' "$options" "$text" | sha256sum)
@@ -50,11 +54,25 @@ exit $status
 """
 
 
-def _compiler_of(workspace: Workspace) -> str:
+def compiler_of(workspace: Workspace) -> str:
     """The one that CMake has found, if the build needs one."""
     settings = (workspace.build / "CMakeCache.txt").read_bytes()
     found = re.search(rf"(?m)^{_SETTING}:\w+=(.+)$", os.fsdecode(settings))
     return found[1] if found and os.path.isfile(found[1]) else ""
+
+
+def identity(host: Host, glslc: str) -> str:
+    status, version = os.stat(glslc), host.runner.run([glslc, "--version"]).log
+    return digest(glslc, status.st_size, status.st_mtime_ns, version)
+
+
+def stand_in(workspace: Workspace, script: str, **variables: str) -> dict[str, str]:
+    """CMake's settings under which `script` makes each shader, as the file `$target`."""
+    path = workspace.root / "glslc"
+    settings = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
+    path.write_bytes(os.fsencode(f"#!/bin/sh\n{settings}{_FIND_THE_TARGET}{script}"))
+    path.chmod(0o755)
+    return {_SETTING: str(path)}
 
 
 def _lend_what_is_cached(host: Host, kind: str, folder: Path) -> None:
@@ -83,21 +101,16 @@ def _cache_what_is_new(host: Host, kind: str, folder: Path) -> None:
 @contextlib.contextmanager
 def reusing_shaders(host: Host, workspace: Workspace) -> Iterator[dict[str, str]]:
     """The settings with which to configure once more, if the first time has found a `glslc`."""
-    script = workspace.root / "glslc"
-    glslc = _compiler_of(workspace)
+    glslc = compiler_of(workspace)
     if not glslc or files.SYSTEM == "windows" or not shutil.which("sha256sum"):
         yield {}
         return
-    status, version = os.stat(glslc), host.runner.run([glslc, "--version"]).log
-    kind = digest(glslc, status.st_size, status.st_mtime_ns, version, _SCRIPT)
+    kind = digest(identity(host, glslc), _SCRIPT)
     folder = host.cache.shared_scratch(f"shaders-{kind}")
-    places = f"glslc={shlex.quote(glslc)} folder={shlex.quote(str(folder))}"
-    script.write_bytes(os.fsencode(f"#!/bin/sh\n{places}{_SCRIPT}"))
-    script.chmod(0o755)
     with host.cache.making("shaders", kind):
         _lend_what_is_cached(host, kind, folder)
     try:
-        yield {_SETTING: str(script)}
+        yield stand_in(workspace, _SCRIPT, glslc=glslc, folder=str(folder))
     finally:
         with host.cache.making("shaders", kind):
             _cache_what_is_new(host, kind, folder)

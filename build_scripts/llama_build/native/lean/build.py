@@ -15,10 +15,13 @@ from llama_build.native.lean.objects import Compiler
 from llama_build.native.lean.plan import GENERATED_AT, Plan, Unit
 from llama_build.native.lean.prelude import Prelude
 from llama_build.native.lean.selection import Selection, select, use_for
+from llama_build.native.lean.shaders import TARGET, Shaders
 from llama_build.native.options import SOURCES, Build, Level, Scope
 from llama_build.progress import Progress
 from llama_build.tree import Tree
 from llama_build.workspace import write_file
+
+_SHADERS = Unit(f"{GENERATED_AT}shaders.c", (), TARGET)
 
 
 def _compile_missing(
@@ -71,12 +74,16 @@ def build_lean(
     name: str,
 ) -> Build:
     host, toolchain = cmake.host, cmake.toolchain
-    scope, tree = replace(scope, use=use_for(scope, plan)), plan.overlay(tree)
+    scope, sources, tree = replace(scope, use=use_for(scope, plan)), tree, plan.overlay(tree)
     selection = select(plan, tree, scope) if level == Level.LEAN else Selection(plan.units, tree)
-    units = selection.units
-    has_a_main_part = any(unit.target == "llama" and unit.is_cxx for unit in units)
-    if not has_a_main_part or not all(tree.follow(unit.path) for unit in units):
+    has_a_main_part = any(unit.target == "llama" and unit.is_cxx for unit in selection.units)
+    if not has_a_main_part or not all(tree.follow(unit.path) for unit in selection.units):
         raise LeftOut("the library's sources are not where they used to be")
+    read: set[str] = set()
+    if plan.shaders:
+        text, read = Shaders(host, sources, plan.glslc, plan.shaders).unit(scope)
+        selection = selection.with_unit(_SHADERS, text)
+    units = selection.units
     compiler = Compiler(host, toolchain, selection.tree, scope.use, toolkit)
     prelude = Prelude(host, toolchain, [compiler.flags(unit) for unit in units if unit.is_cxx])
 
@@ -95,7 +102,7 @@ def build_lean(
         write_headers(tree, folder / "include")
         commands = (" ".join([unit.path, *compiler.flags(unit)]) for unit in units)
         (folder / "build.log").write_text("\n".join(commands) + "\n")
-        read = {path for entry in objects.values() for path in entry.facts["inputs"]["files"]}
+        read.update(path for entry in objects.values() for path in entry.facts["inputs"]["files"])
         read.update(unit.path for unit in units)
         (folder / SOURCES).write_text(json.dumps(sorted(read & tree.files.keys())))
         host.counts["builds"] += 1
@@ -103,4 +110,4 @@ def build_lean(
     # llama.h and the headers that it includes are inputs of the objects, so the key covers them.
     names = [entry.path.name for entry in objects.values()]
     key = digest(level, names, public_headers(tree), plan.programs, scope.is_for_a_command)
-    return Build(host.cache.ensure("builds", key, make).path, level, "cuda" if toolkit else "cpu")
+    return Build(host.cache.ensure("builds", key, make).path, level, plan.backend)

@@ -8,14 +8,18 @@ import os
 import re
 import shlex
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from llama_build import upstream
+from llama_build.backends import find_switch
 from llama_build.cache import digest
+from llama_build.errors import LeftOut
 from llama_build.native.cmake import CMake, read_targets, target_of, with_dependencies
 from llama_build.native.cuda import Toolkit
+from llama_build.native.lean import shaders
+from llama_build.native.shaders import compiler_of
 from llama_build.tree import LINK, File, Tree
 from llama_build.workspace import Workspace, list_files, mode_of
 
@@ -23,9 +27,9 @@ _TARGET = re.compile(r"CMakeFiles/([^/]+)\.dir/")
 # CMake's own notes, which no unit includes. It puts unity sources in a target's `.dir` folder.
 _BOOKKEEPING = re.compile(
     r"\.cmake/|\.ninja_|CMakeFiles/(?![^/]*\.dir/)|CMakeCache\.txt$|compile_commands\.json$"
-    r"|.*\.(ninja|cmake|o)$"
+    r"|.*\.(ninja|cmake|o|d|spv|spv\.options)$|.*vulkan-shaders-gen"
 )
-_CUDA_LIBRARY = re.compile(r"/.*/lib(cu|nccl)\w*\.so[.\d]*")
+_GPU_LIBRARY = re.compile(r"/.*/lib(cu|nccl|vulkan)\w*\.so[.\d]*")
 GENERATED_AT = "../build/"  # the build folder, as seen from the tree's root
 
 Generated = dict[str, tuple[str, str] | None]
@@ -69,7 +73,11 @@ class Plan:
     programs: dict[str, list[str]]
     """For each, its own target and then those that it needs besides the library's."""
     libraries: list[str]
-    """The toolkit's shared libraries that its CUDA units need."""
+    """The shared libraries that its backend needs."""
+    backend: str
+    glslc: str
+    shaders: dict[str, list[str]]
+    """The arguments with which `glslc` compiles each of Vulkan's."""
 
     @property
     def mains(self) -> set[str]:
@@ -78,6 +86,11 @@ class Plan:
     @property
     def chats(self) -> bool:
         return not upstream.CHATTING.isdisjoint(self.programs)
+
+    def is_only_shaders(self, unit: Unit) -> bool:
+        """Whether a unit defines nothing, now that its shaders have been taken out."""
+        text, _ = self.generated.get(unit.path) or ("", "")
+        return unit.target == shaders.TARGET and bool(text) and "=" not in text
 
     def overlay(self, tree: Tree) -> Tree:
         """The tree as the compiler sees it."""
@@ -125,6 +138,8 @@ def _generated(workspace: Workspace) -> Generated:
             files[name] = None
             continue
         text = os.readlink(path) if mode == LINK else os.fsdecode(path.read_bytes())
+        if "ggml-vulkan" in name:
+            text = shaders.without_shaders(text)
         up = os.path.relpath(workspace.root, path.parent)
         files[name] = text.replace(str(workspace.root), up), mode
     return files
@@ -146,33 +161,44 @@ def _targets_of(workspace: Workspace, programs: Sequence[str]) -> dict[str, list
     return found
 
 
-def _cuda_libraries(workspace: Workspace) -> list[str]:
+def _gpu_libraries(workspace: Workspace) -> list[str]:
     links = [target.get("link", {}) for target in read_targets(workspace).values()]
     words = [part["fragment"] for link in links for part in link.get("commandFragments", ())]
-    return list(dict.fromkeys(filter(_CUDA_LIBRARY.fullmatch, words)))
+    return list(dict.fromkeys(filter(_GPU_LIBRARY.fullmatch, words)))
 
 
 def make_plan(
-    cmake: CMake, tree: Tree, programs: Sequence[str] = (), toolkit: Toolkit | None = None
+    cmake: CMake, tree: Tree, programs: Sequence[str], backend: str, toolkit: Toolkit | None
 ) -> Plan:
     """CMake can run any script, and that can read any file: a plan serves one tree only."""
+    if backend == "vulkan" and not upstream.opens_shaders_when_needed(tree):
+        raise LeftOut("it needs all of its shaders")
 
     def configure(folder: Path) -> dict[str, Any]:
         defaults = upstream.parts_for(programs) | (toolkit.settings_for(tree) if toolkit else {})
+        if backend == "vulkan":
+            defaults[find_switch(tree, backend)] = "ON"
         with cmake.host.checkout(tree, "lean") as workspace:
             log = cmake.configure(workspace, defaults)
+            glslc, noting = compiler_of(workspace), {}
+            if glslc:
+                noting = shaders.noting(workspace, glslc)
+                log += cmake.configure(workspace, defaults | noting)
             targets = _targets_of(workspace, programs)
-            log += _make_sources(cmake, workspace, ["llama", *(it[0] for it in targets.values())])
+            roots = ["llama", *(it[0] for it in targets.values())]
+            log += _make_sources(replace(cmake, variables=noting), workspace, roots)
             (folder / "configure.log").write_text(log)
             others = [name for names in targets.values() for name in names]
             return {
                 "units": _units(workspace, others),
                 "generated": _generated(workspace),
                 "programs": targets,
-                "libraries": _cuda_libraries(workspace) if toolkit else [],
+                "libraries": _gpu_libraries(workspace) if backend != "cpu" else [],
+                "glslc": glslc,
+                "shaders": shaders.noted(workspace),
             }
 
-    key = digest(cmake.key, tree.key, sorted(programs), toolkit and toolkit.key)
+    key = digest(cmake.key, tree.key, sorted(programs), backend, toolkit and toolkit.key)
     facts = cmake.host.cache.ensure("plans", key, configure).facts
     units = [Unit(path, tuple(flags), target) for path, flags, target in facts["units"]]
-    return Plan(units, facts["generated"], facts["programs"], facts["libraries"])
+    return Plan(**facts | {"units": units, "backend": backend})

@@ -22,6 +22,10 @@ class Selection:
     tree: Tree
     """The tree, with the pruned units' files."""
 
+    def with_unit(self, unit: Unit, text: str) -> "Selection":
+        tree = self.tree.changed({unit.path: File.of(text.encode())})
+        return Selection([*self.units, unit], tree)
+
 
 def runs_a_model(reached: Iterable[str]) -> bool:
     """Whether these symbols, which a command has reached, show that it does more than tokenize."""
@@ -39,6 +43,7 @@ def select(plan: Plan, tree: Tree, scope: Scope) -> Selection:
     library = [unit for unit in units if unit.is_library]
     chosen = set(_of_the_library(library, tree, scope.architecture, scope.use))
     chosen.update(unit for unit in units if unit.target in plan.mains)
+    chosen.difference_update(unit for unit in units if plan.is_only_shaders(unit))
     if plan.chats:
         chosen.update(filter(_is_for_a_chat, units))
     names = set(map(functions.name_in_source, scope.reached))
