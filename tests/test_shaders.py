@@ -6,7 +6,10 @@ import subprocess
 import pytest
 
 from llama_bisect import Lab, build
+from llama_build.native.shaders import reusing_shaders
+from llama_build.tree import REGULAR
 from llama_build.upstream import SHADER_GENERATOR
+from llama_build.workspace import Workspace, write_file
 from support.shaders import BACKEND, FACTOR, FOLDER, SHADER, add_shaders, counting_glslc
 from support.standins import IDS, SHIFTED, add_unit
 
@@ -45,7 +48,31 @@ def test_a_shader_is_reused_until_an_included_file_or_a_flag_changes(standin, tm
     assert compilations("1.0", ("CMakeLists.txt", None, EMBED), *files) == 1
     assert compilations("1.0", ("README.md", None, "More.\n")) == 1
     assert compilations("1.0", ("factor.glsl", "2.0", "3.0")) == 2
+    assert compilations("1.0", ("factor.glsl", "3.0", "2.0")) == 2
     assert compilations("5.0", ("CMakeLists.txt", "OFFSET=1.0", "OFFSET=5.0")) == 3
+    # Along a search path, a new file can hide the one that was read.
+    searching = "CMakeLists.txt", "OFFSET=5.0", "OFFSET=5.0 -I${CMAKE_SOURCE_DIR}/include"
+    assert compilations("5.0", searching) == 4
+    assert compilations("5.0", ("README.md", None, "Still more.\n")) == 5
+
+
+def test_a_reused_shader_still_tells_the_build_which_files_it_read(host, tmp_path):
+    """A graft goes on in a kept folder, where only that makes a changed shader anew."""
+    log, glslc = counting_glslc(tmp_path)
+    for name in ("first", "second"):
+        workspace = Workspace(tmp_path / name)
+        cache = f"Vulkan_GLSLC_EXECUTABLE:FILEPATH={glslc}\n"
+        texts = {"build/CMakeCache.txt": cache, "source/a.comp": SHADER}
+        for path, text in (texts | {"source/factor.glsl": "#define FACTOR 2.0\n"}).items():
+            write_file(workspace.root / path, text.encode(), REGULAR)
+        words = ["-fshader-stage=compute", workspace.source / "a.comp", "-DOFFSET=1.0"]
+        words += ["-o", workspace.build / "a.spv", "-MD", "-MF", "a.d"]
+        with reusing_shaders(host, workspace) as settings:
+            subprocess.run([*settings.values(), *words], cwd=workspace.build, check=True)
+        target, *read = (workspace.build / "a.d").read_text().split()
+        assert target == f"{workspace.build}/a.spv:"
+        assert sorted(read) == [f"{workspace.source}/{it}" for it in ("a.comp", "factor.glsl")]
+    assert len(log.read_text()) == 1
 
 
 @pytest.mark.skipif(not shutil.which("flock"), reason="flock is not installed")

@@ -73,7 +73,7 @@ def counting_glslc(folder, then=":"):
     """A file that gets a line for each shader that is compiled, and the compiler that writes it."""
     log, glslc = folder / "compiled", folder / "bin/glslc"
     glslc.parent.mkdir()
-    note = f'case "$*" in *-E|--version) ;; *) echo >> {log}; {then};; esac'
+    note = f'case "$*" in --version) ;; *) echo >> {log}; {then};; esac'
     glslc.write_text(f'#!/bin/sh\n{note}\nexec {shutil.which("glslc")} "$@"\n')
     glslc.chmod(0o755)
     return log, glslc

@@ -1,7 +1,8 @@
-"""Stand before `glslc` in a full build, and reuse a shader if its preprocessed text is the same.
+"""Stand before `glslc` in a full build, and reuse a shader if all that it read is the same.
 
 A Vulkan build compiles over a thousand shaders. Python would take a fifth as long to start as
-`glslc` takes to compile one, so the stand-in is a shell script.
+`glslc` takes to compile one, so the stand-in is a shell script. To preprocess one takes nearly as
+long as to compile it, so each is kept beside the checksums of its files.
 """
 
 import contextlib
@@ -26,31 +27,53 @@ for word; do
 done
 case $target in *.spv) ;; *) exec "$glslc" "$@" ;; esac
 """
+# Without -I, an `#include` can lead to one file only, so no new file can hide one that was read.
 _SCRIPT = r"""
-options=
+case " $*" in *" -I"*) exec "$glslc" "$@" ;; *" $source/"*) ;; *) exec "$glslc" "$@" ;; esac
+previous= depfile=
 for word; do
-    case $word in /*) options="$options ${word##*/}" ;; *) options="$options $word" ;; esac
+    shift
+    case $previous,$word in
+        -MF,*) depfile=$word ;;
+        -o,* | *,-o | *,-MD | *,-MF) ;;
+        *) set -- "$@" "${word#"$source"/}" ;;
+    esac
+    previous=$word
 done
-key=
-"$glslc" "$@" -E 2>/dev/null && text=$(grep -v '^#line' "$target") &&
-    key=$(printf '%s\n' "$options" "$text" | sha256sum)
-rm -f "$target"
-[ -n "$key" ] || exec "$glslc" "$@"
-kept=$folder/${key%% *}.spv
+in_the_tree() (cd "$source" && "$@")
+deliver() {
+    cp "$1" "$target" || exit
+    [ -n "$depfile" ] || return 0
+    printf '%s:' "$target" > "$depfile"
+    for file in $files; do printf ' %s' "$source/$file"; done >> "$depfile"
+    echo >> "$depfile"
+}
+
+key=$(printf '%s\n' "$@" | sha256sum)
+kept=$folder/${key%% *}
 # Builds that run side by side meet the same shader at the same time. Not every system has flock.
 exec 9>"$kept.lock"
 flock 9 2>/dev/null
-[ -f "$kept" ] && exec cp "$kept" "$target"
+for sums in "$kept".*.sums; do
+    if in_the_tree sha256sum --status -c "$sums" 2>/dev/null; then
+        files=$(cut -c 67- "$sums")
+        deliver "${sums%.sums}.spv"
+        exit
+    fi
+done
 
-# The generator takes any message for a failure, so a shader that gives one is not kept.
-messages=$("$glslc" "$@" 2>&1)
+new=$kept.new$$
+messages=$(in_the_tree "$glslc" "$@" -o "$new" -MD -MT shader -MF "$new.d" 2>&1)
 status=$?
-if [ -n "$messages" ]; then
-    printf '%s\n' "$messages" >&2
-elif [ $status = 0 ]; then
-    cp "$target" "$kept.$$" && mv "$kept.$$" "$kept"
+[ -z "$messages" ] || printf '%s\n' "$messages" >&2
+[ $status = 0 ] || exit $status
+files=$(cut -d : -f 2- "$new.d")
+deliver "$new"
+# The generator takes any message for a failure, so a shader that gives one is not kept.
+if [ -z "$messages" ] && in_the_tree sha256sum $files > "$new.d" 2>/dev/null; then
+    key=$(sha256sum < "$new.d")
+    mv "$new" "$kept.${key%% *}.spv" && mv "$new.d" "$kept.${key%% *}.sums"
 fi
-exit $status
 """
 
 
@@ -78,13 +101,15 @@ def stand_in(workspace: Workspace, script: str, **variables: str) -> dict[str, s
 def _lend_what_is_cached(host: Host, kind: str, folder: Path) -> None:
     for key in host.cache.keys("shaders", kind):
         entry = host.cache.get("shaders", key)
-        for path in entry.path.glob("*.spv") if entry else ():
-            if not os.path.lexists(link := folder / path.name):
-                link.symlink_to(path)
+        for sums in entry.path.glob("*.sums") if entry else ():
+            for path in (sums.with_suffix(".spv"), sums):
+                with contextlib.suppress(FileExistsError):
+                    (folder / path.name).symlink_to(path)
 
 
 def _cache_what_is_new(host: Host, kind: str, folder: Path) -> None:
-    if new := [path for path in folder.glob("*.spv") if not path.is_symlink()]:
+    if finished := [path for path in folder.glob("*.sums") if not path.is_symlink()]:
+        new = [*finished, *(path.with_suffix(".spv") for path in finished)]
         key = f"{kind}-{digest(sorted(path.name for path in new))}"
 
         def copy(target: Path) -> None:
@@ -92,7 +117,7 @@ def _cache_what_is_new(host: Host, kind: str, folder: Path) -> None:
                 shutil.copyfile(path, target / path.name)
 
         entry = host.cache.ensure("shaders", key, copy)
-        host.counts["objects"] += len(new)
+        host.counts["objects"] += len(finished)
         for path in new:  # another build may be reading it, so it is replaced in one step
             (link := path.with_suffix(".link")).symlink_to(entry.path / path.name)
             link.replace(path)
@@ -106,11 +131,11 @@ def reusing_shaders(host: Host, workspace: Workspace) -> Iterator[dict[str, str]
         yield {}
         return
     kind = digest(identity(host, glslc), _SCRIPT)
-    folder = host.cache.shared_scratch(f"shaders-{kind}")
+    folder, source = host.cache.shared_scratch(f"shaders-{kind}"), str(workspace.source)
     with host.cache.making("shaders", kind):
         _lend_what_is_cached(host, kind, folder)
     try:
-        yield stand_in(workspace, _SCRIPT, glslc=glslc, folder=str(folder))
+        yield stand_in(workspace, _SCRIPT, glslc=glslc, folder=str(folder), source=source)
     finally:
         with host.cache.making("shaders", kind):
             _cache_what_is_new(host, kind, folder)
