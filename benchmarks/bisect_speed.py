@@ -123,8 +123,8 @@ def spm() -> tuple[object, ...]:
     return "--model", vocabulary("llama-spm"), "--text", TEXT
 
 
-def fresh_tokenize(work: Path) -> Figures:
-    return baselines.fresh_build(repository(work), "llama-tokenize")
+def fresh_tokenize(work: Path, seed: int) -> Figures:
+    return baselines.fresh_build(repository(work, seed=seed), "llama-tokenize")
 
 
 def tokens(work: Path, seed: int) -> Figures:
@@ -217,8 +217,8 @@ def tiny_model(work: Path) -> tuple[object, ...]:
     return "--watch", "output", "--workload", "short", "--model", tiny_llama(work), "--text", TEXT
 
 
-def fresh_results(work: Path) -> Figures:
-    return baselines.fresh_build(repository(work), "llama-results")
+def fresh_results(work: Path, seed: int) -> Figures:
+    return baselines.fresh_build(repository(work, ("rope",), seed), "llama-results")
 
 
 def output(work: Path, seed: int) -> Figures:

@@ -38,8 +38,11 @@ def seeded(**measures: Callable[[Path, int], Figures]) -> dict[str, Callable[[Pa
 
 
 MEASUREMENTS = {
-    "fresh-tokenize": bisect_speed.fresh_tokenize,
-    **seeded(tokens=bisect_speed.tokens, split_tokens=bisect_speed.split_tokens),
+    **seeded(
+        tokens=bisect_speed.tokens,
+        fresh_tokenize=bisect_speed.fresh_tokenize,
+        split_tokens=bisect_speed.split_tokens,
+    ),
     "tokens-likely-floor": bisect_speed.tokens_likely_floor,
     "tokens-floor": bisect_speed.tokens_floor,
     "split-tokens-floor": bisect_speed.split_tokens_floor,
@@ -47,8 +50,11 @@ MEASUREMENTS = {
     "releases-floor": bisect_speed.releases_floor,
     "conda": bisect_speed.conda,
     "conda-floor": bisect_speed.conda_floor,
-    "fresh-results": bisect_speed.fresh_results,
-    **seeded(output=bisect_speed.output, split_output=bisect_speed.split_output),
+    **seeded(
+        output=bisect_speed.output,
+        fresh_results=bisect_speed.fresh_results,
+        split_output=bisect_speed.split_output,
+    ),
     "output-likely-floor": bisect_speed.output_likely_floor,
     "output-floor": bisect_speed.output_floor,
     "split-output-floor": bisect_speed.split_output_floor,
@@ -90,7 +96,10 @@ def ratios(job: str, results: dict[str, Figures], until: str) -> list[float]:
     found = []
     for suffix in ("", *(f"-{seed}" for seed in SEEDS)):
         ours = results.get(job + suffix, {})
-        theirs = results.get(ONE_STEP.get(job, f"{job}-by-hand{suffix}"))
+        baseline = f"{job}-by-hand{suffix}"
+        if job in ONE_STEP:
+            baseline = ONE_STEP[job] + (suffix or f"-{SEEDS[-1]}")  # the last to run before it
+        theirs = results.get(baseline)
         if theirs and until in ours:
             steps = ours["git's steps"] if job in ONE_STEP else 1
             found.append(theirs["seconds"] * steps / ours[until])
