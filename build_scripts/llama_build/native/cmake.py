@@ -61,8 +61,6 @@ class CMake:
     toolchain: Toolchain
     defines: Mapping[str, str]
     workarounds: Sequence[Workaround] = ()
-    variables: Mapping[str, str] = field(default_factory=dict)
-    """Further ones for its environment. Unlike settings, they reach a project inside the tree's."""
     _this_run: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     @property
@@ -109,8 +107,14 @@ class CMake:
         return log
 
     def build(
-        self, workspace: Workspace, targets: Sequence[str], progress: Progress | None = None
+        self,
+        workspace: Workspace,
+        targets: Sequence[str],
+        variables: Mapping[str, str],
+        progress: Progress | None = None,
     ) -> str:
+        """Unlike settings, `variables` reach a project inside the tree's, such as a generator's."""
+
         def count_units(output: bytes) -> None:
             for done, total in _NINJAS_COUNT.findall(output):
                 if progress:
@@ -119,17 +123,18 @@ class CMake:
         kind = self.defines.get("CMAKE_BUILD_TYPE", _ALWAYS["CMAKE_BUILD_TYPE"])
         options = ["--config", kind, f"-j{self.host.jobs}"]
         arguments = ["--build", "build", *options, "--target", *targets]
-        return self._run(workspace, *arguments, on_output=count_units)
+        return self._run(workspace, *arguments, variables=variables, on_output=count_units)
 
     def _run(
         self,
         workspace: Workspace,
         *arguments: str,
+        variables: Mapping[str, str] | None = None,
         on_output: Callable[[bytes], None] | None = None,
     ) -> str:
         env = {
             **self.toolchain.variables,
-            **self.variables,
+            **(variables or {}),
             "LC_ALL": "C",
             "NINJA_STATUS": "[%f/%t] ",
             # No enclosing repository may lend the build its commit id.

@@ -4,7 +4,6 @@ import contextlib
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -140,8 +139,7 @@ def build_full(
             targets = read_targets(workspace)
             named = {program: target_of(program, targets) for program in programs}
             roots = ["llama", *named.values()]
-            # As variables, the launchers also reach the project that builds Vulkan's generator.
-            log += replace(cmake, variables=launchers).build(workspace, roots, progress)
+            log += cmake.build(workspace, roots, launchers, progress)
             build.log.write_text(log, encoding="utf-8")
             _gather_libraries(workspace, with_dependencies(roots, targets), build.library.parent)
             _gather_programs(workspace, {n: targets[t] for n, t in named.items()}, folder / "bin")

@@ -16,7 +16,8 @@ from pathlib import Path
 from llama_build.cache import digest
 from llama_build.host import Host
 from llama_build.system import files
-from llama_build.workspace import Workspace
+from llama_build.tree import EXECUTABLE
+from llama_build.workspace import Workspace, write_file
 
 _SETTING = "Vulkan_GLSLC_EXECUTABLE"
 _FIND_THE_TARGET = r"""
@@ -93,8 +94,7 @@ def stand_in(workspace: Workspace, script: str, **variables: str) -> dict[str, s
     """CMake's settings under which `script` makes each shader, as the file `$target`."""
     path = workspace.root / "glslc"
     settings = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
-    path.write_bytes(os.fsencode(f"#!/bin/sh\n{settings}{_FIND_THE_TARGET}{script}"))
-    path.chmod(0o755)
+    write_file(path, os.fsencode(f"#!/bin/sh\n{settings}{_FIND_THE_TARGET}{script}"), EXECUTABLE)
     return {_SETTING: str(path)}
 
 

@@ -7,8 +7,8 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -145,9 +145,12 @@ def _generated(workspace: Workspace) -> Generated:
     return files
 
 
-def _make_sources(cmake: CMake, workspace: Workspace, targets: Sequence[str]) -> str:
+def _make_sources(
+    cmake: CMake, workspace: Workspace, targets: Sequence[str], variables: Mapping[str, str]
+) -> str:
     """Run the commands that come before these targets' units, such as one that writes a header."""
-    return cmake.build(workspace, [f"cmake_object_order_depends_target_{it}" for it in targets])
+    steps = [f"cmake_object_order_depends_target_{it}" for it in targets]
+    return cmake.build(workspace, steps, variables)
 
 
 def _targets_of(workspace: Workspace, programs: Sequence[str]) -> dict[str, list[str]]:
@@ -186,7 +189,7 @@ def make_plan(
                 log += cmake.configure(workspace, defaults | noting)
             targets = _targets_of(workspace, programs)
             roots = ["llama", *(it[0] for it in targets.values())]
-            log += _make_sources(replace(cmake, variables=noting), workspace, roots)
+            log += _make_sources(cmake, workspace, roots, noting)
             (folder / "configure.log").write_text(log)
             others = [name for names in targets.values() for name in names]
             return {
