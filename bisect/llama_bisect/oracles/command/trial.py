@@ -20,6 +20,7 @@ from llama_bisect.oracles.command import devices, eras
 from llama_bisect.oracles.command.endings import ending_of, server_failure
 from llama_bisect.oracles.command.folder import RunFolder
 from llama_bisect.oracles.command.hangs import HangWatch, longest_run
+from llama_bisect.oracles.command.reads import ReadWatch
 from llama_build import Build, Host, HostError, LeftOut, upstream
 from llama_build.backends import has_placed_the_weights
 from llama_build.cache import digest
@@ -88,7 +89,7 @@ class Trial:
         with self.surroundings() as (env, folder, scratch):
             lines = [self.command.serve or "", self.command.line]
             (serve, notes), (line, more) = (self.adjusted(each, folder) for each in lines)
-            watch = _ReadWatch(self.build)
+            watch = ReadWatch(self.build)
             ran = self._run(serve, line, env, folder)
             if (lacking := scratch / "lacking").exists():
                 name = lacking.read_text().split()[0]
@@ -250,22 +251,3 @@ class Trial:
             raise LeftOut(str(error)) from error
         finally:
             require_nothing_left_out(report.read_text(encoding="utf-8"))
-
-
-class _ReadWatch:
-    """Tells, by their access times, whether anything reads a build's files from now on."""
-
-    def __init__(self, build: Build) -> None:
-        self._files = [*build.library.parent.glob("*llama*"), *build.library.parent.glob("*ggml*")]
-        self._files += build.prefix.glob("bin/*")
-        with contextlib.suppress(PermissionError):  # another user made the build
-            for path in (*self._files, build.log):
-                os.utime(path, ns=(0, path.stat().st_mtime_ns))
-        was_reset = not build.log.stat().st_atime_ns
-        build.log.read_bytes()
-        self.works = was_reset and bool(build.log.stat().st_atime_ns)
-        """False on a file system that keeps no access times."""
-
-    @property
-    def saw_a_read(self) -> bool:
-        return any(path.stat().st_atime_ns for path in self._files)

@@ -1,0 +1,25 @@
+"""Tell whether a command reads anything of the build."""
+
+import contextlib
+import os
+
+from llama_build import Build
+
+
+class ReadWatch:
+    """Tells, by their access times, whether anything reads a build's files from now on."""
+
+    def __init__(self, build: Build) -> None:
+        self._files = [*build.library.parent.glob("*llama*"), *build.library.parent.glob("*ggml*")]
+        self._files += build.prefix.glob("bin/*")
+        with contextlib.suppress(PermissionError):  # another user made the build
+            for path in (*self._files, build.log):
+                os.utime(path, ns=(0, path.stat().st_mtime_ns))
+        was_reset = not build.log.stat().st_atime_ns
+        build.log.read_bytes()
+        self.works = was_reset and bool(build.log.stat().st_atime_ns)
+        """False on a file system that keeps no access times."""
+
+    @property
+    def saw_a_read(self) -> bool:
+        return any(path.stat().st_atime_ns for path in self._files)
