@@ -1,12 +1,14 @@
 """Bisecting a command."""
 
 import os
+import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from llama_bisect import Command
+from llama_bisect import Command, Lab, compare
 from llama_bisect.oracles.command import hangs
 from llama_bisect.reports.diffs import text_diff
 from support.command import cli, shared, wrapper
@@ -107,6 +109,45 @@ def test_upstreams_one_program_is_built_and_not_taken_from_the_user(standin, tmp
 def test_a_command_that_could_show_no_fault_gives_no_all_clear(standin, fault, line, more, cause):
     result = standin.bisect_command(line, *more).json
     assert result["status"] == "untestable" and cause in result["message"]
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [(f"{LINE}; WAIT", "echo 5"), ("WAIT; echo 5", LINE)],
+    ids=["it uses the build", "it does not"],
+)
+def test_another_run_on_the_same_build_does_not_change_what_a_command_is_seen_to_use(
+    standin, empty_cache, tmp_path, first, second
+):
+    """The first waits a while for the second, which must not get in between."""
+    began, ended = tmp_path / "began", tmp_path / "ended"
+    wait = f"touch {shared(began)}; for _ in 1 2 3 4; do test -e {shared(ended)} || sleep 0.5; done"
+
+    def lab_for(line):
+        return Lab(repo=standin.path, command=Command(line, targets=["llama-tokenize"]))
+
+    def is_blind(lab):
+        return any("uses nothing" in note for note in compare(lab, ["master"], []).notes)
+
+    with (
+        lab_for(first.replace("WAIT", wait)) as one,
+        lab_for(second) as other,
+        ThreadPoolExecutor() as threads,
+    ):
+        is_blind(other)  # which opens the build, and so reads it
+        waiting = threads.submit(is_blind, one)
+        while not (began.exists() or waiting.done()):
+            time.sleep(0.01)
+        assert is_blind(other) == (LINE not in second)
+        ended.touch()
+        assert waiting.result() == (LINE not in first)
+
+
+def test_one_stray_read_of_the_build_gives_no_all_clear(standin, fault, tmp_path):
+    mark = shared(tmp_path) + "/$LLAMA_BISECT_REVISION"
+    line = f"test -e {mark} || {LINE} > {mark}; echo 5"
+    result = standin.bisect_command(line).json
+    assert result["status"] == "untestable" and "uses nothing of the build" in result["message"]
 
 
 def test_a_model_that_a_program_cannot_load_is_named(standin, fault):

@@ -53,8 +53,10 @@ def cannot_be_tested(sampler: Sampler, name: str, role: str) -> Reason | None:
 def shows_nothing(sampler: Sampler, one: str, other: str) -> Reason | None:
     """For two sides that agree, why that is no all-clear, if it is not."""
     sides = [sampler.typical(name, 0) for name in (other, one)]
-    if why := sides[0].get(BLIND):
-        return Reason(Status.UNTESTABLE, f"The two sides agree, but that shows nothing: {why}.")
+    # One run may only seem to use the build, since another program read it meanwhile.
+    for seen in sampler.samples[other][0]:
+        if seen.failure == sides[0].failure and (why := seen.get(BLIND)):
+            return Reason(Status.UNTESTABLE, f"The two sides agree, but that shows nothing: {why}.")
     if len(sampler.cases) == 1 and all(seen.was_tried and not seen.ok for seen in sides):
         return Reason(Status.UNTESTABLE, f"Both sides fail alike ({sides[0].summary}).")
     return None

@@ -2,8 +2,9 @@
 
 import contextlib
 import os
+from collections.abc import Iterator
 
-from llama_build import Build
+from llama_build import Build, Host
 
 
 class ReadWatch:
@@ -23,3 +24,10 @@ class ReadWatch:
     @property
     def saw_a_read(self) -> bool:
         return any(path.stat().st_atime_ns for path in self._files)
+
+
+@contextlib.contextmanager
+def watching_reads(host: Host, build: Build) -> Iterator[ReadWatch]:
+    """All who share a cache share its access times, so commands take turns on a build."""
+    with host.locked(build.prefix / ".in-use"):
+        yield ReadWatch(build)

@@ -20,7 +20,7 @@ from llama_bisect.oracles.command import devices, eras
 from llama_bisect.oracles.command.endings import ending_of, server_failure
 from llama_bisect.oracles.command.folder import RunFolder
 from llama_bisect.oracles.command.hangs import HangWatch, longest_run
-from llama_bisect.oracles.command.reads import ReadWatch
+from llama_bisect.oracles.command.reads import watching_reads
 from llama_build import Build, Host, HostError, LeftOut, upstream
 from llama_build.backends import has_placed_the_weights
 from llama_build.cache import digest
@@ -89,13 +89,13 @@ class Trial:
         with self.surroundings() as (env, folder, scratch):
             lines = [self.command.serve or "", self.command.line]
             (serve, notes), (line, more) = (self.adjusted(each, folder) for each in lines)
-            watch = ReadWatch(self.build)
-            ran = self._run(serve, line, env, folder)
+            with watching_reads(self.host, self.build) as watch:
+                ran = self._run(serve, line, env, folder)
+                used = watch.saw_a_read if watch.works else None
             if (lacking := scratch / "lacking").exists():
                 name = lacking.read_text().split()[0]
                 detail = f"the command runs {name}, which this build lacks: add --target {name}"
                 return Ran(Observation(Outcome.UNSUPPORTED, detail=detail))
-            used = watch.saw_a_read if watch.works else None
             models = folder.models_written()
         if ran.done and not ran.done.timed_out:
             log = ran.server_log.decode(errors="replace") + ran.done.log
