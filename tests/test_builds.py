@@ -374,7 +374,7 @@ def test_without_glibc_the_full_build_is_used(standin, monkeypatch):
         ((VOCAB, "#include", "auto early = std::chrono::seconds(1);\n#include"), "<chrono>"),
     ],
 )
-def test_a_workaround_is_applied_when_its_error_shows(standin, caplog, edit, cure):
+def test_a_workaround_is_applied_when_its_error_shows(standin, empty_cache, caplog, edit, cure):
     standin.commit("Rely on an old tool", edit)
     caplog.set_level("INFO", "llama_build")
     for is_first_run in (True, False):
