@@ -4,6 +4,7 @@ import hashlib
 import logging
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from email.utils import formatdate
 from threading import Event
 
@@ -12,6 +13,7 @@ import rattler
 
 from llama_bisect import Command, Lab
 from llama_bisect.commands.subjects import split_range
+from llama_bisect.oracles.command.reads import watching_reads
 from llama_build import HostError, InputError, Untestable, backends, naming, net, open_source
 from llama_build.native import cuda
 from llama_build.system import files
@@ -53,6 +55,22 @@ def test_the_headers_take_one_request_unless_a_mirror_has_only_single_files(
     mirror.has_sources = has_sources
     assert headers_of(open_source(host, "releases").fetch("b1", "cpu")) == HEADERS
     assert len(mirror.counted) == requests
+
+
+def test_commands_take_turns_on_a_download_with_and_without_its_headers(host, mirror):
+    """The two share their files, and so their access times."""
+    publish(mirror, 1)
+    source = open_source(host, "releases")
+    bare, whole = (source.fetch("b1", "cpu", with_headers) for with_headers in (False, True))
+
+    def another_command():
+        with watching_reads(host, whole) as watch:
+            return watch.saw_a_read
+
+    with ThreadPoolExecutor() as threads, watching_reads(host, bare):
+        other = threads.submit(another_command)
+        assert not wait([other], timeout=0.3).done
+    assert not other.result()
 
 
 def test_a_long_limit_is_explained_and_loses_no_download(host, mirror):

@@ -83,6 +83,8 @@ class Build:
     """For a copy of a user's folder, that folder as they named it."""
     variables: Mapping[str, str] = field(default_factory=dict, hash=False)
     """Further ones for all that runs on it."""
+    linked_to: Path | None = None
+    """The prefix of another build, if this one's programs and libraries are links to its files."""
 
     @property
     def key(self) -> str:

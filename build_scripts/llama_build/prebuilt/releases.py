@@ -143,13 +143,14 @@ class UpstreamBuilds(Published):
                 self._accepted[key] = entry
         entry = self._accepted[key]
         self._last_endings[backend] = entry.facts["archive"][0].removeprefix(f"llama-{revision}")
-        prefix, runtimes = entry.path, []
+        prefix, linked_to, runtimes = entry.path, None, []
         if with_headers and Build(prefix, Level.DOWNLOADED).library.exists():
-            prefix = self._with_headers(revision, entry)
+            prefix, linked_to = self._with_headers(revision, entry), entry.path
         if runtime := entry.facts["runtime"]:
             self._last_runtimes[backend] = Asset(self._address + runtime[0], runtime[1])
             runtimes = [self._runtime(self._last_runtimes[backend])]
-        return Build(prefix, Level.DOWNLOADED, backend, [prefix / "bin", *runtimes])
+        folders = [prefix / "bin", *runtimes]
+        return Build(prefix, Level.DOWNLOADED, backend, folders, linked_to=linked_to)
 
     def _with_headers(self, revision: str, bare: Entry) -> Path:
         """It is an entry of its own, so that the download outlasts a failure to get them."""

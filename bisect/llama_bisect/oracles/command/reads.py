@@ -29,5 +29,5 @@ class ReadWatch:
 @contextlib.contextmanager
 def watching_reads(host: Host, build: Build) -> Iterator[ReadWatch]:
     """All who share a cache share its access times, so commands take turns on a build."""
-    with host.locked(build.prefix / ".in-use"):
+    with host.locked((build.linked_to or build.prefix) / ".in-use"):
         yield ReadWatch(build)
