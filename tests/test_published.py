@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from llama_bisect import Lab, build
+from llama_build import Build, Level
 from support.command import FOX, FOX_IDS, FOX_WRONG_IDS, cli, shared
 from support.mirrors import LAYOUTS, contents
 from support.standins import FAULT, IDS, cmake, tokenizing
@@ -50,6 +51,21 @@ def test_conda_forges_programs_run_here_and_where_they_are_installed(spm, tmp_pa
     cli("build", "b8224", "--repo", "conda-forge", "--prefix", tmp_path)
     env = {"PATH": str(tmp_path / "bin")}
     assert subprocess.check_output(line, shell=True, env=env, text=True) == printed
+
+
+def test_another_packages_program_in_a_conda_build_is_no_use_of_the_build():
+    """Such as `clear` and `tput`, in a script that goes on to run some other llama.cpp."""
+    ends = ("--repo", "conda-forge", "--good", "b7880", "--bad", "b8224", "--repeat", 2)
+    result = cli("run", *ends, "--exec", "tput -V > /dev/null && echo 5", "--json", **NO_TOOLS).json
+    assert result["status"] == "untestable" and "uses nothing of the build" in result["message"]
+
+
+def test_a_downloads_programs_are_llama_cpps_own_under_any_eras_names(tmp_path):
+    own = ["llama", "llama-server", "main", "server", "test-rope", "convert_hf_to_gguf.py"]
+    (tmp_path / "bin").mkdir()
+    for name in (*own, "tput", "zstd", "libllama.so"):
+        (tmp_path / "bin" / name).touch()
+    assert {path.name for path in Build(tmp_path, Level.DOWNLOADED).programs} == set(own)
 
 
 @pytest.mark.github

@@ -279,6 +279,12 @@ def todays_name(old: str) -> str | None:
     return name if name in PROGRAMS else None
 
 
+def is_its_program(file: str) -> bool:
+    """Whether llama.cpp has had a program of this name, in any era."""
+    name = file_stem(file)
+    return bool(todays_name(name) or re.fullmatch(r"(llama|test-)[\w-]*|convert[\w-]*\.py", name))
+
+
 def targets_of(program: str) -> list[str]:
     """The names that CMake has had for a program, newest first."""
     return _TARGETS.get(program, [program, program.removeprefix("llama-")])

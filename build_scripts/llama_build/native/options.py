@@ -2,7 +2,6 @@
 
 import enum
 import json
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -106,9 +105,7 @@ class Build:
         suffix = files.PROGRAM_SUFFIX
         found = [path for folder in self.program_folders for path in folder.glob(f"*{suffix}")]
         if self.level == Level.DOWNLOADED:
-            return [
-                path for path in found if re.fullmatch(rf"(llama[\w-]*|main){suffix}", path.name)
-            ]
+            return [path for path in found if upstream.is_its_program(path.name)]
         return found
 
     def program(self, name: str) -> Path | None:

@@ -12,7 +12,7 @@ class ReadWatch:
 
     def __init__(self, build: Build) -> None:
         self._files = [*build.library.parent.glob("*llama*"), *build.library.parent.glob("*ggml*")]
-        self._files += build.prefix.glob("bin/*")
+        self._files += build.programs
         with contextlib.suppress(PermissionError):  # another user made the build
             for path in (*self._files, build.log):
                 os.utime(path, ns=(0, path.stat().st_mtime_ns))
