@@ -1,5 +1,6 @@
-"""Shaders are shared between revisions, and lean builds compile few. This needs the real glslc."""
+"""Shaders are shared between revisions, and lean builds compile few. This runs the real glslc."""
 
+import os
 import shutil
 import subprocess
 
@@ -10,13 +11,18 @@ from llama_build.native.shaders import reusing_shaders
 from llama_build.tree import REGULAR
 from llama_build.upstream import SHADER_GENERATOR
 from llama_build.workspace import Workspace, write_file
-from support.shaders import BACKEND, FACTOR, FOLDER, SHADER, add_shaders, counting_glslc
+from support.shaders import (
+    BACKEND,
+    FACTOR,
+    FOLDER,
+    SHADER,
+    add_shaders,
+    counting_glslc,
+    installed_glslc,
+)
 from support.standins import IDS, SHIFTED, add_unit
 
-pytestmark = [
-    pytest.mark.git,
-    pytest.mark.skipif(not shutil.which("glslc"), reason="glslc is not installed"),
-]
+pytestmark = pytest.mark.git
 
 # The library holds the shader's bytes, between two marks.
 EMBED = r"""
@@ -29,6 +35,11 @@ file(WRITE ${CMAKE_BINARY_DIR}/embed.cpp
 set_source_files_properties(${CMAKE_BINARY_DIR}/embed.cpp PROPERTIES OBJECT_DEPENDS ${spv})
 target_sources(llama PRIVATE ${CMAKE_BINARY_DIR}/embed.cpp)
 """
+
+
+@pytest.fixture(autouse=True)
+def glslc_on_the_path(cache, monkeypatch):
+    monkeypatch.setenv("PATH", str(installed_glslc(cache / "shaderc")), prepend=os.pathsep)
 
 
 @pytest.mark.usefixtures("empty_cache")

@@ -1,8 +1,14 @@
 """A Vulkan backend for the stand-in, with a generator of shaders that writes as upstream's does."""
 
+import json
 import shutil
+import subprocess
 import sys
 
+from filelock import FileLock
+
+from llama_build.prebuilt import conda_child
+from llama_build.prebuilt.conda_settings import channel_url
 from llama_build.upstream import SHADER_GENERATOR
 from support.standins import add_vulkan, tokenizing
 
@@ -67,6 +73,27 @@ def add_shaders(lengths_in_the_header=False):
         ("CMakeLists.txt", None, _CMAKE),
         tokenizing("bool grows_fourfold(); shift += grows_fourfold();"),
     )
+
+
+def _ask_conda(job, **arguments):
+    request = json.dumps({"job": job, "arguments": arguments}, default=str)
+    command = [sys.executable, "-P", conda_child.__file__]
+    answer = json.loads(subprocess.check_output(command, input=request, text=True))
+    assert "result" in answer, answer
+    return answer["result"]
+
+
+def installed_glslc(folder):
+    """The folder that holds conda-forge's glslc. The first worker to ask installs it."""
+    prefix, done = folder / "prefix", folder / "done"
+    with FileLock(folder / "lock"):
+        if not done.exists():
+            channel = {"channel": channel_url(), "listings": folder / "listings", "headers": {}}
+            packages = _ask_conda("solve", spec="shaderc", **channel)
+            places = {"cache": folder / "packages", "folder": prefix, "final_place": prefix}
+            _ask_conda("install", packages=packages, **places)
+            done.touch()
+    return prefix / "bin"
 
 
 def counting_glslc(folder, then=":"):
