@@ -62,6 +62,7 @@ def test_another_packages_program_in_a_conda_build_is_no_use_of_the_build():
 
 def test_a_downloads_programs_are_llama_cpps_own_under_any_eras_names(tmp_path):
     own = ["llama", "llama-server", "main", "server", "test-rope", "convert_hf_to_gguf.py"]
+    own += ["rpc-server", "benchmark"]
     (tmp_path / "bin").mkdir()
     for name in (*own, "tput", "zstd", "libllama.so"):
         (tmp_path / "bin" / name).touch()

@@ -176,6 +176,11 @@ PROGRAMS = frozenset(
         *("speculative-simple", "template-analysis", "debug-template-parser"),
     )
 )
+# The names of all its programs and scripts, but for the old names of those above.
+_OTHER_PROGRAMS = re.compile(
+    r"(llama|test-)[\w-]*|convert[\w-]*\.py|(ggml-)?rpc-server|baby-llama|beam-search|benchmark"
+    r"|convert-llama2c-to-ggml|quantize-stats|train-text-from-scratch"
+)
 GENERATING = ("llama-cli", "llama-completion", "llama-simple")
 """The programs whose standard output is the model's text."""
 PRINTING_NUMBERS = (
@@ -282,7 +287,7 @@ def todays_name(old: str) -> str | None:
 def is_its_program(file: str) -> bool:
     """Whether llama.cpp has had a program of this name, in any era."""
     name = file_stem(file)
-    return bool(todays_name(name) or re.fullmatch(r"(llama|test-)[\w-]*|convert[\w-]*\.py", name))
+    return bool(todays_name(name) or _OTHER_PROGRAMS.fullmatch(name))
 
 
 def targets_of(program: str) -> list[str]:
