@@ -78,6 +78,10 @@ def test_a_match_is_found_in_standard_error(folder):
     line = "llama-quantize --tensor-type ffn_down=q4_k wide.gguf out.gguf Q4_K_M"
     result = bisect("b7423", "b8646", "--exec", line, "--match", r"converting to (\w+)")
     assert culprit(result)["revision"] == "b7880"
+    ends = "--repo", "conda-forge", "--good", "b7423", "--bad", "b8646"
+    change = culprit(cli("diagnose", *ends, line, "--json").json)
+    assert (change["revision"], change["weight"]) == ("b7880", 3)
+    assert change["aspects"][0] == "tensor types of the models written"
 
 
 @pytest.mark.parametrize("flag", ["-fa", "-fa on"])

@@ -33,6 +33,7 @@ from llama_bisect.oracles.command.writes import (
     values_of,
     written_by,
 )
+from llama_bisect.oracles.command.written import WrittenModel, describe_model
 from llama_build.strays import refuse_stray_plug_ins
 from llama_build.system.files import HAS_LINKS, as_an_argument
 from llama_build.system.shells import users_shell
@@ -255,10 +256,10 @@ class RunFolder:
         """What a run printed, with the paths that its files would have had."""
         return printed.replace(os.fsencode(self._root), b"")
 
-    def models_written(self) -> dict[str, int]:
-        """The size of each new GGUF file, by its name."""
+    def models_written(self) -> dict[str, WrittenModel]:
+        """Each new GGUF file, by its name."""
         return {
-            path.name: path.stat().st_size
+            path.name: describe_model(path)
             for folder in sorted(self._opened)
             for path in sorted(self._inside(folder).glob("*.gguf"))
             if not path.is_symlink() and not _is_a_copy(path, folder / path.name)

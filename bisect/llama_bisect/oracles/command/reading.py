@@ -71,6 +71,16 @@ def _reply_values(
             yield replace(part, name=part.name + f" of reply {number}" * (number > 1)), said
 
 
+def _model_values(ran: Ran) -> Values:
+    """A size also follows the metadata, to which revisions add keys."""
+    types = {name: model.types for name, model in ran.models.items()}
+    sizes = {name: model.size for name, model in ran.models.items()}
+    return {
+        Part("tensor types of the models written", Weight.VALUE): Said(types),
+        Part("sizes of the models written", Weight.FORM): Said(sizes),
+    }
+
+
 def _output_values(
     command: Command, ran: Ran, output: bytes, baseline: Observation | None, its: Generations | None
 ) -> Values:
@@ -127,7 +137,7 @@ def with_its_output(
         values = {OUTPUT: shown, Part(EXIT_STATUS.name + " alone"): Said(None)}
     else:
         values = _output_values(command, ran, output, baseline, generations)
-        values[Part("sizes of the models written", Weight.FORM)] = Said(ran.models)
+        values |= _model_values(ran)
     generated = [it.value for it in values.values() if isinstance(it, Said) and it.generations]
     if generations and any(b'"messages"' in exchange.body for exchange in ran.exchanges):
         values[_REWORDING] = Said(generated, (), generations)

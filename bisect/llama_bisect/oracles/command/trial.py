@@ -21,6 +21,7 @@ from llama_bisect.oracles.command.endings import ending_of, server_failure
 from llama_bisect.oracles.command.folder import RunFolder
 from llama_bisect.oracles.command.hangs import HangWatch, longest_run
 from llama_bisect.oracles.command.reads import watching_reads
+from llama_bisect.oracles.command.written import WrittenModel
 from llama_build import Build, Host, HostError, LeftOut, upstream
 from llama_build.backends import has_placed_the_weights
 from llama_build.cache import digest
@@ -47,7 +48,7 @@ class Ran:
     done: Finished | None = None
     server_log: bytes = b""
     exchanges: Sequence["Exchange"] = ()
-    models: Mapping[str, int] = field(default_factory=dict)
+    models: Mapping[str, WrittenModel] = field(default_factory=dict)
     notes: Sequence[str] = ()
     used_the_build: bool | None = None
     """None if that cannot be told."""
