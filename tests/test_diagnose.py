@@ -9,8 +9,9 @@ import pytest
 
 from llama_bisect import Lab
 from llama_bisect.commands.diagnose import _default_repo
-from llama_bisect.diagnosis.costs import Costs
+from llama_bisect.diagnosis.costs import Costs, ahead_of
 from llama_bisect.inputs.program_line import ProgramLine
+from llama_bisect.inputs.requests import Request
 from llama_bisect.oracles.template.conversations import CONVERSATIONS
 from llama_bisect.results import STAGES
 from support import examples, llamas
@@ -125,6 +126,26 @@ def test_an_embedding_needs_no_request_and_a_fix_is_found():
     assert result["status"] == "good-fails" and "swap" in result["message"]
     result = diagnose("b8606", "b8646", line.splitlines()[0], "--workload", "short").json
     assert result["status"] == "no-change" and standings(result)["reply"] == "same"
+
+
+def test_memory_that_grows_only_over_the_users_requests_is_found(folder):
+    """From b6999 on, the server keeps the cache of each earlier prompt."""
+    llamas.write_wide_headed_llama(folder / "wide.gguf")
+    prompts = ([10 + n] * 50 for n in range(36))
+    lines = (json.dumps({"prompt": it, "n_predict": 1, "temperature": 0}) for it in prompts)
+    (folder / "many.jsonl").write_text("\n".join(lines))
+    line = "llama-server -m wide.gguf -c 512 -t 1 -ctk f32 -ctv f32 -fa off"
+    given = "--request", "many.jsonl", "--workload", "short"
+    result = diagnose("b6441", "b6999", line, *given).json
+    assert standings(result)["memory"] == "differs" and ("b6999", "memory") in causes(result)
+
+
+@pytest.mark.quick
+def test_the_timed_request_comes_first_and_the_others_keep_their_overlaps():
+    timed, one, two = Request("/timed"), Request("/one"), Request("/two", b"", "POST", (0,), (0,))
+    assert ahead_of(timed, [one, two]) == [timed, one, Request("/two", b"", "POST", (1,), (1,))]
+    printed = "".join(json.dumps({"timings": {"prompt_ms": it}}) for it in (250, 4000))
+    assert list(Costs().read(1, 0, printed).values()) == [0.25]
 
 
 def test_a_programs_line_has_its_stages_too():

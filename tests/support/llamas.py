@@ -29,13 +29,16 @@ def random_weights(experts=0):
     return {name: values.astype(np.float32) for name, values in weights.items()}
 
 
-def describe(writer, width, layers, hidden, heads, context=256):
+def describe(writer, width, layers, hidden, heads, context=256, head_size=None):
     writer.add_context_length(context)
     writer.add_embedding_length(width)
     writer.add_block_count(layers)
     writer.add_feed_forward_length(hidden)
     writer.add_head_count(heads)
-    writer.add_rope_dimension_count(width // heads)
+    writer.add_rope_dimension_count(head_size or width // heads)
+    if head_size:
+        writer.add_key_length(head_size)
+        writer.add_value_length(head_size)
     writer.add_layer_norm_rms_eps(EPSILON)
     writer.add_tokenizer_model("llama")
     writer.add_token_list(TOKENS)
@@ -55,6 +58,20 @@ def write_llama(path, weights=None, kind=None, experts=0, heads=HEADS):
             writer.add_tensor(f"{name}.weight", gguf.quantize(values, kind), raw_dtype=kind)
         else:
             writer.add_tensor(f"{name}.weight", values)
+    return finish(writer, path)
+
+
+def write_wide_headed_llama(path):
+    """Its cache takes 96 KiB a token in f32, and little else does."""
+    writer, size = gguf.GGUFWriter(path, "llama"), 2048
+    describe(writer, WIDTH, LAYERS, HIDDEN, HEADS, head_size=size)
+    for name, values in random_weights().items():
+        times = size * HEADS // WIDTH
+        if name.endswith(("attn_q", "attn_k", "attn_v")):
+            values = np.tile(values, (times, 1))
+        elif name.endswith("attn_output"):
+            values = np.tile(values, (1, times)) / times
+        writer.add_tensor(f"{name}.weight", values)
     return finish(writer, path)
 
 

@@ -34,6 +34,19 @@ def request_to_time(
     )
 
 
+def ahead_of(timed: Request, others: Sequence[Request]) -> list[Request]:
+    """The timed request meets a new server. The others then take the memory that they need."""
+    moved = (
+        replace(
+            it,
+            overlaps=tuple(at + 1 for at in it.overlaps),
+            interrupts=tuple(at + 1 for at in it.interrupts),
+        )
+        for it in others
+    )
+    return [timed, *moved]
+
+
 def sizes_for(smallest: Observation, ids: int, context: int) -> tuple[int, int]:
     """How long a prompt and a reply to time, given how long the smallest request has taken.
 
@@ -69,7 +82,7 @@ def _rates(printed: str, seconds: float) -> Iterator[tuple[Number, float]]:
 
 @dataclass(frozen=True)
 class Costs(Metric):
-    """The peak memory, and the times that a run tells, or else the time that it takes."""
+    """The peak memory, and the first times that a run tells, or else the time that it takes."""
 
     text: str = "time"
     only: Collection[str] = ()
@@ -81,7 +94,7 @@ class Costs(Metric):
         ]
         for field, name in _TIMINGS.items():
             if told := re.findall(rf'"{field}": ?([\d.]+)', printed):
-                costs.append(_cost(name, "s", float(told[-1]) / 1000, _LEAST_SECONDS))
+                costs.append(_cost(name, "s", float(told[0]) / 1000, _LEAST_SECONDS))
         costs += [] if costs else _rates(printed, seconds)
         costs += [] if costs else [_cost("time", "s", seconds, 4 * _LEAST_SECONDS)]
         if peak_bytes:

@@ -194,7 +194,11 @@ class Planner:
         plan.inputs = counted(len(requests), "given request" if plan.is_own else "built-in request")
         own = self._command(serve=line.text, request=requests)
         self._watch("reply", CommandOracle, [NO_INPUT], **own)
-        self._costs(own if ours.embeds(line) or not self._has_weights else self._timed(context))
+        if ours.embeds(line) or not self._has_weights:
+            self._costs(own)
+        else:
+            measured = costs.ahead_of(self._timed(context), requests if plan.is_own else ())
+            self._costs(self._command(serve=line.text, request=measured))
 
     def _plan_for_a_program(self) -> None:
         line, plan = self._line, self._plan
@@ -295,7 +299,7 @@ class Planner:
         line = " ".join(["llama-server", tiny, "-c 512 -np 1 -t 1 -ngl 0", *flags])
         self._watch("sampling", SamplingOracle, [case], **self._command(serve=line))
 
-    def _timed(self, context: int) -> dict[str, Any]:
+    def _timed(self, context: int) -> Request:
         """A request whose size suits this model and this machine."""
         ids = max((seen.ids for seen in self._observed("tokens", self._ends[0])), key=len)
         request = partial(costs.request_to_time, ids, self._likeliest[0])
@@ -308,7 +312,7 @@ class Planner:
         )
         sizes = costs.sizes_for(probe.results[0], len(ids), context)
         self._plan.inputs += ", and the cost of {} tokens of prompt and {} of reply".format(*sizes)
-        return self._command(serve=self._line.text, request=[request(*sizes)])
+        return request(*sizes)
 
     def _costs(self, settings: dict[str, Any]) -> None:
         if self._model and not self._has_weights:
