@@ -14,6 +14,7 @@ from llama_bisect.engine.sampler import Sampler, Symptom
 from llama_bisect.inputs.cases import Case
 from llama_bisect.observations import Observation
 from llama_bisect.oracles.command.parts import Said
+from llama_bisect.oracles.command.replies import BREAKING_CLIENTS
 from llama_bisect.oracles.tokens.facts import differences
 from llama_bisect.quoting import listed, short
 from llama_bisect.results import STAGES, Change, Stage, figure
@@ -142,7 +143,10 @@ class Overview:
     ) -> None:
         case, aspect = symptom
         old, new, watch = good.get(aspect), bad.get(aspect), self.sampler.cases[case].watch
-        is_ours = watch == "reply" and not self.plan.is_own and aspect.weight > Weight.SUBSTANCE
+        is_lesser = aspect.weight > Weight.SUBSTANCE and not aspect.name.startswith(
+            BREAKING_CLIENTS
+        )
+        is_ours = watch == "reply" and not self.plan.is_own and is_lesser
         if verdict == Verdict.UNKNOWN:
             self._note(case, aspect.name, "varies", aspect.name)
             self._worth(case, aspect.weight)
