@@ -148,6 +148,20 @@ def test_the_timed_request_comes_first_and_the_others_keep_their_overlaps():
     assert list(Costs().read(1, 0, printed).values()) == [0.25]
 
 
+def test_an_event_that_breaks_clients_is_found_with_no_request():
+    line = "llama-server --chat-template chatml -fa off -t 1"
+    result = diagnose("b6191", "b6402", line, "--model", "vocab:llama-spm").json
+    assert causes(result) == [("b6402", "reply")]
+    assert result["changes"][0]["aspects"][0].startswith("an event with no choices")
+
+
+def test_a_report_can_have_a_line_of_the_users_that_takes_no_m(folder):
+    (folder / "report.md").write_text("### Name and Version\n\nversion: 8646 (0c58ba33)\n")
+    line = "llama-quantize tiny.gguf out.gguf Q8_0"
+    result = diagnose("b8606", "b8646", "report.md", "--line", line).json
+    assert result["status"] == "no-change" and standings(result)["reply"] == "same"
+
+
 def test_a_programs_line_has_its_stages_too():
     run = "llama-completion -m tiny.gguf -p 'a b c' -n 6 --temp 0 -t 1 --prompt-cache p"
     result = diagnose("b7880", "b8224", f"{run}; {run} --prompt-cache-ro").json
@@ -197,6 +211,7 @@ def test_a_line_that_the_good_revision_refuses_gets_no_verdict(line, said):
         (["llama-server -m gone.gguf"], "cannot read the model gone.gguf"),
         (["llama-cli -m tiny.gguf", "--request", "hi.json"], "goes with llama-server"),
         (["llama-server -m tiny.gguf", "--workload", "all"], "no workload 'all'"),
+        (["llama-quantize tiny.gguf Q8_0", "--model", "tiny.gguf"], "name the model in the line"),
         (["gone.md"], "cannot read gone.md"),
     ],
 )

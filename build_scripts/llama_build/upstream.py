@@ -181,6 +181,8 @@ _OTHER_PROGRAMS = re.compile(
     r"(llama|test-)[\w-]*|convert[\w-]*\.py|(ggml-)?rpc-server|baby-llama|beam-search|benchmark"
     r"|convert-llama2c-to-ggml|quantize-stats|train-text-from-scratch"
 )
+NAMING_THEIR_FILES = ("llama-quantize", "llama-gguf", "llama-gguf-hash", "llama-gguf-split")
+"""The programs that take a model by its place in the line, and have no `-m`."""
 GENERATING = ("llama-cli", "llama-completion", "llama-simple")
 """The programs whose standard output is the model's text."""
 PRINTING_NUMBERS = (
