@@ -11,7 +11,7 @@ from llama_bisect.inputs.files import read_text
 from llama_bisect.inputs.program_line import ProgramLine
 from llama_bisect.inputs.requests import Request, parse_requests
 from llama_bisect.inputs.shell_line import steps_of
-from llama_build import InputError, upstream
+from llama_build import InputError
 from llama_build.backends import default_backend
 from llama_build.products import release_named
 
@@ -40,7 +40,7 @@ class Task:
 
 def own_task(text: str, requests: Sequence[Request], model: str) -> Task:
     line = ProgramLine.parse(text)
-    if model and line.call.name in upstream.NAMING_THEIR_FILES:
+    if model and line.takes_its_model_by_place:
         raise InputError(f"{line.call.name} has no -m: name the model in the line, not by --model")
     if requests and not line.is_a_server:
         raise InputError(f"--request goes with llama-server, and the line runs {line.call.name}")
@@ -68,7 +68,7 @@ def complete(told: BugReport, own: BugReport, is_a_report: bool) -> BugReport:
     if is_a_report:
         line = ProgramLine.parse(meant.line) if meant.line else None
         named = line.model if line else ""
-        if not (line and line.call.name in upstream.NAMING_THEIR_FILES):
+        if not (line and line.takes_its_model_by_place):
             given["--model"] = meant.model or (named if own.line or may_be_had(named) else "")
         _tell(replace(meant, model=own.model or named or meant.model))
     if lacking := " and ".join(name for name, value in given.items() if not value):
@@ -86,7 +86,7 @@ def reported_task(
     task = (
         own_task(text, requests, model) if text else Task(ProgramLine.parse(report.line), requests)
     )
-    has_its_model = task.line.model or task.line.call.name in upstream.NAMING_THEIR_FILES
+    has_its_model = task.line.model or task.line.takes_its_model_by_place
     if not model and not (text and has_its_model):
         model = vetting.model(task.line, report.model)
     if not task.requests and report.requests and task.line.is_a_server:

@@ -20,7 +20,7 @@ from llama_bisect.inputs.shell_line import (
     edited,
     steps_of,
 )
-from llama_build import InputError
+from llama_build import InputError, upstream
 
 MODEL_FLAGS = ("-m", "--model", "-hf", "-hfr", "--hf-repo", "-mu", "--model-url")
 SAMPLING = re.compile(
@@ -65,6 +65,10 @@ class ProgramLine:
     @property
     def limits_its_reply(self) -> bool:
         return self.call.value("-n", "--predict", "--n-predict").isdecimal()
+
+    @property
+    def takes_its_model_by_place(self) -> bool:
+        return self.call.name in upstream.NAMING_THEIR_FILES
 
     @property
     def model(self) -> str:
