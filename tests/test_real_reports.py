@@ -70,6 +70,23 @@ def test_an_abort_is_found_with_its_assertion_although_timings_vary(folder):
     assert (folder / "out.gguf").read_text() == "the user's"
 
 
+@pytest.mark.parametrize(
+    ("program", "flags"), [("llama-cli", "--temp 0 -n 100"), ("llama-server", "--seed 1 -n 24")]
+)
+def test_texts_that_part_or_end_inside_a_character_are_rounding(folder, program, flags):
+    """Most tokens of this model are single bytes, of which a server lists only some."""
+    llamas.write_llama(folder / "q8.gguf", kind=llamas.gguf.GGMLQuantizationType.Q8_0)
+    line = f"{program} -m q8.gguf -t 1 {flags}"
+    chat = {"messages": [{"role": "user", "content": "Output a JSON object"}], "stream": True}
+    (folder / "chat.json").write_text(json.dumps(chat))
+    given = {
+        "llama-cli": ("--exec", f"{line} -p 'Output a JSON object'"),
+        "llama-server": ("--serve", line, "--request", "chat.json"),
+    }
+    result = bisect("b7880", "b8224", *given[program])
+    assert result["status"] == "rounding" and "near tie" in result["message"]
+
+
 def test_a_match_is_found_in_standard_error(folder):
     weights = llamas.random_weights()
     for name in filter(lambda name: "ffn_down" in name, weights):

@@ -142,6 +142,16 @@ def test_what_is_replayed_is_recorded_with_the_same_order_and_overlap(seed, host
 
 
 @pytest.mark.quick
+def test_a_step_with_no_probabilities_is_passed_over_but_is_never_a_tie():
+    def sampled(*tokens):
+        return Generations(lambda: [Generation(tokens, is_greedy=False, length=len(tokens))])
+
+    one, other = Token(1, {1: 0.5, 2: 0.5}), Token(2, {1: 0.49, 2: 0.51})
+    assert "at token 2" in by_chance(sampled(Token(1, {}), one), sampled(one, other))
+    assert not by_chance(sampled(Token(1, {})), sampled(Token(2, {})))
+
+
+@pytest.mark.quick
 def test_a_text_that_leaves_its_lone_one_at_a_tie_is_rounding_only_where_the_builds_round_apart():
     def generation(drift, text):
         pieces = {1: "a", 2: "b", 3: "c"}

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -18,21 +17,23 @@ from llama_bisect.inputs.pasted_line import for_this_shell, settings_before
 from llama_bisect.inputs.requests import CHAT, COMPLETION
 from llama_bisect.inputs.shell_line import Call, calls_in
 from llama_bisect.oracles.command.eras import Flags
+from llama_bisect.oracles.command.generated import NO_USABLE_REPLY, Request, tokens_of
 from llama_bisect.oracles.command.relay import Exchange
 from llama_bisect.oracles.command.replies import Answer, answer_in, split_replies
 from llama_bisect.oracles.command.server import Server
 from llama_bisect.oracles.command.text import as_on_a_screen
-from llama_bisect.oracles.command.ties import Generation, Token, up_to_a_tie
+from llama_bisect.oracles.command.ties import Generation, up_to_a_tie
 from llama_bisect.oracles.command.trial import Ran, Trial, flags_of
 from llama_bisect.oracles.prompts import prompt_aspects
 from llama_build import upstream
-
-Request = dict[str, Any]
 
 _CANDIDATES = 40  # the default of --top-k
 _GENERATES = ("/completion", "/completions", "/infill")
 _NOT_FOR_THE_SERVER = ("-p", "--prompt", "-f", "--file", "-sys", "--system-prompt", "--log-file")
 _HEADERS = ("authorization", "x-api-key")
+_OWN_PAGE = re.compile(r"(/v1)?(/chat)?/(completions?|infill)$")
+# Bytes at the end that look like a cut character are in a whole reply, but are never streamed.
+_HELD_BACK = re.compile(r"(\ufffd[^\ufffd]{0,2}){1,64}\Z")
 
 
 def _is_greedy(request: Request, call: Call | None) -> bool:
@@ -41,15 +42,6 @@ def _is_greedy(request: Request, call: Call | None) -> bool:
     with contextlib.suppress(ValueError):
         return str(top_k) == "1" or float(str(temperature)) <= 0
     return False
-
-
-def _token(step: Request) -> Token:
-    candidates = step.get("top_logprobs") or step.get("top_probs") or ()
-    return Token(
-        step["id"],
-        {it["id"]: it["prob"] if "prob" in it else math.exp(it["logprob"]) for it in candidates},
-        {it["id"]: it.get("token", "") for it in (*candidates, step)},
-    )
 
 
 def _generate(
@@ -61,11 +53,16 @@ def _generate(
         key: it for key, it in request.items() if "logprobs" not in key and "stream" not in key
     }
     asked |= {"n_probs": _CANDIDATES, "post_sampling_probs": not is_greedy}
-    with contextlib.suppress(httpx2.HTTPError, ValueError, LookupError, TypeError):
-        reply = server.request("POST", page, timeout, json=asked, **more).json()
-        steps = reply.get("completion_probabilities") or reply["choices"][0]["logprobs"]["content"]
-        answer, tokens = answer_in([reply]), list(map(_token, steps))
+    prefix = _OWN_PAGE.sub("", page)
+
+    def post(name: str, fields: Request) -> Request:
+        return dict(server.request("POST", prefix + name, timeout, json=fields, **more).json())
+
+    with contextlib.suppress(*NO_USABLE_REPLY):
+        reply = post(page.removeprefix(prefix), asked)
+        answer = answer_in([reply])
         was_cut = answer.finish_reason in ("length", "limit")
+        tokens = tokens_of(post, asked, reply, answer)
         length = answer.generated_tokens or len(tokens)
         return Generation(
             tokens, is_greedy, answer.prompt_tokens, length, was_cut, answer[:4]
@@ -102,15 +99,16 @@ def _prompt_of(
     server: Server, page: str, request: Request, timeout: float, headers: dict[str, str]
 ) -> dict[Key[Any], Any]:
     if "messages" in request:
-        page = re.sub("(/v1)?/chat/completions$", "/apply-template", page)
-        with contextlib.suppress(httpx2.HTTPError, ValueError, LookupError, TypeError):
+        page = _OWN_PAGE.sub("/apply-template", page)
+        with contextlib.suppress(*NO_USABLE_REPLY):
             reply = server.request("POST", page, timeout, json=request, headers=headers).json()
             return prompt_aspects(reply["prompt"], request)
     return {}
 
 
 def _of_a_reply(generation: Generation, again: Answer, first: Answer) -> Generation:
-    for own_text, text in ((again.reasoning, first.reasoning), (again.text, first.text)):
+    for texts in ((again.reasoning, first.reasoning), (again.text, first.text)):
+        own_text, text = (_HELD_BACK.sub("", it) for it in texts)
         if own_text != text:
             return up_to_a_tie(generation, own_text, text)
     return generation
@@ -172,6 +170,11 @@ def server_for(takes: Flags, line: str, call: Call, chats: bool) -> str:
     return f"{front}llama-server {' '.join(words)}"
 
 
+def _as_printed(text: str) -> str:
+    """A program streams its text, and cannot print a null character."""
+    return as_on_a_screen(_HELD_BACK.sub("", text).replace("\0", "")).strip()
+
+
 def _of_a_program(trial: Trial, line: str, call: Call, printed: str) -> Generation:
     takes = flags_of(trial.host, trial.build, trial.build.program("llama-server"))
     started = trial.started(server_for(takes, line, call, trial.chats))
@@ -179,7 +182,7 @@ def _of_a_program(trial: Trial, line: str, call: Call, printed: str) -> Generati
         server.becomes_healthy(trial.timeout)
         for page, request in _requests_for(call, folder.here):
             again = _generate(server, page, request, call, trial.timeout)
-            if again and all(text.strip() in printed for text in again[1][:2]):
+            if again and all(_as_printed(text) in printed for text in again[1][:2]):
                 return again[0]
     return Generation()
 

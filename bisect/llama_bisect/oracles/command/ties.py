@@ -20,8 +20,10 @@ _LEAST_OF_A_TIE = 0.5  # of the likeliest token's probability
 class Token:
     id: int
     candidates: Mapping[int, float]
-    """The probabilities of the likeliest ids at this step."""
+    """The probabilities of the likeliest ids at this step, if the server tells them."""
     pieces: Mapping[int, str] = field(default_factory=dict, compare=False)
+    is_listed: bool = True
+    """False for one that ends inside a character, which a reply leaves out."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Generation:
     """If not, its probabilities are those that the samplers left."""
     prompt_tokens: int | None = None
     length: int = 0
-    """It can be more than the `tokens`, since one that ends inside a character is not listed."""
+    """It can be more than the `tokens`, if the server did not list them all."""
     was_cut: bool = False
     """A limit on its length ended it."""
     reply: object = None
@@ -85,6 +87,14 @@ def up_to_a_tie(alone: Generation, own_text: str, text: str) -> Generation:
     return Generation()
 
 
+def _in_step(one: Generation, other: Generation) -> list[Sequence[Token]]:
+    """Their tokens. If one is known only by its listed ones, only those of the other can match."""
+    sides = one, other
+    if all(len(side.tokens) == side.length or side.is_a_start for side in sides):
+        return [side.tokens for side in sides]
+    return [[token for token in side.tokens if token.is_listed] for side in sides]
+
+
 def _parting(one: Generation, other: Generation) -> str | None:
     """Words for a parting by chance, nothing for no parting, and None for one with a cause."""
     shorter, longer = sorted((one, other), key=lambda it: it.length)
@@ -94,12 +104,18 @@ def _parting(one: Generation, other: Generation) -> str | None:
     if shorter.was_cut and longer.length > shorter.length and not is_partly_known:
         return None
     largest, most = 0.0, _MOST_MOVED if one.is_greedy else _MOST_MOVED_IF_SAMPLED
-    for number, (old, new) in enumerate(zip(one.tokens, other.tokens, strict=False), 1):
-        largest = max(largest, moved(old, new))
-        is_the_last = is_partly_known and number == min(len(one.tokens), len(other.tokens))
+    olds, news = _in_step(one, other)
+    for number, (old, new) in enumerate(zip(olds, news, strict=False), 1):
+        is_told = bool(old.candidates and new.candidates)
+        largest = max(largest, moved(old, new) * is_told)
+        is_the_last = is_partly_known and number == min(len(olds), len(news))
         if old.id == new.id and not is_the_last:
             continue
-        if largest > most or ((one.is_greedy or is_partly_known) and not moved(old, new)):
+        if (
+            not is_told
+            or largest > most
+            or ((one.is_greedy or is_partly_known) and not moved(old, new))
+        ):
             return None
         if not largest:
             return f"token {number} is another draw from the same probabilities"
@@ -107,7 +123,7 @@ def _parting(one: Generation, other: Generation) -> str | None:
             f"the text parts at a near tie, at token {number}, and no more than {largest:.1%} of"
             " the probability has moved"
         )
-    return "" if one.reply == other.reply and len(one.tokens) == len(other.tokens) else None
+    return "" if one.reply == other.reply and len(olds) == len(news) else None
 
 
 def is_reworded(one: Generations | None, other: Generations | None) -> bool:
