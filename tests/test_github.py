@@ -284,7 +284,7 @@ def test_conda_forges_builds_for_apple_silicon_all_have_metal(host, mirror, monk
 
 def test_conda_forges_cuda_builds_are_of_one_version(host, mirror, monkeypatch):
     builds = [(1, "cuda126_h1_0"), (2, "cuda130_h1_0"), (3, "cuda129_h1_0"), (4, "cuda129_h1_0")]
-    assert conda_forge(host, mirror, monkeypatch, builds, backend="cuda").earlier("b4") == [
-        "b3",
-        "b1",
-    ]
+    source = conda_forge(host, mirror, monkeypatch, builds, backend="cuda")
+    assert source.earlier("b4") == ["b3", "b1"]
+    with pytest.raises(InputError, match=r"lacks a cuda build of b9.* give --backend cpu"):
+        naming.resolve_ends(host, source, "b1", "b9")

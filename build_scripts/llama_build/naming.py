@@ -55,6 +55,7 @@ def _outwards(source: Source, end: str | Gap, other: str | Gap) -> tuple[str, li
     if not neighbour:
         inner = str(end) if str(end) != other else ""
         advice = f"; inside the range, the nearest is {inner}" if inner else ""
+        advice += "; for the CPU's builds, give --backend cpu" * bool(kind)
         raise InputError(f"{lack}, and has nothing near {side} it{advice}")
     logger.warning("%s", note := f"{lack}, so the nearest {side} it stands in: {neighbour}")
     return neighbour, [note]
