@@ -344,6 +344,18 @@ def test_a_quiet_row_does_not_hide_a_noisy_one_that_has_another_cause():
     assert (result.status, [it.revision.id for it in result.changes]) == ("several", ["4", "9"])
 
 
+def test_a_quiet_row_is_placed_in_few_runs_beside_one_that_needed_many():
+    rng = random.Random(0)
+
+    def numbers(word):
+        noisy = (95 if "a" in word else 100) * rng.uniform(0.98, 1.02)
+        return {"pp": 50 if "a" in word else 100, "tg": noisy}
+
+    world = line("x*20 a*20")
+    result = printing(world, numbers, "bench")
+    assert (told(result), result.culprit.effects[0].pairs) == ("found 20", 7)
+
+
 @pytest.mark.parametrize("repeat", [None, 13], ids=["quiet", "counted"])
 def test_a_number_is_never_taken_from_a_first_run(repeat):
     world, seen = line("1*9 2*9"), Counter()

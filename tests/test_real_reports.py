@@ -87,6 +87,24 @@ def test_texts_that_part_or_end_inside_a_character_are_rounding(folder, program,
     assert result["status"] == "rounding" and "near tie" in result["message"]
 
 
+def test_a_failure_does_not_hide_that_the_last_working_build_is_wrong(folder):
+    """From b8606 on the server ignores the schema, and from b9222 on it refuses it."""
+    letters = {"logit_bias": [[llamas.TOKENS.index("x"), 50]]}  # stray bytes would be an error
+    (folder / "hi.json").write_text(json.dumps(json.loads(HELLO) | letters))
+    server = """llama-server -m tiny.gguf -t 1 -j '{"type": "boolean"}'"""
+    result = bisect("b8224", "b9222", "--serve", server, "--request", "hi.json")
+    assert culprit(result)["revision"] == "b9222"
+    assert any("in text" in note and "--bad b8646" in note for note in result["notes"])
+
+
+def test_an_error_that_is_only_logged_is_shown(folder):
+    task = ["a b c d e f g h " * 4, "0", *["i j k l"] * 4]
+    (folder / "tasks.txt").write_text("\n".join(task * 4))
+    line = "llama-perplexity -m tiny.gguf -t 1 -f tasks.txt --hellaswag --hellaswag-tasks 4"
+    done = cli("run", "--repo", "conda-forge", "--good", "b5649", "--bad", "b6191", "--exec", line)
+    assert done.status == 0 and "llama_decode() failed" in done.out
+
+
 def test_a_match_is_found_in_standard_error(folder):
     weights = llamas.random_weights()
     for name in filter(lambda name: "ffn_down" in name, weights):

@@ -30,6 +30,7 @@ from llama_bisect.search.boundaries import Verdicts, descendants, find_culprit
 logger = logging.getLogger(__name__)
 
 MOST_RUNS = 10_000
+TAKEN_FOR_ROUNDING = "taken for rounding"
 _PAIRS_FOR_A_PROOF = 13  # if all go one way
 _MOST_LISTED = 6
 _ONLY_FORM = "The endpoints differ only in form."
@@ -126,7 +127,7 @@ class RangeSearch:
         for symptom in filter(sure.__contains__, symptoms):
             if len(sampler.varying) == varying:
                 steps = self._find_noisy(symptom, found, symptom == symptoms[0])
-                if judgement.quiet and not steps:
+                if self._is_quiet(symptom) and not steps:
                     self._may_be_quiet = False
                     return None
                 found += steps
@@ -159,7 +160,7 @@ class RangeSearch:
                 return self._blaming_none(result, Status.ROUNDING, f"{message} {ends.caveat}")
             if ends.caveat:
                 return self._blaming_none(result, Status.UNTESTABLE, f"{_ONLY_FORM} {ends.caveat}")
-        result.notes += [f"taken for rounding: {words}" for words in self._slight_steps[:1]]
+        result.notes += [f"{TAKEN_FOR_ROUNDING}: {words}" for words in self._slight_steps[:1]]
         is_light = min(change.weight for change in result.changes) > Weight.SUBSTANCE
         sentences = [_ONLY_FORM * (not has_a_cause), result.message, ends.caveat * is_light]
         result.message = " ".join(filter(None, sentences))
@@ -253,6 +254,11 @@ class RangeSearch:
                 with self.observer.provider.one_machine():  # two machines can differ too
                     judge(self.sampler, old, new, [case], effort)
 
+    def _is_quiet(self, symptom: Symptom) -> bool:
+        """A number can be quiet although another beside it has needed many pairs."""
+        may_be = self._may_be_quiet and not self.sampler.varying
+        return bool(self.judgement.quiet) or (may_be and self.judgement.measured[symptom].is_quiet)
+
     def _find_noisy(
         self, symptom: Symptom, known: Sequence[Found], is_heaviest: bool
     ) -> list[Found]:
@@ -262,7 +268,7 @@ class RangeSearch:
             self._unplaced.append(symptom)
             return []
         last_run = sampler.repeats + self.question.most_runs
-        kind = QuietSearch if self.judgement.quiet else NoisySearch
+        kind = QuietSearch if self._is_quiet(symptom) else NoisySearch
         search = kind(sampler, whole, self.cheaper, self.so_far, last_run)
         # If the bad endpoint is the better one, the change that the user calls a fix is a loss.
         is_fix = (whole.new == self.ends[0]) != runs.is_a_gain
@@ -327,6 +333,7 @@ class RangeSearch:
         result.culprit = described[cause.boundary]
         result.status = Status.FOUND if cause.boundary.proven else Status.RANGE
         result.is_fix = cause.is_fix
+        result.notes += changes.hidden_by_a_failure(self.sampler, cause, self.ends[0])
         result.message = changes.naming(self.observer.source, cause, len(described) - 1)
         if runs and runs.is_a_gain:
             result.message += " But by this number, the bad endpoint is the better one."

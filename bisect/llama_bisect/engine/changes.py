@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from llama_bisect.aspects import FAILURE, Number, Weight
 from llama_bisect.engine.judging import Judgement
 from llama_bisect.engine.measuring import PairedRuns
 from llama_bisect.engine.noisy import Found, measure_part
-from llama_bisect.engine.sampler import Sampler
+from llama_bisect.engine.sampler import Sampler, Symptom
 from llama_bisect.inputs.metadata_diff import summarise
 from llama_bisect.observations import NOT_RUN, Job, Observation
 from llama_bisect.quoting import counted, listed, short
@@ -168,6 +169,26 @@ def skipped_for_failing(path: Sequence[Step]) -> list[str]:
         advice = f"; to find where that began, give --bad {short(first.revision)}" * bool(failure)
         notes.append(f"{who} could not be judged{why} ({first.summary}){advice}")
     return notes
+
+
+def hidden_by_a_failure(sampler: Sampler, cause: Found, good: str) -> list[str]:
+    """A note if the last revision that works is not like the good one. Nothing else shows that."""
+    (case, aspect), last = cause.symptom, cause.boundary.before[0]
+    if aspect != FAILURE or cause.is_fix or cause.shortfall:
+        return []
+    first, later = sampler.typical(good, case), sampler.typical(last, case)
+    names = [
+        it.name
+        for it in first.aspects
+        if it.weight == Weight.SUBSTANCE and not isinstance(it, Number)
+        if Symptom(case, it) not in sampler.varying and first.agrees(later, it) is False
+    ]
+    if not names or later.failure:
+        return []
+    return [
+        f"{short(last)} does not fail, but it differs from {short(good)} in"
+        f" {listed(names, _MOST_NAMED)}; to find where that began, give --bad {short(last)}"
+    ]
 
 
 def two_answers(sampler: Sampler, case: int) -> list[Column]:

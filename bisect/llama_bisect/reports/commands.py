@@ -1,10 +1,11 @@
 """Show how a command ended on several sides, and in which parts its output differs."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from llama_bisect.aspects import OUTPUT, PROMPT, SERVER_LOG
+from llama_bisect.aspects import OUTPUT, OWN_LOG, PROMPT, SERVER_LOG
 from llama_bisect.observations import Observation
 from llama_bisect.oracles.command.parts import LINES, Part, Said
 from llama_bisect.quoting import listed, printable
@@ -13,7 +14,8 @@ from llama_bisect.reports.document import Block, Code, Facts, Paragraph
 
 Side = tuple[str, Observation]
 
-_MOST_FIELDS, _MOST_NUMBERS = 8, 4
+_MOST_FIELDS, _MOST_NUMBERS, _MOST_ERRORS = 8, 4, 3
+_AN_ERROR = re.compile(r"^.*\b(?:error|failed)\b.*", re.MULTILINE)
 
 
 def server_logs(sides: Sequence[Side]) -> Iterator[Block]:
@@ -21,6 +23,15 @@ def server_logs(sides: Sequence[Side]) -> Iterator[Block]:
         if log := seen.get(SERVER_LOG):
             yield Paragraph(f"The end of the server's log, {name}:")
             yield Code(log)
+
+
+def _new_errors(old: Observation, new: Side) -> Iterator[Block]:
+    """A program can log why its output has changed, and still end well."""
+    name, seen = new
+    before, after = (_AN_ERROR.findall(it.get(OWN_LOG) or "") for it in (old, seen))
+    if after and not before and not seen.failure:
+        yield Paragraph(f"Errors in llama.cpp's log, {name}:")
+        yield Code("\n".join(after[:_MOST_ERRORS]))
 
 
 def _worded(said: Said, other: Said) -> str:
@@ -82,4 +93,6 @@ def command_runs(sides: Sequence[Side]) -> Iterator[Block]:
         if printed := (_cleaned(sides[0])[1] or seen.get(OUTPUT) or b"").rstrip():
             yield Paragraph(f"What {name} prints:")
             yield excerpt(printed)
+    for other in ran[1:] if blocks else ():
+        yield from _new_errors(ran[0][1], other)
     yield from server_logs(sides)
