@@ -9,9 +9,8 @@ import pytest
 
 from llama_bisect import Lab
 from llama_bisect.commands.diagnose import _default_repo
-from llama_bisect.diagnosis.costs import Costs, ahead_of
+from llama_bisect.diagnosis.costs import Costs
 from llama_bisect.inputs.program_line import ProgramLine
-from llama_bisect.inputs.requests import Request
 from llama_bisect.oracles.template.conversations import CONVERSATIONS
 from llama_bisect.results import STAGES
 from support import examples, llamas
@@ -131,21 +130,26 @@ def test_an_embedding_needs_no_request_and_a_fix_is_found():
 def test_memory_that_grows_only_over_the_users_requests_is_found(folder):
     """From b6999 on, the server keeps the cache of each earlier prompt."""
     llamas.write_wide_headed_llama(folder / "wide.gguf")
-    prompts = ([10 + n] * 50 for n in range(36))
+    prompts = ([10 + n] * 50 for n in range(30))
     lines = (json.dumps({"prompt": it, "n_predict": 1, "temperature": 0}) for it in prompts)
     (folder / "many.jsonl").write_text("\n".join(lines))
-    line = "llama-server -m wide.gguf -c 512 -t 1 -ctk f32 -ctv f32 -fa off"
+    line = "llama-server -m wide.gguf -c 512 -np 2 -t 1 -ctk f32 -ctv f32 -fa off"
     given = "--request", "many.jsonl", "--workload", "short"
     result = diagnose("b6441", "b6999", line, *given).json
-    assert standings(result)["memory"] == "differs" and ("b6999", "memory") in causes(result)
+    assert standings(result)["memory"] == "differs"
+    assert "peak memory" in result["changes"][result["culprit"]]["aspects"]
 
 
 @pytest.mark.quick
-def test_the_timed_request_comes_first_and_the_others_keep_their_overlaps():
-    timed, one, two = Request("/timed"), Request("/one"), Request("/two", b"", "POST", (0,), (0,))
-    assert ahead_of(timed, [one, two]) == [timed, one, Request("/two", b"", "POST", (1,), (1,))]
-    printed = "".join(json.dumps({"timings": {"prompt_ms": it}}) for it in (250, 4000))
-    assert list(Costs().read(1, 0, printed).values()) == [0.25]
+@pytest.mark.parametrize(
+    ("line", "twice"),
+    [
+        ("cd a; X=1 llama-cli -p b # c", "cd a; X=1 llama-cli -p b && X=1 llama-cli -p b # c"),
+        ("llama-cli -p b 2>log | wc", "llama-cli -p b 2>log && llama-cli -p b 2>log | wc"),
+    ],
+)
+def test_only_the_program_of_a_line_runs_twice(line, twice):
+    assert ProgramLine.parse(line).twice == twice
 
 
 def test_an_event_that_breaks_clients_is_found_with_no_request():
@@ -163,8 +167,9 @@ def test_a_report_can_have_a_line_of_the_users_that_takes_no_m(folder):
 
 
 def test_a_programs_line_has_its_stages_too():
-    run = "llama-completion -m tiny.gguf -p 'a b c' -n 6 --temp 0 -t 1 --prompt-cache p"
-    result = diagnose("b7880", "b8224", f"{run}; {run} --prompt-cache-ro").json
+    """Only a second run reads the prompt cache, and with it meets the fault."""
+    line = "llama-completion -m tiny.gguf -p 'a b c' -n 6 --temp 0 -t 1 --prompt-cache p"
+    result = diagnose("b7880", "b8224", line).json
     assert causes(result) == [("b8224", "reply")]
     assert {"tokens", "computation", "sampling", "speed"} <= standings(result).keys()
 
@@ -176,6 +181,16 @@ def test_a_stand_in_servers_fault_counts_only_where_the_program_has_it_too(folde
     template = examples.write_template(folder, "Qwen-Qwen3-0.6B").name
     result = diagnose("b8224", "b8606", f"llama-cli {flags} --chat-template-file {template}").json
     assert causes(result) == [("b8606", "settings")]
+
+
+def test_a_stand_ins_sampling_is_not_blamed_for_a_tie_at_another_step(folder):
+    """At b8224 the text parts by rounding, and at b9222 only the server samples otherwise."""
+    llamas.write_llama(folder / "q8.gguf", kind=llamas.gguf.GGMLQuantizationType.Q8_0)
+    schema = json.dumps({"type": "string", "pattern": "^[a-z]{40}$"})
+    line = f"llama-cli -m q8.gguf -t 1 -n 60 -p Hi -j '{schema}'"
+    result = diagnose("b7880", "b9222", line, "--workload", "short").json
+    assert (result["status"], result["changes"]) == ("rounding", [])
+    assert (standings(result)["sampling"], standings(result)["reply"]) == ("form", "rounding")
 
 
 def test_a_stage_that_cannot_take_the_input_is_only_not_watched(folder):

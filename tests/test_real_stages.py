@@ -43,6 +43,14 @@ def test_a_fault_is_put_in_its_stage_and_at_its_commit(planted, line, stage):
     assert differing - {"reply"} == {stage} - {"reply"}
 
 
+def test_a_programs_sampling_is_found_through_a_server_with_its_flags(planted, tiny_llama, line):
+    program = f"llama-cli -m {shlex.quote(str(tiny_llama))} -no-cnv -p Hi -n 32 -t 1"
+    with Lab(repo=planted.path) as lab:
+        result = diagnose(lab, "good", "sampling", program, workloads=["short"])
+    assert result.culprit.revision.id == planted.git("rev-parse", "sampling-fault")
+    assert result.culprit.stage == "sampling"
+
+
 def test_two_builds_with_no_real_change_give_no_culprit(planted, line):
     with Lab(repo=planted.path) as lab:
         result = diagnose(lab, "good", "harmless", line)

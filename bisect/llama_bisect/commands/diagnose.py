@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from llama_bisect.aspects import Weight
@@ -13,13 +14,14 @@ from llama_bisect.commands.named_ends import for_the_same_pin
 from llama_bisect.commands.run import search
 from llama_bisect.commands.subjects import split_range
 from llama_bisect.commands.work import Work
-from llama_bisect.diagnosis.costs import Costs
+from llama_bisect.diagnosis.costs import MEASURED, Costs
 from llama_bisect.diagnosis.task import Task, complete, own_task, reported_task
 from llama_bisect.diagnosis.vetting import Ask, Vetting
 from llama_bisect.engine.bisection import Question
 from llama_bisect.engine.observer import Observer
 from llama_bisect.engine.sampler import Sampler
 from llama_bisect.inputs.bug_report import BugReport, read_report
+from llama_bisect.inputs.cases import Case
 from llama_bisect.inputs.files import StrPath
 from llama_bisect.inputs.requests import as_a_recording, read_requests
 from llama_bisect.lab import Lab
@@ -81,15 +83,19 @@ def _without_a_search(overview: "Overview", status: Status, message: str = "") -
 
 
 def _search(
-    work: _StagedWork, overview: "Overview", question: Question, prebuilt: bool
+    work: _StagedWork,
+    overview: "Overview",
+    question: Question,
+    prebuilt: bool,
+    cases: Sequence[Case],
 ) -> Bisection:
-    """Only the stages that differ are watched from here on, so lean builds can often guide."""
-    cases = overview.to_search()
-    work.watches = {case.watch: work.watches[case.watch] for case in cases}
-    if "speed" in work.watches:
-        work.watches["speed"] = replace(work.watches["speed"], metric=Costs(only=overview.costs))
+    """Only the stages of these cases are watched, so lean builds can often guide."""
+    watches = {case.watch: overview.plan.watches[case.watch] for case in cases}
+    for name in watches.keys() & MEASURED:
+        watches[name] = replace(watches[name], metric=Costs(only=overview.costs_in(name)))
+    work.watches = watches
     question = replace(
-        question, cases=cases, ignored=overview.ignored, downstream=("reply", "speed")
+        question, cases=cases, ignored=overview.ignored, downstream=("reply", *MEASURED)
     )
     result, _ = search(work, replace(question, known=overview.sampler), prebuilt)
     for change in result.changes:
@@ -138,7 +144,7 @@ def _diagnose(
     work.watches = plan.watches
     overview = Overview(Sampler(work.observer(ends), plan.cases), *question.ends, plan)
     overview.compare_all(question.repeat)
-    stages = overview.stages()
+    search_in = partial(_search, work, overview, question, prebuilt)
     good, bad = (overview.sampler.typical(end, overview.blocked or 0) for end in question.ends)
     if overview.blocked is not None and good.ok and good.failure and not bad.failure:
         message = (
@@ -146,14 +152,18 @@ def _diagnose(
         )
         result = _without_a_search(overview, Status.GOOD_FAILS, message)
     elif overview.to_search():
-        for stage in stages:
+        if cases := overview.doubtful_sampling:
+            logger.info("A server with these flags samples otherwise. Does the line, too?")
+            overview.weigh_sampling(search_in(cases).changes)
+        for stage in overview.stages():
             logger.info("  %-12s%-13s%s", stage.name, stage.standing, stage.detail)
-        result = _search(work, overview, question, prebuilt)
+        result = search_in(overview.to_search())
+        overview.settle(result)
     else:
-        is_rounding = any(stage.standing == "rounding" for stage in stages)
+        is_rounding = any(stage.standing == "rounding" for stage in overview.stages())
         result = _without_a_search(overview, Status.ROUNDING if is_rounding else Status.NO_CHANGE)
     _in_words(result, plan)
-    result.stages, result.notes = stages, result.notes + overview.gaps
+    result.stages, result.notes = overview.stages(), result.notes + overview.gaps
     return result, overview.what_was_adjusted
 
 

@@ -10,6 +10,7 @@ from llama_bisect.inputs.metric import Metric, read_bench
 from llama_bisect.inputs.requests import COMPLETION, Request
 from llama_bisect.observations import Observation
 
+MEASURED = ("speed", "memory")
 MEMORY = "peak memory"
 # Nobody notices less than these, and builds differ by as much in their libraries and their start.
 LEAST_CHANGE, _LEAST_SECONDS, _LEAST_MIB = 0.1, 0.03, 100
@@ -32,19 +33,6 @@ def request_to_time(
     return Request.of(
         COMPLETION, fields | {"logit_bias": [[word, 1000]], "response_fields": ["timings"]}
     )
-
-
-def ahead_of(timed: Request, others: Sequence[Request]) -> list[Request]:
-    """The timed request meets a new server. The others then take the memory that they need."""
-    moved = (
-        replace(
-            it,
-            overlaps=tuple(at + 1 for at in it.overlaps),
-            interrupts=tuple(at + 1 for at in it.interrupts),
-        )
-        for it in others
-    )
-    return [timed, *moved]
 
 
 def sizes_for(smallest: Observation, ids: int, context: int) -> tuple[int, int]:
@@ -82,7 +70,7 @@ def _rates(printed: str, seconds: float) -> Iterator[tuple[Number, float]]:
 
 @dataclass(frozen=True)
 class Costs(Metric):
-    """The peak memory, and the first times that a run tells, or else the time that it takes."""
+    """The peak memory, and the times that a run tells, or else the time that it takes."""
 
     text: str = "time"
     only: Collection[str] = ()

@@ -6,22 +6,22 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from llama_bisect.aspects import BLIND, CAVEAT, FAILURE, Aspect, Number, Weight
-from llama_bisect.diagnosis.costs import LEAST_CHANGE, MEMORY
+from llama_bisect.diagnosis.costs import MEASURED, MEMORY
 from llama_bisect.diagnosis.plan import BY_A_SERVER, Plan
+from llama_bisect.diagnosis.quick_pairs import in_words, outgrows, quick_pairs, standing_of
+from llama_bisect.engine.bisection import TAKEN_FOR_ROUNDING
 from llama_bisect.engine.judging import Effort, Verdict, judge
-from llama_bisect.engine.measuring import PairedRuns, quantity_for
+from llama_bisect.engine.measuring import PairedRuns
 from llama_bisect.engine.sampler import Sampler, Symptom
 from llama_bisect.inputs.cases import Case
 from llama_bisect.observations import Observation
-from llama_bisect.oracles.command.parts import Said
-from llama_bisect.oracles.command.replies import BREAKING_CLIENTS
+from llama_bisect.oracles.command.parts import ReliedOn, Said
 from llama_bisect.oracles.tokens.facts import differences
 from llama_bisect.quoting import listed, short
-from llama_bisect.results import STAGES, Change, Stage, figure
+from llama_bisect.results import STAGES, Bisection, Change, Stage, Status
 from llama_build import InputError
 
 _MOST_NAMED, _LONGEST_VALUE, _LONGEST_DETAIL = 3, 24, 110
-_QUICK_PAIRS = 3
 _REPLIES = Effort(2, runs_for_same=5, seconds_for_same=10, most_pairs=0)
 _STANDINGS = ("differs", "varies", "form", "rounding", "better", "same", "not watched")
 
@@ -29,7 +29,7 @@ _STANDINGS = ("differs", "varies", "form", "rounding", "better", "same", "not wa
 def stage_of(case: Case, aspect: str) -> str:
     if case.watch == "settings" and aspect == FAILURE.name:
         return "start"
-    if case.watch == "speed" and aspect in (MEMORY, FAILURE.name):
+    if case.watch in MEASURED and aspect in (MEMORY, FAILURE.name):
         return "memory" if aspect == MEMORY else "reply"
     return case.watch
 
@@ -57,7 +57,7 @@ def _worded(aspect: Aspect[object], good: Observation, bad: Observation) -> str:
 
 @dataclass
 class Overview:
-    """`sampler` has every case of a plan. Those of `speed` are timed."""
+    """`sampler` has every case of a plan. Those of `speed` and `memory` are measured."""
 
     sampler: Sampler
     good: str
@@ -68,10 +68,11 @@ class Overview:
     _findings: list[Stage] = field(default_factory=list)
     _weights: dict[int, Weight] = field(default_factory=dict)
     """For each case that is worth a search, the weight of its heaviest symptom."""
+    _has_those_samplers: bool = False
+    """A change in the sampling of a stand-in was seen to change the line's own reply."""
     blocked: int | None = None
     """The essential case, if the endpoints cannot be compared in it."""
-    costs: list[str] = field(default_factory=list)
-    """The names of the numbers that got worse."""
+    _costs: dict[str, PairedRuns] = field(default_factory=dict)
 
     def _sides(self, case: int) -> tuple[Observation, Observation]:
         return self.sampler.typical(self.good, case), self.sampler.typical(self.bad, case)
@@ -109,15 +110,18 @@ class Overview:
                 self._note(at, "", "not watched", str(error))
                 continue
             bad = self._sides(at)[1]
+            if case.watch == "memory" and bad.failure:  # the reply tells of it
+                continue
             if case.watch in BY_A_SERVER and not bad.ok and not self._has_failed("reply"):
                 why = why or f"{short(self.bad)}, in a way that the line does not: {bad.summary}"
-            if case.watch == "speed" != essential and bad.failure:
+            if case.watch in MEASURED and case.watch != essential and bad.failure:
                 why = why or f"{short(self.bad)}: {bad.summary}"
             if why:
                 for aspect in ("", MEMORY):
                     self._note(at, aspect, "not watched", why)
             else:
                 self._compare(at, runs)
+        self._note_costs()
 
     def _has_failed(self, watch: str) -> bool:
         """Whether the bad revision fails in a stage. One that is not there counts as failed."""
@@ -135,7 +139,7 @@ class Overview:
         for symptom, verdict in judgement.verdicts.items():
             if not isinstance(symptom.aspect, Number):
                 self._compare_in(symptom, verdict, good, bad)
-        if watch == "speed" and not (good.failure or bad.failure):
+        if watch in MEASURED and not (good.failure or bad.failure):
             self._compare_costs(case)
 
     def _compare_in(
@@ -143,15 +147,13 @@ class Overview:
     ) -> None:
         case, aspect = symptom
         old, new, watch = good.get(aspect), bad.get(aspect), self.sampler.cases[case].watch
-        is_lesser = aspect.weight > Weight.SUBSTANCE and not aspect.name.startswith(
-            BREAKING_CLIENTS
-        )
+        is_lesser = aspect.weight > Weight.SUBSTANCE and not isinstance(aspect, ReliedOn)
         is_ours = watch == "reply" and not self.plan.is_own and is_lesser
         if verdict == Verdict.UNKNOWN:
             self._note(case, aspect.name, "varies", aspect.name)
             self._worth(case, aspect.weight)
         elif verdict == Verdict.SAME:
-            if watch != "speed":
+            if watch not in MEASURED:
                 self._note(case, aspect.name, "rounding" if aspect.rounding(old, new) else "same")
         elif watch == "reply" and aspect.is_slight(old, new):
             if words := aspect.rounding(old, new):
@@ -178,43 +180,31 @@ class Overview:
             yield _worded(aspect, good, bad)
 
     def _compare_costs(self, case: int) -> None:
-        """A few pairs of runs, which end with the first in which nothing is worse."""
-        sampler, ends, (good, bad) = self.sampler, (self.good, self.bad), self._sides(case)
-        numbers = [it for it in good.aspects if isinstance(it, Number) and it in bad.values]
-        pairs = [({case: good}, {case: bad})]
-        while True:
-            quantities = (quantity_for(sampler, Symptom(case, it), *ends) for it in numbers)
-            every = [PairedRuns(*ends, quantity, pairs, 1) for quantity in quantities if quantity]
-            worse = [
-                it for it in every if abs(it.size) > it.quantity.least_change and not it.is_a_gain
-            ]
-            if len(pairs) > _QUICK_PAIRS or (len(pairs) > 1 and not worse):
-                break
-            pairs = [*pairs, sampler.pair(*ends, [case])]
-        for runs in every:
-            effect, is_large = runs.effect, abs(runs.size) > runs.quantity.least_change
-            standing = "better" if is_large and runs.is_a_gain else "same"
-            if runs in worse and all(it / runs.size > 0 for it in runs.differences):
-                standing = "differs"
-                self.costs.append(effect.quantity)
+        """Memory is searched over the user's requests only if the timed one shows less of it."""
+        only = MEMORY if self.sampler.cases[case].watch == "memory" else ""
+        for runs in quick_pairs(self.sampler, self.good, self.bad, case, only):
+            known = self._costs.get(runs.effect.quantity)
+            if not known or outgrows(runs, known):
+                self._costs[runs.effect.quantity] = runs
+
+    def _note_costs(self) -> None:
+        for name, runs in self._costs.items():
+            case = runs.quantity.symptom.case
+            self._note(case, name, standing_of(runs), in_words(runs))
+            if standing_of(runs) == "differs":
                 self._worth(case, Weight.SUBSTANCE)
-            words = (
-                f"{effect.quantity} {figure(effect.before)} → {figure(effect.after)} {effect.unit}"
-            )
-            if standing == "same" and effect.change > 1 + LEAST_CHANGE:
-                words += ", which is too little or too unsteady to count"
-            self._note(case, effect.quantity, standing, words)
+
+    def costs_in(self, watch: str) -> list[str]:
+        """The names of the numbers that got worse there."""
+        worse = (it for it in self._costs.values() if standing_of(it) == "differs")
+        symptoms = (it.quantity.symptom for it in worse)
+        return [it.aspect.name for it in symptoms if self.sampler.cases[it.case].watch == watch]
 
     @property
     def _of_the_stand_in(self) -> list[str]:
-        """The stages that count only through the line's own reply.
-
-        Other samplers can part a text at what looks like a tie, so after one they count themselves.
-        """
-        if not self.plan.has_a_stand_in:
-            return []
-        has_a_tie = any(it.name == "reply" and it.standing == "rounding" for it in self._findings)
-        return [name for name in ("start", *BY_A_SERVER) if name != "sampling" or not has_a_tie]
+        """The stages that count only through the line's own reply."""
+        names = ("start", *BY_A_SERVER) if self.plan.has_a_stand_in else ()
+        return [name for name in names if name != "sampling" or not self._has_those_samplers]
 
     def _as_the_lines(self, finding: Stage) -> Stage:
         """What only a stand-in server does wrong is not the line's fault."""
@@ -222,18 +212,55 @@ class Overview:
         has_an_effect = any(
             it.name == "reply" and it.standing == "differs" for it in self._findings
         )
-        if is_a_stand_ins and finding.standing == "differs" and not has_an_effect:
+        may_count = has_an_effect and finding.name != "sampling"
+        if is_a_stand_ins and finding.standing == "differs" and not may_count:
             return Stage(
                 finding.name, "form", f"only in a server with these flags: {finding.detail}"
             )
         return finding
+
+    @property
+    def doubtful_sampling(self) -> list[Case]:
+        """A stand-in's, if it differs: other samplers can part a text at what looks like a tie."""
+        worth = [self.sampler.cases[at] for at in self._weights]
+        may_count = self.plan.has_a_stand_in and any(it.watch == "reply" for it in worth)
+        return [case for case in worth if case.watch == "sampling" and may_count]
+
+    def weigh_sampling(self, changes: Sequence[Change]) -> None:
+        """It counts if the line's own reply changes in the same step, be it only at a tie."""
+        cases = [at for at, case in enumerate(self.sampler.cases) if case.watch == "reply"]
+        for change in changes:
+            sides = change.previous.id, change.candidates[-1].id
+            judgement = judge(self.sampler, *sides, cases, Effort(0, most_pairs=0))
+            weights = (it.aspect.weight for it in judgement.that_are(Verdict.DIFFERENT))
+            if change.is_a_cause and min(weights, default=Weight.FORM) <= Weight.SUBSTANCE:
+                self._has_those_samplers = True
+
+    def settle(self, result: Bisection) -> None:
+        """Correct the rows of differences that the search has not borne out."""
+        if not result.changes and result.status not in (Status.NO_CHANGE, Status.ROUNDING):
+            return
+        examples = (it for change in result.changes for it in (change, *change.more_examples))
+        unplaced = {it.watch for it in self.to_search()} - {it.case.watch for it in examples}
+        placed = [name for change in result.changes for name in change.aspects]
+        has_rounding = result.status == Status.ROUNDING or any(
+            note.startswith(TAKEN_FOR_ROUNDING) for note in result.notes
+        )
+        for at, it in enumerate(self._findings):
+            if it.standing != "differs":
+                continue
+            if it.name in MEASURED and not any(map(it.detail.startswith, placed)):
+                detail = f"{it.detail}, which further runs did not confirm"
+                self._findings[at] = Stage(it.name, "varies", detail)
+            elif has_rounding and it.name in unplaced & {"computation", "reply"}:
+                self._findings[at] = Stage(it.name, "rounding", it.detail)
 
     def stage_at(self, change: Change) -> str:
         """A program's reply is in the first stage in which its stand-in changes there too."""
         own = stage_of(change.case, change.aspects[0])
         old, new = change.previous.id, change.candidates[-1].id
         for at in sorted(self._weights) if self.plan.has_a_stand_in and own == "reply" else ():
-            if self.sampler.cases[at].watch in BY_A_SERVER:
+            if self.sampler.cases[at].watch in ("settings", "prompt"):  # sampling is searched
                 judgement = judge(self.sampler, old, new, [at], Effort(0, most_pairs=0))
                 for _, aspect in judgement.that_are(Verdict.DIFFERENT):
                     if aspect.weight <= Weight.VALUE:

@@ -21,6 +21,7 @@ from llama_bisect.inputs.model import ModelFile, open_model
 from llama_bisect.inputs.program_line import SAMPLING, ProgramLine
 from llama_bisect.inputs.random_model import is_random
 from llama_bisect.inputs.requests import Request
+from llama_bisect.inputs.shell_line import calls_in
 from llama_bisect.inputs.tiny_weights import by_likelihood, with_tiny_weights
 from llama_bisect.observations import Job, Observation
 from llama_bisect.oracles.base import Oracle
@@ -62,7 +63,10 @@ class Watch:
 
 @dataclass
 class Plan:
-    """The keys are the stages' names. `settings` covers `start`, and `speed` covers `memory`."""
+    """The keys are the stages' names. `settings` covers `start`, and `speed` has the memory too.
+
+    `memory` is only there for the user's own requests, which may need more of it.
+    """
 
     watches: dict[str, Watch] = field(default_factory=dict)
     cases: list[Case] = field(default_factory=list)
@@ -135,7 +139,7 @@ class Planner:
     def _watch(
         self, stage: str, kind: type[Oracle], cases: Sequence[Case], **settings: Any
     ) -> None:
-        metric = costs.Costs() if stage == "speed" else None
+        metric = costs.Costs() if stage in costs.MEASURED else None
         self._plan.watches[stage] = Watch(kind, settings | self._confined, metric)
         self._plan.cases += [replace(case, watch=stage) for case in self._resources.complete(cases)]
 
@@ -197,13 +201,17 @@ class Planner:
         if ours.embeds(line) or not self._has_weights:
             self._costs(own)
         else:
-            measured = costs.ahead_of(self._timed(context), requests if plan.is_own else ())
-            self._costs(self._command(serve=line.text, request=measured))
+            self._costs(self._command(serve=line.text, request=[self._timed(context)]))
+            if plan.is_own:
+                self._watch("memory", CommandOracle, [NO_INPUT], **own)
 
     def _plan_for_a_program(self) -> None:
         line, plan = self._line, self._plan
         plan.has_a_stand_in = self._name in _GENERATING
-        own = self._command(line.text, targets=["llama-server"] * plan.has_a_stand_in)
+        text = line.text
+        if line.call.find("--prompt-cache") and len(calls_in(text)) == 1:
+            text, plan.inputs = line.twice, "the line's own input, twice for its prompt cache"
+        own = self._command(text, targets=["llama-server"] * plan.has_a_stand_in)
         self._watch("reply", CommandOracle, [], **own)  # so that all stages need the same build
         chats = self._name == "llama-cli" and all(
             has_a_chat(self._resources, it) for it in self._ends
@@ -316,6 +324,6 @@ class Planner:
 
     def _costs(self, settings: dict[str, Any]) -> None:
         if self._model and not self._has_weights:
-            self._plan.unwatched |= dict.fromkeys(("speed", "memory"), _NO_WEIGHTS)
+            self._plan.unwatched |= dict.fromkeys(costs.MEASURED, _NO_WEIGHTS)
         else:
             self._watch("speed", CommandOracle, [NO_INPUT], **settings)

@@ -76,6 +76,14 @@ class ProgramLine:
         name, file = self.call.value(*MODEL_FLAGS), self.call.value("-hff", "--hf-file")
         return f"{name}:{file.removesuffix('.gguf')}" if name and file else name
 
+    @property
+    def twice(self) -> str:
+        """A line that runs the program again, so that it meets what its first run has saved."""
+        step = self.call.step
+        parts = [*step.words, *(word for pair in step.redirections for word in pair if word)]
+        start, end = min(it.start for it in parts), max(it.end for it in parts)
+        return edited(self.text, [(end, end, f" && {self.text[start:end]}")])
+
     def without(self, is_unwanted: Callable[[str], object]) -> "ProgramLine":
         options = [it for it in self.call.options if is_unwanted(it.flag.raw)]
         return ProgramLine(edited(self.text, map(self.call.removing, options)), self.rest)

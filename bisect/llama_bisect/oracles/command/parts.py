@@ -74,6 +74,10 @@ class Part(Aspect[Said]):
         return by_chance(one.generations, other.generations) if self._may_follow(one, other) else ""
 
 
+class ReliedOn(Part):
+    """It is below the substance, but a client can fail on it, whatever its request."""
+
+
 class Names(Part):
     """Its value is a set."""
 

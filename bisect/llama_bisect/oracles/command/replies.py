@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from llama_bisect.aspects import Weight
 from llama_bisect.inputs.files import split_at_objects
-from llama_bisect.oracles.command.parts import Names, Part, Said, generated
+from llama_bisect.oracles.command.parts import Names, Part, ReliedOn, Said, generated
 from llama_bisect.oracles.command.ties import Generations
 
 Reply = list[dict[str, Any]]
@@ -20,9 +20,6 @@ _PASSING = {"created", "created_at", "completed_at", "modified_at", "timings", "
 _PASSING |= {"system_fingerprint", "build_info", "media_marker"}
 _IDS = {"id", "call_id", "item_id", "tool_call_id"}
 _COUNT = re.compile(r"\w+_n(_accepted)?")  # among the timings, such as cache_n
-_CALL_IDS, _NO_CHOICES = "tool calls' ids", "an event with no choices"
-BREAKING_CLIENTS = (_CALL_IDS, _NO_CHOICES)
-"""The parts below the substance on which a client can fail, whatever its request."""
 _LAST_EVENTS = ("message_stop", "response.completed")
 _BETWEEN_REPLIES = re.compile(r"^(event: \S+|data: *|error: *|:.*|[\s\[\],]*)$\n?", re.MULTILINE)
 # A field's path says what it is, in the dialects of llama.cpp, OpenAI and Anthropic. A list's
@@ -232,18 +229,19 @@ def reply_parts(reply: Reply, generations: Generations | None) -> dict[Part, Sai
     kinds = _sorted_out(reply)
     text, reasoning, calls, reasons, prompt, completion = answer_in(reply)
     paths = {field.path for field in kinds["all"]} - {it.path for it in kinds["tool calls"]}
+    fields = frozenset(paths - {"choices"})  # it is a field of its own only while it is empty
     return {
         generated("text"): Said(text, (), generations),
         generated("reasoning"): Said(reasoning, (), generations),
         generated("tool calls"): Said(calls, (), generations),
         Part("finish reason"): Said(reasons, (), generations),
         Part("vectors", each_step_counts=True): _vectors(kinds["vectors"]),
-        Part(_CALL_IDS, Weight.VALUE): Said(_call_ids(kinds["call id"], len(calls))),
+        ReliedOn("tool calls' ids", Weight.VALUE): Said(_call_ids(kinds["call id"], len(calls))),
         Part("prompt tokens", Weight.VALUE, each_step_counts=True): Said(prompt),
         Part("generated tokens", Weight.VALUE): Said(completion, (), generations),
         Part("whether it drafts", Weight.VALUE): Said(any("draft_n" in path for path in paths)),
-        Part(_NO_CHOICES, Weight.VALUE): Said("choices" in paths),
+        ReliedOn("an event with no choices", Weight.VALUE): Said("choices" in paths),
         Part("probabilities", Weight.VALUE): _probabilities(kinds["probabilities"], generations),
-        Names("fields", Weight.FORM, may_vary=True, each_step_counts=True): Said(frozenset(paths)),
+        Names("fields", Weight.FORM, may_vary=True, each_step_counts=True): Said(fields),
         **dict(_other_fields(kinds, generations)),
     }
