@@ -84,7 +84,7 @@ class Sampler:
             if case in other.cases and not self.observer.oracle_of(case).metric:
                 theirs = other.cases.index(case)
                 for name, samples in other.samples.items():
-                    for seen in samples[theirs]:
+                    for seen in samples.get(theirs, ()):
                         self._keep(
                             name, [at], replace(other.first[name], results=(seen,), recalled=())
                         )
