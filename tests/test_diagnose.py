@@ -7,12 +7,16 @@ import subprocess
 
 import pytest
 
-from llama_bisect import Lab
+from llama_bisect import Lab, Observation, Outcome
+from llama_bisect.aspects import Number
 from llama_bisect.commands.diagnose import _default_repo
 from llama_bisect.diagnosis.costs import Costs
+from llama_bisect.diagnosis.quick_pairs import in_words, outgrows, standing_of
+from llama_bisect.engine.measuring import PairedRuns, Quantity
+from llama_bisect.engine.sampler import Symptom
 from llama_bisect.inputs.program_line import ProgramLine
 from llama_bisect.oracles.template.conversations import CONVERSATIONS
-from llama_bisect.results import STAGES
+from llama_bisect.results import STAGES, Scale
 from support import examples, llamas
 from support.command import cli
 from support.repos import fingerprint
@@ -267,3 +271,32 @@ def test_a_cost_that_nobody_would_notice_is_no_change():
         return [round(it.least_change, 2) for it in Costs().read(1, mebibytes << 20, printed)]
 
     assert (least_changes(5000, 8000), least_changes(10, 100)) == ([0.1, 0.1], [1.39, 0.69])
+
+
+def pairs_of(*values):
+    number = Number("time", unit="s", better=-1, least_change=0.2)
+    pairs = [tuple({0: Observation(Outcome.OK, {number: it})} for it in pair) for pair in values]
+    return PairedRuns("good", "bad", Quantity(Symptom(0, number), Scale.RATIO), pairs, 1)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("values", "standing", "words"),
+    [
+        ([(2, 1), (2, 1)], "better", "time 2 → 1 s"),
+        ([(9, 1), (1, 1)], "same", ""),
+        ([(1, 2), (1, 2), (1, 2), (1, 1.1)], "differs", "time 1 → 2 s"),
+        ([(1, 2), (1, 2), (1, 2), (1, 0.9)], "same", "but not in every pair"),
+        ([(1, 1.15), (1, 1.15)], "same", "only beyond 1.221 does it count"),
+    ],
+)
+def test_a_few_pairs_count_only_if_they_agree(values, standing, words):
+    runs = pairs_of(*values)
+    assert standing_of(runs) == standing and words in in_words(runs)
+
+
+@pytest.mark.quick
+def test_the_users_requests_are_searched_only_for_a_growth_that_needs_them():
+    none, timed, as_much, more = (pairs_of(*[(100, it)] * 4) for it in (101, 200, 210, 400))
+    assert outgrows(more, timed) and outgrows(timed, none)
+    assert not outgrows(as_much, timed) and not outgrows(none, timed)

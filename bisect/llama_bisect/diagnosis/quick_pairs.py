@@ -32,8 +32,9 @@ def quick_pairs(sampler: Sampler, good: str, bad: str, case: int, only: str) -> 
 def standing_of(runs: PairedRuns) -> str:
     if not _is_large(runs):
         return "same"
-    if runs.is_a_gain:
-        return "better"
+    if runs.is_a_gain:  # it gets only two pairs, so one slow run must not be enough
+        least = min(it / runs.size for it in runs.differences) * abs(runs.size)
+        return "better" if least > runs.quantity.least_change else "same"
     return "differs" if all(it / runs.size > 0 for it in runs.differences) else "same"
 
 
