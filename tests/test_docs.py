@@ -1,6 +1,7 @@
 """The manual's examples, run as they are written."""
 
 import doctest
+import json
 import os
 import re
 import shlex
@@ -11,11 +12,13 @@ from pathlib import Path
 import pytest
 
 from llama_bisect.cli.commands import cli
-from support import examples
+from support import examples, llamas
 from support.command import COMMAND
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# These need a person, a cluster, a clone, builds, a hub's model or an earlier command's file.
+HAS_A_TEST_OF_ITS_OWN = re.compile(r"mine\.json|--scheduler| check |build-old|MODEL|user/|\.npz")
 
 
 def transcripts():
@@ -27,6 +30,14 @@ def transcripts():
             blocks = "".join(re.findall(r"(?s)```console\n(.*?)```", text)).replace("\\\n", "")
             if steps := re.findall(r"(?m)^\$ (.*)\n((?:(?!\$ ).*\n)*)", blocks):
                 yield pytest.param(steps, id=title)
+
+
+def commands_without_output():
+    """Those of the `sh` blocks, each only once."""
+    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    blocks = "".join(re.findall(r"(?s)```sh\n(.*?)```", text)).replace("\\\n", "")
+    commands = dict.fromkeys(re.findall(r"(?m)^llama-bisect .*", blocks))
+    return [command for command in commands if not HAS_A_TEST_OF_ITS_OWN.search(command)]
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +60,30 @@ def test_commands_print_what_the_manual_shows(steps, folder, request):
         for line in shown.splitlines():
             pattern = ".*".join(map(re.escape, " ".join(line.split()).split("...")))
             assert re.search(pattern, output), f"{line}\n{done.stdout}{done.stderr}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", commands_without_output())
+def test_commands_shown_without_output_reach_a_verdict(command, tmp_path):
+    """conda-forge's builds stand in for upstream's history, and a tiny model for the user's."""
+    if "node-llama-cpp" in command and not shutil.which("npm"):
+        pytest.skip("it needs npm")
+    template = examples.write_qwens_template(tmp_path).read_text(encoding="utf-8")
+    llamas.write_llama(tmp_path / "model.gguf", template=template)
+    for name in ("chat.json", "request.json"):
+        (tmp_path / name).write_text(json.dumps(examples.REQUEST))
+    (tmp_path / "report.md").write_text(
+        "### Name and Version\n\nversion: 8646 (0c58ba33)\n\n### Command line\n\n"
+        "```shell\nllama-server -m large.gguf -c 512\n```\n\n"
+        "### Problem description & steps to reproduce\n\nIt works in b8606.\n"
+    )
+    words = ["b9222" if word == "master" else word for word in shlex.split(command)]
+    words += ["--repo", "conda-forge"] * ("--repo" not in words)
+    done = subprocess.run([*words, "--json"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode in (0, 1), done.stderr
+    result = json.loads(done.stdout)
+    print(result.get("message"))
+    assert result.get("status") not in ("untestable", "good-fails", "model-too-new", "unstable")
 
 
 @pytest.mark.usefixtures("release_builds")

@@ -46,10 +46,12 @@ def describe(writer, width, layers, hidden, heads, context=256, head_size=None):
     writer.add_token_types([2, 3, 3] + [6] * 256 + [1] * len(WORDS))
 
 
-def write_llama(path, weights=None, kind=None, experts=0, heads=HEADS):
+def write_llama(path, weights=None, kind=None, experts=0, heads=HEADS, template=""):
     """`kind` quantises the matrices."""
     writer = gguf.GGUFWriter(path, "llama")
     describe(writer, WIDTH, LAYERS, HIDDEN, heads)
+    if template:
+        writer.add_chat_template(template)
     if experts:
         writer.add_expert_count(experts)
         writer.add_expert_used_count(EXPERTS_USED)
