@@ -112,10 +112,13 @@ def test_a_number_on_standard_error(standin, tmp_path):
 def test_a_crash_in_one_run_of_three_is_found_and_explained(standin, tmp_path):
     standin.notes(1)
     count = f'FILE * runs = fopen("{tmp_path}/runs", "a"); fputc(0, runs); long n = ftell(runs);'
-    crash = tokenizing(f"{count} fclose(runs); if (n % 3 == 0) raise(SIGSEGV);")
+    when = 'n % 3 == 0 && !getenv("GGML_CPU_DISABLE_FUSION")'
+    crash = tokenizing(f"{count} fclose(runs); if ({when}) raise(SIGSEGV);")
     fault = standin.commit("Fault", crash, loading("base += 0;"))
     done = standin.bisect_command("echo $$; llama-tokenize ab", "--crashes", "--explain")
     [change] = done.json["changes"]
     assert (change["revision"], change["after"]["signal"]) == (fault, "SIGSEGV")
     assert (change["effects"][0]["before"], round(change["effects"][0]["after"], 1)) == (0, 0.3)
     assert [hunk["path"] for hunk in change["explanation"]["hunks"]] == [VOCAB]
+    assert change["explanation"]["cured_by"] == ["GGML_CPU_DISABLE_FUSION=1"]
+    assert done.json["stats"]["probes"] < 600  # the seven switches that cure nothing take few

@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Sequence
+from itertools import accumulate
 
 from llama_bisect.aspects import FAILURE
 from llama_bisect.engine.noisy import Found, measure_part
 from llama_bisect.engine.sampler import Sampler
-from llama_bisect.observations import Job, Variant
+from llama_bisect.observations import NOT_RUN, Job, Variant
 from llama_bisect.search.shrink import shrink_set
 from llama_build import HostError, InputError
 
@@ -46,6 +47,19 @@ class Trials:
         )
         return runs.is_established and runs.size / across.size > 0.5
 
+    def _is_plainly_no_cure(self, trial: Sampler) -> bool:
+        """Most switches change nothing, which a few failures show long before pairs of runs do."""
+        across, case = self._found.across, self._case
+        assert across
+        if trial.typical(_WELL, case).outcome in NOT_RUN:
+            return True
+        if self._aspect != FAILURE:
+            return False
+        halfway = len(across.values) * (across.effect.before + across.effect.after) / 2
+        runs = (trial.repeat([_WELL], [case])[_WELL] for _ in across.values)
+        failures = accumulate(across.quantity.of(run) or 0 for run in runs)
+        return any(so_far > halfway for so_far in failures)
+
     def _agree(self, trial: Sampler) -> bool | None:
         well, ill = (trial.typical(name, self._case) for name in (_WELL, _ILL))
         agree = well.agrees(ill, self._aspect)
@@ -69,7 +83,9 @@ class Trials:
         switched = Job(self._ill, variant=variant)
         if self._found.across:
             trial = self._run(switched, Job(self._ill))
-            return trial is not None and self._is_measured_apart(trial)
+            if trial is None or self._is_plainly_no_cure(trial):
+                return False
+            return self._is_measured_apart(trial)
         trial = self._run(Job(self._well), switched)
         return trial is not None and bool(self._agree(trial))
 
