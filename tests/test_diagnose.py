@@ -7,9 +7,11 @@ import subprocess
 
 import pytest
 
+import llama_bisect
 from llama_bisect import Lab, Observation, Outcome
 from llama_bisect.aspects import Number
 from llama_bisect.commands.diagnose import _default_repo
+from llama_bisect.diagnosis import costs
 from llama_bisect.diagnosis.costs import Costs
 from llama_bisect.diagnosis.quick_pairs import in_words, outgrows, standing_of
 from llama_bisect.engine.measuring import PairedRuns, Quantity
@@ -131,17 +133,19 @@ def test_an_embedding_needs_no_request_and_a_fix_is_found():
     assert result["status"] == "no-change" and standings(result)["reply"] == "same"
 
 
-def test_memory_that_grows_only_over_the_users_requests_is_found(folder):
+def test_memory_that_grows_only_over_the_users_requests_is_found(folder, monkeypatch):
     """From b6999 on, the server keeps the cache of each earlier prompt."""
+    monkeypatch.setattr(costs, "_LEAST_MIB", 20)  # or it would take four times the requests
+    monkeypatch.setattr(costs, "_SECONDS_TO_TIME", 0.01)
     llamas.write_wide_headed_llama(folder / "wide.gguf")
-    prompts = ([10 + n] * 50 for n in range(30))
+    prompts = ([10 + n] * 50 for n in range(9))
     lines = (json.dumps({"prompt": it, "n_predict": 1, "temperature": 0}) for it in prompts)
     (folder / "many.jsonl").write_text("\n".join(lines))
     line = "llama-server -m wide.gguf -c 512 -np 2 -t 1 -ctk f32 -ctv f32 -fa off"
-    given = "--request", "many.jsonl", "--workload", "short"
-    result = diagnose("b6441", "b6999", line, *given).json
-    assert standings(result)["memory"] == "differs"
-    assert "peak memory" in result["changes"][result["culprit"]]["aspects"]
+    with Lab(repo="conda-forge") as lab:
+        given = {"request": "many.jsonl", "workloads": ["short"]}
+        result = llama_bisect.diagnose(lab, "b6441", "b6999", line, **given)
+    assert (result.culprit.stage, result.culprit.case.watch) == ("memory", "memory")
 
 
 @pytest.mark.quick
