@@ -15,6 +15,7 @@ import json
 import os
 import re
 import shutil
+import stat
 import tempfile
 import threading
 import zlib
@@ -58,14 +59,20 @@ def _files(folder: Path) -> Iterator[Path]:
         yield from (Path(parent, name) for name in names if name != _MANIFEST)
 
 
-def _checksum(path: Path) -> int:
-    status = path.stat()
+def _checksum(path: str) -> int | None:
+    """None for what is no file. It takes no `Path`, which costs more than most files' check."""
+    try:
+        status = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    if not stat.S_ISREG(status.st_mode):
+        return None
     identity = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
     is_shared = status.st_nlink > 1
     if is_shared and identity in _shared_checksums:
         return _shared_checksums[identity]
     total = 0
-    with path.open("rb") as file:
+    with open(path, "rb") as file:
         while chunk := file.read(1 << 20):
             total = zlib.crc32(chunk, total)
     if is_shared:
@@ -177,7 +184,7 @@ class Cache:
             self._hold(path)
             manifest = self._manifest(path)
             if not manifest or not all(
-                (path / name).is_file() and _checksum(path / name) == checksum
+                _checksum(os.path.join(path, name)) == checksum
                 for name, checksum in manifest["files"].items()
             ):
                 self._remove(path)
@@ -190,7 +197,7 @@ class Cache:
         """Move a scratch folder into the cache. The files of a `growing` entry are not checked."""
         # Python writes its bytecode anew whenever that is stale, as some packages ship it.
         checked = () if growing else (it for it in _files(folder) if it.suffix != ".pyc")
-        files = {str(path.relative_to(folder)): _checksum(path) for path in checked}
+        files = {str(path.relative_to(folder)): _checksum(str(path)) for path in checked}
         body = json.dumps({"files": files, "facts": facts}).encode()
         (folder / _MANIFEST).write_bytes(b"%d\n%s" % (zlib.crc32(body), body))
         path = self._entries / kind / key

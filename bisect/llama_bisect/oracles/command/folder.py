@@ -113,9 +113,10 @@ class RunFolder:
             own.unlink()
         own.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(PermissionError):  # ggml would load a plug-in that lay here
-            entries += sorted({*folder.iterdir()} - {*plug_ins_in(folder)}) if HAS_LINKS else []
+            names = {*os.listdir(folder)} - {it.name for it in plug_ins_in(folder)}
+            entries += [folder / name for name in sorted(names)] if HAS_LINKS else []
         for path in entries:
-            (own / path.name).symlink_to(path)
+            os.symlink(path, os.path.join(own, path.name))
         return entries
 
     def _copy(self, file: Path) -> None:
