@@ -25,13 +25,21 @@ FOX_IDS = [1, 450, 4996, 17354, 1701, 29916]
 FOX_WRONG_IDS = [1, 1576, 4996, 17354, 1701, 29916]
 # When they are imported, these read nothing of the environment but PATH.
 _PRELOADED = [
-    *("support.command", "llama_bisect.cli.main", "llama_bisect.cli.invocation"),
-    *(
-        "llama_bisect.api",
-        "llama_bisect.oracles.tokens.oracle",
-        "llama_bisect.oracles.command.oracle",
-    ),
-    *("llama_build.native.full", "llama_build.native.lean.build", "llama_build.sources.git.clones"),
+    "support.command",
+    "llama_bisect.api",
+    "llama_bisect.cli.invocation",
+    "llama_bisect.cli.main",
+    "llama_bisect.diagnosis.overview",
+    "llama_bisect.oracles.command.oracle",
+    "llama_bisect.oracles.command.probabilities",
+    "llama_bisect.oracles.tokens.oracle",
+    "llama_bisect.providers.downloaded",
+    "llama_build.native.full",
+    "llama_build.native.lean.build",
+    "llama_build.prebuilt.releases",
+    "llama_build.sources.git.clones",
+    "cmake",
+    "httpcore2",
 ]
 
 
