@@ -12,6 +12,7 @@ import pytest
 from hypothesis import given, strategies as st
 
 import llama_bisect
+from llama_bindings.operation import Operand, Operation
 from llama_bisect import Lab
 from llama_bisect.commands.subjects import Subject
 from llama_bisect.commands.work import Work
@@ -176,6 +177,28 @@ def test_the_saved_operation_is_replayed_with_no_model(sides, tmp_path):
     (tmp_path / "cut.npz").write_bytes(departure.saved.read_bytes()[:-100])
     done = cli("replay", tmp_path / "cut.npz", NEW, "--repo", "conda-forge")
     assert done.refused(2, "it is no operation that --explain saved")
+
+
+def attention_with(precision_at, number, library):
+    """Each key gets the same weight, so the result is the values' mean."""
+
+    def operand(array, kind):
+        return Operand(kind, array.shape, array.strides, array.tobytes())
+
+    query, values = np.zeros((1, 1, 1, 32), np.float32), np.ones((1, 1, 256, 32), np.float16)
+    values[0, 0, :128] = 3
+    parameters = np.zeros(4, np.int32)
+    parameters[0], parameters[precision_at] = np.float32(0.5).view(np.int32), number
+    sources = operand(query, "f32"), operand(values, "f16"), operand(values, "f16")
+    attention = Operation("FLASH_ATTN_EXT", parameters.tobytes(), sources, operand(query, "f32"))
+    return attention.compute(library)
+
+
+@pytest.mark.parametrize(("precision_at", "number"), [(2, 1), (3, 1), (3, 10)])
+def test_an_operation_keeps_its_precision_in_another_era(precision_at, number):
+    with Lab(repo="conda-forge") as lab:
+        library = llama_bisect.build(lab, NEW).library
+    assert apart(attention_with, precision_at, number, library) == pytest.approx(2, abs=0.01)
 
 
 def logits_and_a_tensor(path):

@@ -1,5 +1,6 @@
 """One operation with its inputs, which any libllama's ggml can compute with no model."""
 
+import contextlib
 import ctypes
 import itertools
 import math
@@ -19,7 +20,10 @@ from llama_bindings.tensors import DTYPES, ggml_of
 _POINTER, _SIZE, _INT = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 _CONTEXT_BYTES = 1 << 22  # for a graph and a few tensors, without their values
 _FAMILIES = {"GGML_OP_UNARY": "ggml_unary_op", "GGML_OP_GLU": "ggml_glu_op"}
+_ENUMS = ("ggml_type", "ggml_op", "ggml_prec", *_FAMILIES.values())
 _CPU_DEVICE = 0
+_PLACES_OF_THE_PRECISION = {"MUL_MAT": (0,), "FLASH_ATTN_EXT": (1, 2, 3)}  # over the eras
+_NUMBERS_OF_F32 = (1, 10)
 
 
 class _InitParams(ctypes.Structure):
@@ -53,7 +57,7 @@ class _Computation:
     def __init__(self, path: Path, on_a_gpu: bool) -> None:
         library = open_library(path, None)
         self._ggml = ggml_of(library)
-        enums = [f"enum {name}" for name in ("ggml_type", "ggml_op", *_FAMILIES.values())]
+        enums = [f"enum {name}" for name in _ENUMS]
         self._constants = load_declarations(library.header, enums).ffi
         self._backend = self._open_gpu() if on_a_gpu else self._open_cpu()
 
@@ -105,6 +109,17 @@ class _Computation:
                 return
         raise UnsupportedError(f"this version of ggml has no operation {operation.name}")
 
+    def _set_precision(self, result: int, name: str) -> None:
+        """Its number and its place among the parameters have changed, so it is set anew."""
+        parameters, f32 = self._ggml.struct(result).op_params, self._constant("GGML_PREC_F32")
+        for at in (places := _PLACES_OF_THE_PRECISION.get(name, ())):
+            if parameters[at] in _NUMBERS_OF_F32 and f32 is not None:
+                parameters[at] = 0
+                parameters[places[-1]] = f32
+                with contextlib.suppress(UnsupportedError):  # only the newest have no such function
+                    self._call(f"ggml_{name.lower()}_set_prec", result, _INT(f32), result=None)
+                return
+
     def _repacking_buffers(self) -> Iterator[int]:
         try:
             device = self._call("ggml_backend_get_device", self._backend)
@@ -138,6 +153,7 @@ class _Computation:
         context, of_weight = self._call("ggml_init", size), self._call("ggml_init", size)
         result = self._new(context, operation.result)
         self._set_operation(node := ggml.struct(result), operation)
+        self._set_precision(result, operation.name)
         operands = {}
         for at, operand in enumerate(operation.sources):
             if operand:
