@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import subprocess
+from unittest.mock import Mock
 
 import pytest
 
@@ -13,12 +14,14 @@ from llama_bisect.aspects import Number
 from llama_bisect.commands.diagnose import _default_repo
 from llama_bisect.diagnosis import costs
 from llama_bisect.diagnosis.costs import Costs
+from llama_bisect.diagnosis.overview import Overview
+from llama_bisect.diagnosis.plan import Plan
 from llama_bisect.diagnosis.quick_pairs import in_words, outgrows, standing_of
 from llama_bisect.engine.measuring import PairedRuns, Quantity
 from llama_bisect.engine.sampler import Symptom
 from llama_bisect.inputs.program_line import ProgramLine
 from llama_bisect.oracles.template.conversations import CONVERSATIONS
-from llama_bisect.results import STAGES, Scale
+from llama_bisect.results import STAGES, Bisection, Scale, Stage, Status
 from support import examples, llamas
 from support.command import cli
 from support.repos import fingerprint
@@ -304,3 +307,14 @@ def test_the_users_requests_are_searched_only_for_a_growth_that_needs_them():
     none, timed, as_much, more = (pairs_of(*[(100, it)] * 4) for it in (101, 200, 210, 400))
     assert outgrows(more, timed) and outgrows(timed, none)
     assert not outgrows(as_much, timed) and not outgrows(none, timed)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("status", "standing"), [(Status.NO_CHANGE, "varies"), (Status.UNTESTABLE, "differs")]
+)
+def test_a_cost_that_the_search_does_not_confirm_no_longer_differs(status, standing):
+    found = [Stage("speed", "differs", "time 1 → 2 s")]
+    overview = Overview(Mock(cases=[]), "good", "bad", Plan(), _findings=found)
+    overview.settle(Bisection(status=status, message="", cases=[], endpoints=[]))
+    assert [row.standing for row in overview.stages()] == [standing]
