@@ -184,6 +184,6 @@ def test_openais_client_is_recorded_and_replayed_past_a_key(tiny_llama, tmp_path
     cli(*given, "--exec", client, "--exit-code", "--record", recording)
     assert [it.fields["max_tokens"] for it in read_requests(recording)] == [150, 8]
     assert "sk-" not in recording.read_text()
-    given += ["--match", "DONE"]  # the texts follow how the streams meet, and would be counted
+    given += ["--match", r"\[DONE\]"]  # the texts vary with how the streams meet
     [bad] = cli(*given, "--request", recording).json["endpoints"][1]["results"]
-    assert (bad["exit_status"], bad["output"].count("DONE")) == (0, 2)
+    assert (bad["exit_status"], bad["output"].count("[DONE]")) == (0, 2)

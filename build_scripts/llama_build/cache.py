@@ -15,7 +15,6 @@ import json
 import os
 import re
 import shutil
-import stat
 import tempfile
 import threading
 import zlib
@@ -59,14 +58,13 @@ def _files(folder: Path) -> Iterator[Path]:
         yield from (Path(parent, name) for name in names if name != _MANIFEST)
 
 
-def _checksum(path: str) -> int | None:
-    """None for what is no file. It takes no `Path`, which costs more than most files' check."""
-    try:
-        status = os.stat(path)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    if not stat.S_ISREG(status.st_mode):
-        return None
+def _is_intact(path: str, checksum: int) -> bool:
+    return os.path.isfile(path) and _checksum(path) == checksum
+
+
+def _checksum(path: str) -> int:
+    """It takes no `Path`, which costs more to make than most files do to check."""
+    status = os.stat(path)
     identity = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
     is_shared = status.st_nlink > 1
     if is_shared and identity in _shared_checksums:
@@ -184,7 +182,7 @@ class Cache:
             self._hold(path)
             manifest = self._manifest(path)
             if not manifest or not all(
-                _checksum(os.path.join(path, name)) == checksum
+                _is_intact(os.path.join(path, name), checksum)
                 for name, checksum in manifest["files"].items()
             ):
                 self._remove(path)
