@@ -2,6 +2,7 @@
 
 import difflib
 import enum
+import re
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
@@ -143,6 +144,8 @@ DECODE_FAILURE: Key[str] = Key("decode failure")
 SERVER_LOG: Key[str] = Key("log")
 OWN_LOG: Key[str] = Key("llama.cpp's log")
 """Its start and its end, for upstream's bug form."""
+AN_ERROR = re.compile(r"\b(error|failed)\b")
+"""It is found in the lines of a log that tell of an error."""
 CAVEAT: Key[str] = Key("caveat")
 """A sentence for an all-clear, if the bad side has it and the good one has not."""
 BLIND: Key[str] = Key("blind")

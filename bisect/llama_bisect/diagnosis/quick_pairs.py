@@ -11,10 +11,6 @@ from llama_bisect.results import figure
 _MOST_PAIRS = 4
 
 
-def _is_large(runs: PairedRuns) -> bool:
-    return abs(runs.size) > runs.quantity.least_change
-
-
 def quick_pairs(sampler: Sampler, good: str, bad: str, case: int, only: str) -> list[PairedRuns]:
     """For each number, or `only` one. The pairs end with the first in which nothing is worse."""
     old, new = sampler.typical(good, case), sampler.typical(bad, case)
@@ -25,12 +21,12 @@ def quick_pairs(sampler: Sampler, good: str, bad: str, case: int, only: str) -> 
         pairs = [*pairs, sampler.pair(good, bad, [case])]
         quantities = (quantity_for(sampler, Symptom(case, it), good, bad) for it in numbers)
         every = [PairedRuns(good, bad, quantity, pairs, 1) for quantity in quantities if quantity]
-        if len(pairs) == _MOST_PAIRS or all(it.is_a_gain or not _is_large(it) for it in every):
+        if len(pairs) == _MOST_PAIRS or all(it.is_a_gain or not it.is_large for it in every):
             return every
 
 
 def standing_of(runs: PairedRuns) -> str:
-    if not _is_large(runs):
+    if not runs.is_large:
         return "same"
     if runs.is_a_gain:  # it gets only two pairs, so one slow run must not be enough
         least = min(it / runs.size for it in runs.differences) * abs(runs.size)
@@ -52,7 +48,7 @@ def in_words(runs: PairedRuns) -> str:
     words = f"{effect.quantity} {figure(effect.before)} → {figure(effect.after)} {effect.unit}"
     if standing_of(runs) != "same" or runs.is_a_gain or abs(runs.size) <= LEAST_CHANGE:
         return words
-    if _is_large(runs):
+    if runs.is_large:
         return f"{words}, but not in every pair of runs"
     limit = quantity.moved(effect.before, math.copysign(quantity.least_change, runs.size))
     return f"{words}, and only beyond {figure(limit)} does it count"

@@ -126,8 +126,13 @@ class PairedRuns:
         return 0 if self.quantity.is_rate else self.interval[1] - self.interval[0]
 
     @property
+    def is_large(self) -> bool:
+        """Whether the change is large enough to count, however sure it is."""
+        return abs(self.size) > self.quantity.least_change
+
+    @property
     def is_established(self) -> bool:
-        return self.doubt <= self.allowed_doubt and abs(self.size) > self.quantity.least_change
+        return self.doubt <= self.allowed_doubt and self.is_large
 
     @property
     def is_quiet(self) -> bool:
@@ -136,17 +141,16 @@ class PairedRuns:
         if quantity.is_rate or len(self.values) < max(_PAIRS_TO_BE_QUIET, len(self.pairs)):
             return False
         spread = max(quantity.difference(min(side), max(side)) for side in sides)
-        return abs(self.size) > quantity.least_change and spread < LEAST_SHARE * abs(self.size)
+        return self.is_large and spread < LEAST_SHARE * abs(self.size)
 
     @property
     def goes_one_way(self) -> bool:
         """Whether all pairs so far agree in a change that would count."""
-        is_large = abs(self.size) > self.quantity.least_change
-        return is_large and all(each * self.size >= 0 for each in self.differences)
+        return self.is_large and all(each * self.size >= 0 for each in self.differences)
 
     @property
     def is_promising(self) -> bool:
-        return round(self.doubt, 9) <= 1 and abs(self.size) > self.quantity.least_change
+        return round(self.doubt, 9) <= 1 and self.is_large
 
     @property
     def is_a_gain(self) -> bool:

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from llama_bisect.aspects import OWN_LOG, Key
+from llama_bisect.aspects import AN_ERROR, OWN_LOG, Key
 from llama_bisect.inputs.metric import Metric
 from llama_bisect.inputs.model import ModelFile
 from llama_bisect.observations import Observation, Outcome
@@ -133,7 +133,7 @@ def last_words(log: str) -> str:
     """The line that tells best why a program ended."""
     lines = [line.strip() for line in log.splitlines() if line.strip()] or [""]
     telling = [line for line in lines if re.search(r"what\(\):|ASSERT|fatal|\.c(pp)?:\d+: ", line)]
-    errors = [line for line in lines[-_LAST_LINES:] if re.search(r"\b(error|failed)\b", line)]
+    errors = [line for line in lines[-_LAST_LINES:] if AN_ERROR.search(line)]
     return (telling[-1] if telling else errors[0] if errors else lines[-1])[:300]
 
 

@@ -1,11 +1,10 @@
 """Show how a command ended on several sides, and in which parts its output differs."""
 
 import json
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from llama_bisect.aspects import OUTPUT, OWN_LOG, PROMPT, SERVER_LOG
+from llama_bisect.aspects import AN_ERROR, OUTPUT, OWN_LOG, PROMPT, SERVER_LOG
 from llama_bisect.observations import Observation
 from llama_bisect.oracles.command.parts import LINES, Part, Said
 from llama_bisect.quoting import listed, printable
@@ -15,7 +14,6 @@ from llama_bisect.reports.document import Block, Code, Facts, Paragraph
 Side = tuple[str, Observation]
 
 _MOST_FIELDS, _MOST_NUMBERS, _MOST_ERRORS = 8, 4, 3
-_AN_ERROR = re.compile(r"^.*\b(?:error|failed)\b.*", re.MULTILINE)
 
 
 def server_logs(sides: Sequence[Side]) -> Iterator[Block]:
@@ -28,7 +26,8 @@ def server_logs(sides: Sequence[Side]) -> Iterator[Block]:
 def _new_errors(old: Observation, new: Side) -> Iterator[Block]:
     """A program can log why its output has changed, and still end well."""
     name, seen = new
-    before, after = (_AN_ERROR.findall(it.get(OWN_LOG) or "") for it in (old, seen))
+    logs = (it.get(OWN_LOG) or "" for it in (old, seen))
+    before, after = (list(filter(AN_ERROR.search, log.split("\n"))) for log in logs)
     if after and not before and not seen.failure:
         yield Paragraph(f"Errors in llama.cpp's log, {name}:")
         yield Code("\n".join(after[:_MOST_ERRORS]))
