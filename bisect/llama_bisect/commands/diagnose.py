@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING
 
 from llama_bisect.aspects import Weight
@@ -144,7 +143,6 @@ def _diagnose(
     work.watches = plan.watches
     overview = Overview(Sampler(work.observer(ends), plan.cases), *question.ends, plan)
     overview.compare_all(question.repeat)
-    search_in = partial(_search, work, overview, question, prebuilt)
     good, bad = (overview.sampler.typical(end, overview.blocked or 0) for end in question.ends)
     if overview.blocked is not None and good.ok and good.failure and not bad.failure:
         message = (
@@ -154,10 +152,11 @@ def _diagnose(
     elif overview.to_search():
         if cases := overview.doubtful_sampling:
             logger.info("A server with these flags samples otherwise. Does the line, too?")
-            overview.weigh_sampling(search_in(cases).changes)
+            only_where = replace(question, budget=None)  # its explanation would not be shown
+            overview.weigh_sampling(_search(work, overview, only_where, prebuilt, cases).changes)
         for stage in overview.stages():
             logger.info("  %-12s%-13s%s", stage.name, stage.standing, stage.detail)
-        result = search_in(overview.to_search())
+        result = _search(work, overview, question, prebuilt, overview.to_search())
         overview.settle(result)
     else:
         is_rounding = any(stage.standing == "rounding" for stage in overview.stages())

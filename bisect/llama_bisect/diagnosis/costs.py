@@ -82,7 +82,7 @@ class Costs(Metric):
         ]
         for field, name in _TIMINGS.items():
             if told := re.findall(rf'"{field}": ?([\d.]+)', printed):
-                costs.append(_cost(name, "s", float(told[0]) / 1000, _LEAST_SECONDS))
+                costs.append(_cost(name, "s", float(told[-1]) / 1000, _LEAST_SECONDS))
         costs += [] if costs else _rates(printed, seconds)
         costs += [] if costs else [_cost("time", "s", seconds, 4 * _LEAST_SECONDS)]
         if peak_bytes:

@@ -229,11 +229,11 @@ class Overview:
     def weigh_sampling(self, changes: Sequence[Change]) -> None:
         """It counts if the line's own reply changes in the same step, be it only at a tie."""
         cases = [at for at, case in enumerate(self.sampler.cases) if case.watch == "reply"]
-        for change in changes:
+        for change in (it for it in changes if it.is_a_cause):
             sides = change.previous.id, change.candidates[-1].id
             judgement = judge(self.sampler, *sides, cases, Effort(0, most_pairs=0))
             weights = (it.aspect.weight for it in judgement.that_are(Verdict.DIFFERENT))
-            if change.is_a_cause and min(weights, default=Weight.FORM) <= Weight.SUBSTANCE:
+            if min(weights, default=Weight.FORM) <= Weight.SUBSTANCE:
                 self._has_those_samplers = True
 
     def settle(self, result: Bisection) -> None:

@@ -201,7 +201,7 @@ class Planner:
         if ours.embeds(line) or not self._has_weights:
             self._costs(own)
         else:
-            self._costs(self._command(serve=line.text, request=[self._timed(context)]))
+            self._costs(self._timed(context))
             if plan.is_own:
                 self._watch("memory", CommandOracle, [NO_INPUT], **own)
 
@@ -307,7 +307,7 @@ class Planner:
         line = " ".join(["llama-server", tiny, "-c 512 -np 1 -t 1 -ngl 0", *flags])
         self._watch("sampling", SamplingOracle, [case], **self._command(serve=line))
 
-    def _timed(self, context: int) -> Request:
+    def _timed(self, context: int) -> dict[str, Any]:
         """A request whose size suits this model and this machine."""
         ids = max((seen.ids for seen in self._observed("tokens", self._ends[0])), key=len)
         request = partial(costs.request_to_time, ids, self._likeliest[0])
@@ -320,7 +320,7 @@ class Planner:
         )
         sizes = costs.sizes_for(probe.results[0], len(ids), context)
         self._plan.inputs += ", and the cost of {} tokens of prompt and {} of reply".format(*sizes)
-        return request(*sizes)
+        return self._command(serve=self._line.text, request=[request(*sizes)])
 
     def _costs(self, settings: dict[str, Any]) -> None:
         if self._model and not self._has_weights:

@@ -112,9 +112,11 @@ class RunFolder:
         if own.is_symlink():
             own.unlink()
         own.mkdir(parents=True, exist_ok=True)
+        if not HAS_LINKS:
+            return entries
         with contextlib.suppress(PermissionError):  # ggml would load a plug-in that lay here
             names = {*os.listdir(folder)} - {it.name for it in plug_ins_in(folder)}
-            entries += [folder / name for name in sorted(names)] if HAS_LINKS else []
+            entries += [folder / name for name in sorted(names)]
         for path in entries:
             os.symlink(path, os.path.join(own, path.name))
         return entries
